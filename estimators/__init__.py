@@ -1,0 +1,1 @@
+"""Feature columns, `train` and `evaluate`, in one sparse jitted JAX step."""

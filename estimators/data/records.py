@@ -1,0 +1,56 @@
+"""What a model asks of its input, and what it gets back."""
+
+import dataclasses
+from collections.abc import Callable, Mapping
+from typing import Literal
+
+import pyarrow as pa
+
+Kind = Literal["string", "integer", "float", "number", "any"]
+
+SOLE_LABEL = ""
+"""The key of the label when there is only one."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Field:
+    """One key of the input, and the type to read it as. A key may be read in several ways.
+
+    Attributes:
+        key: The feature's name; for a label, its name among dict labels or `SOLE_LABEL`.
+        kind: `string` gives `binary` (UTF-8 for text, decimal digits for whole numbers),
+            `integer` gives `int64` and `float` gives `float64` or `float32`. `number` gives
+            `int64` if the source is typed as integers, and floats otherwise. `any` gives
+            `int64` if the source is typed as numbers, or is a block of a text file that holds
+            nothing but canonically written integers, and `binary` otherwise.
+        label: Whether to look among the labels, and to apply `label_map`.
+        words: Spellings that are values here, though they are in the default `na_values`.
+        optional: Whether an absent key reads as all missing. Otherwise it is an error.
+        text_only: Whether a source that is typed as numbers is an error, for `string`.
+    """
+
+    key: str
+    kind: Kind
+    label: bool = False
+    words: frozenset[str] = frozenset()
+    optional: bool = False
+    text_only: bool = False
+
+
+@dataclasses.dataclass(frozen=True)
+class Records:
+    """A block of examples, each field in the type that was asked for.
+
+    Attributes:
+        columns: For each field, a flat array with a value per example, or a `list` array with
+            any number of them (higher ranks are flattened). A null is a missing value, at
+            either level. `""`, `-1` and the NaN of a plain array are left as they came.
+        size: The number of examples.
+        where: Says where an example came from, such as `"train.csv, line 12"` or `"row 3"`.
+        sparse: The keys that came as sparse tensors.
+    """
+
+    columns: Mapping[Field, pa.Array]
+    size: int
+    where: Callable[[int], str]
+    sparse: frozenset[str] = frozenset()

@@ -1,0 +1,43 @@
+"""The errors that a user's mistake raises, and the wording that they share."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class EstimatorsError(ValueError):
+    """A mistake that the user can mend. The message says where it is and what to do."""
+
+
+class ConfigError(EstimatorsError):
+    """A column, model, optimizer or config file is declared wrongly."""
+
+
+class DataError(EstimatorsError):
+    """The input does not fit what the columns and the head declare."""
+
+
+class CheckpointError(EstimatorsError):
+    """A saved model is absent, damaged, or does not fit the declared one."""
+
+
+class NanLossError(DataError):
+    """Training stopped because the loss or a variable is no longer finite."""
+
+
+def suggest(name: object, choices: Iterable[object], *, limit: int = 20) -> str:
+    """Returns a sentence with the valid name nearest to `name`, or else with the valid names.
+
+    >>> suggest("hiden_units", ["hidden_units", "dropout"])
+    "Did you mean 'hidden_units'?"
+    >>> suggest("x", ["hidden_units", "dropout"])
+    "Choose from 'dropout', 'hidden_units'."
+    """
+    names = sorted({str(choice) for choice in choices})
+    by_folded = {choice.casefold(): choice for choice in names}
+    nearest = difflib.get_close_matches(str(name).casefold()[:200], by_folded, n=1)
+    if nearest:
+        return f"Did you mean {by_folded[nearest[0]]!r}?"
+    if not names:
+        return "There is none to choose from."
+    more = f" and {len(names) - limit} more" if len(names) > limit else ""
+    return f"Choose from {', '.join(map(repr, names[:limit]))}{more}."

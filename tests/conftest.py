@@ -1,0 +1,18 @@
+import os
+from pathlib import Path
+
+import jax
+import pytest
+
+# `[batch]` against `[batch, 1]` ruins a loss without a word, so tests make it raise.
+jax.config.update("jax_numpy_rank_promotion", "raise")
+
+SHARED_DATA = Path(__file__).parents[2] / "shared" / "data"
+
+
+@pytest.fixture(scope="session")
+def shared_data():
+    """The folder of public data sets beside the checkout."""
+    if not SHARED_DATA.is_dir():
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"{SHARED_DATA} is absent")
+    return SHARED_DATA
