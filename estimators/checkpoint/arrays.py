@@ -1,8 +1,13 @@
 """Arrays that are read a block of rows at a time, so that none need fit in memory whole."""
 
+import dataclasses
+import math
+from collections.abc import Callable, Iterator
 from typing import Any, Protocol
 
 import numpy as np
+
+BLOCK_BYTES = 16 * 2**20
 
 
 class LazyArray(Protocol):
@@ -18,3 +23,79 @@ class LazyArray(Protocol):
     def dtype(self) -> np.dtype: ...
 
     def __getitem__(self, rows: Any, /) -> np.ndarray: ...
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class RowReader:
+    """A `LazyArray` over a function that returns rows `start` to `stop` as a new array.
+
+    The function is never asked for an empty range, and a scalar counts as one row.
+
+    >>> squares = RowReader((9,), np.dtype(int), lambda start, stop: np.arange(start, stop) ** 2)
+    >>> squares[-2:]
+    array([49, 64])
+    """
+
+    shape: tuple[int, ...]
+    dtype: np.dtype
+    read: Callable[[int, int], np.ndarray] = dataclasses.field(repr=False)
+
+    def __getitem__(self, rows: Any, /) -> np.ndarray:
+        if rows is Ellipsis:
+            start, stop, shape = 0, row_count(self), self.shape
+        elif isinstance(rows, slice) and rows.step in (None, 1) and self.shape:
+            start, stop, _ = rows.indices(self.shape[0])
+            shape = (max(stop - start, 0), *self.shape[1:])
+        else:
+            raise IndexError(f"Expected `...` or, unless it is a scalar, `start:stop`: {rows!r}.")
+        if 0 in shape:
+            return np.empty(shape, self.dtype)
+        return self.read(start, stop).reshape(shape)
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        return np.asarray(self[...], dtype)
+
+
+def row_count(array: LazyArray) -> int:
+    """Returns the number of rows, of which a scalar has one."""
+    return array.shape[0] if array.shape else 1
+
+
+def row_bytes(array: LazyArray) -> int:
+    """Returns the size of one row."""
+    return math.prod(array.shape[1:]) * np.dtype(array.dtype).itemsize
+
+
+def block_rows(array: LazyArray) -> int:
+    """Returns how many rows make a block: as many as fit in 16 MiB, and at least one."""
+    return max(BLOCK_BYTES // max(row_bytes(array), 1), 1)
+
+
+def row_blocks(array: LazyArray) -> Iterator[Any]:
+    """Yields the index of each block: slices of rows, `...` for a scalar, none if it is empty.
+
+    >>> list(row_blocks(np.empty((5, 2**21), np.float32)))
+    [slice(0, 2, None), slice(2, 4, None), slice(4, 5, None)]
+    """
+    if not array.shape:
+        yield ...
+    elif 0 not in array.shape:
+        rows, size = array.shape[0], block_rows(array)
+        yield from (slice(start, min(start + size, rows)) for start in range(0, rows, size))
+
+
+def read_rows(array: LazyArray, start: int, stop: int) -> np.ndarray:
+    """Returns `array[start:stop]`, or a scalar whole."""
+    return np.asarray(array[start:stop] if array.shape else array[...])
+
+
+def as_bytes(array: np.ndarray) -> np.ndarray:
+    """Returns the bytes of an array as flat `uint8`: a view, if the array is contiguous."""
+    return np.ascontiguousarray(array).reshape(-1).view(np.uint8)
+
+
+def dtype_named(name: str) -> np.dtype:
+    """Returns the NumPy dtype of that name, `bfloat16` and its kin included."""
+    import ml_dtypes
+
+    return np.dtype(getattr(ml_dtypes, name, name))

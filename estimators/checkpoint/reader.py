@@ -1,0 +1,79 @@
+"""Reads a checkpoint folder."""
+
+import functools
+import types
+from pathlib import Path
+
+import google_crc32c
+import numpy as np
+
+from estimators.checkpoint import manifest
+from estimators.checkpoint.arrays import RowReader, as_bytes, dtype_named
+from estimators.checkpoint.parts import part_file
+from estimators.checkpoint.snapshot import Checkpoint, VanishedCheckpointError, damaged, unreadable
+
+
+def read_folder(folder: Path) -> Checkpoint:
+    """Opens a checkpoint folder, reading nothing but its manifest."""
+    folder = folder.absolute()
+    encoded = manifest.read_bytes(folder)
+    if encoded is None:
+        if not folder.is_dir():
+            raise VanishedCheckpointError(f"There is no checkpoint at {folder}.")
+        # A folder arrives whole, but it may have arrived just now.
+        encoded = manifest.read_bytes(folder)
+    if encoded is None:
+        raise damaged(folder / manifest.FILE, "it is missing")
+    contents = manifest.decode(encoded, folder)
+    data = folder / contents.data
+    arrays = {name: _array(data, name, entry) for name, entry in contents.arrays.items()}
+    return Checkpoint(types.MappingProxyType(arrays), contents.metadata, contents.step, folder)
+
+
+def _array(data: Path, name: str, entry: manifest.Entry) -> RowReader:
+    try:
+        dtype = dtype_named(entry.dtype)
+    except TypeError:
+        dtype = np.dtype(object)
+    if dtype.hasobject:
+        raise damaged(data.parent / manifest.FILE, f"{name!r} has the dtype {entry.dtype!r}")
+    return RowReader(entry.shape, dtype, functools.partial(_read_rows, data, name, entry, dtype))
+
+
+def _read_rows(
+    data: Path, name: str, entry: manifest.Entry, dtype: np.dtype, start: int, stop: int
+) -> np.ndarray:
+    size = entry.block_rows
+    total, *row_shape = entry.shape or (1,)
+    rows = np.empty((stop - start, *row_shape), dtype)
+    for first in range(start - start % size, stop, size):
+        last = min(first + size, total)
+        low, high = max(first, start), min(last, stop)
+        wanted = rows[low - start : high - start]
+        whole = (low, high) == (first, last)
+        block = wanted if whole else np.empty((last - first, *row_shape), dtype)
+        _read_block(data, name, entry.blocks[first // size], as_bytes(block))
+        if not whole:
+            wanted[...] = block[low - first : high - first]
+    return rows
+
+
+def _read_block(data: Path, name: str, block: manifest.Block, into: np.ndarray) -> None:
+    file = part_file(data, block.part)
+    try:
+        with file.open("rb") as stream:
+            stream.seek(block.offset)
+            count = stream.readinto(into.data)
+    except (FileNotFoundError, NotADirectoryError) as error:
+        if data.name.encode() in (manifest.read_bytes(data.parent) or b""):
+            raise damaged(file, f"it is missing, and with it {name!r}") from error
+        raise VanishedCheckpointError(
+            f"{data.parent} was removed or replaced before {name!r} was read from it. "
+            "Open the newest checkpoint, or raise `keep_checkpoint_max`."
+        ) from error
+    except OSError as error:
+        raise unreadable(file, error) from error
+    if count < into.size:
+        raise damaged(file, f"it ends in the middle of {name!r}")
+    if google_crc32c.value(into) != block.checksum:
+        raise damaged(file, f"{name!r} does not match its checksum")

@@ -1,0 +1,48 @@
+"""An open checkpoint, of either format, and the ways in which reading one fails."""
+
+import dataclasses
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, Literal
+
+from estimators.checkpoint.arrays import LazyArray
+from estimators.errors import CheckpointError
+
+
+class DamagedCheckpointError(CheckpointError):
+    """A file of a checkpoint is missing, cut short, or no longer what was written."""
+
+
+class VanishedCheckpointError(CheckpointError):
+    """A checkpoint is not there: it was pruned or replaced, or was never saved."""
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Checkpoint:
+    """Named arrays on disk. Their bytes are read, and verified, when they are indexed.
+
+    Attributes:
+        arrays: The variables and slots, by name.
+        metadata: The JSON that was saved with them; empty for TensorFlow's format.
+        step: The number of training steps taken.
+        path: The checkpoint's folder, or TensorFlow's prefix.
+        format: Who wrote it.
+    """
+
+    arrays: Mapping[str, LazyArray] = dataclasses.field(repr=False)
+    metadata: dict[str, Any] = dataclasses.field(repr=False)
+    step: int
+    path: Path
+    format: Literal["estimators", "tensorflow"] = "estimators"
+
+
+def damaged(file: Path, problem: str) -> DamagedCheckpointError:
+    """Returns the error for a damaged file."""
+    return DamagedCheckpointError(
+        f"{file} is damaged: {problem}. Restore it from a copy, or use another checkpoint."
+    )
+
+
+def unreadable(file: Path, error: OSError) -> CheckpointError:
+    """Returns the error for a file that may be sound, but that the system does not give us."""
+    return CheckpointError(f"Cannot read {file}: {error.strerror or error}.")

@@ -1,0 +1,209 @@
+"""A model folder: its checkpoints by step, one writer, and any number of readers."""
+
+import contextlib
+import dataclasses
+import itertools
+import logging
+import os
+import re
+import warnings
+from collections.abc import Callable, Iterator, Mapping
+from concurrent import futures
+from pathlib import Path
+from typing import Any, TypeVar
+
+from estimators.checkpoint import folders, manifest
+from estimators.checkpoint.arrays import LazyArray
+from estimators.checkpoint.reader import read_folder
+from estimators.checkpoint.snapshot import (
+    Checkpoint,
+    DamagedCheckpointError,
+    VanishedCheckpointError,
+    unreadable,
+)
+from estimators.checkpoint.writer import Draft, Team
+from estimators.errors import CheckpointError
+
+T = TypeVar("T")
+
+_logger = logging.getLogger(__name__)
+_STEP_FOLDER = re.compile(r"step-(0|[1-9][0-9]*)")
+_COPY_NAME = re.compile(r"(?!step-|damaged-)\w[\w.-]*")
+_RESTORE_ATTEMPTS = 100
+
+
+class Store:
+    """The checkpoints of one model.
+
+    Args:
+        model_dir: The folder. Nothing is created until `writing`.
+        keep: How many checkpoints to keep; all of them if `None` or 0.
+        team: The processes that save together. Each makes the same calls in the same order.
+    """
+
+    def __init__(
+        self, model_dir: str | os.PathLike[str], keep: int | None = 5, team: Team | None = None
+    ) -> None:
+        if keep is not None and keep < 0:
+            raise CheckpointError(f"Expected 0 or more checkpoints to keep, got {keep}.")
+        self.model_dir = Path(model_dir).absolute()
+        self._keep = keep
+        self._team = team or Team()
+        self._damaged: dict[int, bytes | None] = {}
+        self._rounds = itertools.count()
+        self._background: futures.ThreadPoolExecutor | None = None
+        self._saving: futures.Future[None] | None = None
+
+    def steps(self) -> list[int]:
+        """Returns the saved steps in increasing order, but for those found to be damaged."""
+        return [step for step in self._listed() if not self._is_damaged(step)]
+
+    def open(self, step: int) -> Checkpoint:
+        """Opens the checkpoint of one step."""
+        return read_folder(self._folder(step))
+
+    def restore(self, load: Callable[[Checkpoint], T]) -> T | None:
+        """Returns `load` of the newest checkpoint that is sound, or `None` if none is saved.
+
+        A damaged one is reported by a warning. This store's next save sets it aside.
+        """
+        for _ in range(_RESTORE_ATTEMPTS):
+            with contextlib.suppress(VanishedCheckpointError):
+                return self._restore(load)
+        return self._restore(load)
+
+    @contextlib.contextmanager
+    def writing(self) -> Iterator["Store"]:
+        """Makes this the folder's only writer. Leaving waits for the save in flight."""
+        with contextlib.ExitStack() as stack:
+            if self._team.index == 0:
+                stack.enter_context(folders.locked(self.model_dir))
+                self._clear_leftovers()
+            self._team.barrier(f"checkpoint-{next(self._rounds)}-locked")
+            stack.callback(setattr, self, "_background", None)
+            self._background = stack.enter_context(futures.ThreadPoolExecutor(1, "checkpoint"))
+            stack.callback(self.wait)
+            yield self
+
+    def save(self, step: int, arrays: Mapping[str, LazyArray], metadata: Mapping[str, Any]) -> None:
+        """Starts to save a step, and returns once it has read all of `arrays`.
+
+        It first waits for the save before it, and raises that one's error.
+        """
+        if self._background is None:
+            raise CheckpointError("Call `save` inside `with store.writing():`.")
+        if step < 0:
+            raise CheckpointError(f"Expected a step of 0 or more, got {step}.")
+        self.wait()
+        name = f"{next(self._rounds)}-step-{step}"
+        staging = self.model_dir / (folders.PARTIAL + name)
+        draft = Draft(staging, int(step), metadata, self._team)
+        draft.pull(arrays)
+        self._saving = self._background.submit(self._complete, draft, int(step), staging, name)
+
+    def wait(self) -> None:
+        """Returns when the save in flight is on the disk, or raises its error."""
+        if self._saving is not None:
+            futures.wait([self._saving])
+            saving, self._saving = self._saving, None
+            saving.result()
+
+    def keep_as(self, step: int, name: str) -> None:
+        """Copies a step to `model_dir/name`, which pruning spares, replacing what was there."""
+        if not _COPY_NAME.fullmatch(name):
+            raise CheckpointError(f"Expected a plain folder name such as 'best', got {name!r}.")
+        self.wait()
+        if self._team.index:
+            return
+        source, target = self._folder(step), self.model_dir / name
+        staging = self.model_dir / (folders.PARTIAL + folders.token())
+        lock = contextlib.nullcontext() if self._background else folders.locked(self.model_dir)
+        with lock, folders.reporting(target):
+            encoded = manifest.read_bytes(source)
+            if encoded is None:
+                raise CheckpointError(f"{self.model_dir} has no step {step}, only {self.steps()}.")
+            contents = manifest.decode(encoded, source)
+            folders.check_replaceable(target)
+            try:
+                folders.link_parts(source / contents.data, staging / folders.STAGED_DATA)
+                copy = dataclasses.replace(contents, data=f"data-{folders.token()}")
+                folders.commit(staging, copy, target)
+            finally:
+                folders.discard(staging)
+
+    def _folder(self, step: int) -> Path:
+        return self.model_dir / f"step-{step}"
+
+    def _listed(self) -> list[int]:
+        try:
+            names = os.listdir(self.model_dir)
+        except FileNotFoundError:
+            return []
+        except OSError as error:
+            raise unreadable(self.model_dir, error) from error
+        return sorted(int(match[1]) for match in map(_STEP_FOLDER.fullmatch, names) if match)
+
+    def _is_damaged(self, step: int) -> bool:
+        # By its manifest, since another writer may have saved that step again.
+        return step in self._damaged and (
+            self._damaged[step] == manifest.read_bytes(self._folder(step))
+        )
+
+    def _restore(self, load: Callable[[Checkpoint], T]) -> T | None:
+        errors: list[DamagedCheckpointError] = []
+        for step in reversed(self._listed()):
+            if errors:
+                warnings.warn(f"{errors[-1]} It is kept; trying step {step}.", stacklevel=3)
+            try:
+                return load(self.open(step))
+            except DamagedCheckpointError as error:
+                if not self._folder(step).exists():
+                    raise VanishedCheckpointError(str(error)) from error
+                self._damaged[step] = manifest.read_bytes(self._folder(step))
+                # The traceback would hold on to whatever `load` had read so far.
+                errors.append(error.with_traceback(None))
+        if errors:
+            raise DamagedCheckpointError(
+                f"Every checkpoint in {self.model_dir} is damaged. {errors[0]}"
+            )
+        return None
+
+    def _clear_leftovers(self) -> None:
+        with folders.reporting(self.model_dir):
+            for path in self.model_dir.iterdir():
+                if path.name.startswith(folders.PARTIAL):
+                    folders.discard(path)
+                elif os.path.isfile(path / manifest.FILE):
+                    folders.clear_unused_data(path)
+
+    def _complete(self, draft: Draft, step: int, staging: Path, name: str) -> None:
+        """Ends a save. Each process meets both barriers whatever fails, so that none hangs."""
+        target, leads = self._folder(step), self._team.index == 0
+        before = None
+        with folders.reporting(target), contextlib.ExitStack() as stack:
+            stack.callback(self._team.barrier, f"checkpoint-{name}-committed")
+            if leads:
+                stack.callback(folders.discard, staging)
+            try:
+                draft.finish()
+                before = None if leads else manifest.read_bytes(target)
+            finally:
+                self._team.barrier(f"checkpoint-{name}-written")
+            if leads:
+                self._set_aside_damaged()
+                draft.commit(target)
+                _logger.debug("Saved %s", target)
+                self._prune(step)
+        if not leads and manifest.read_bytes(target) in (None, before):
+            raise CheckpointError(f"{target} was not saved. The log of process 0 says why.")
+
+    def _set_aside_damaged(self) -> None:
+        for step in filter(self._is_damaged, self._listed()):
+            kept = self.model_dir / f"damaged-step-{step}-{folders.token()}"
+            self._folder(step).rename(kept)
+            _logger.warning("Moved the damaged checkpoint of step %d to %s", step, kept)
+
+    def _prune(self, saved: int) -> None:
+        for step in self.steps()[: -self._keep] if self._keep else []:
+            if step != saved:
+                folders.remove(self._folder(step))
