@@ -1,0 +1,310 @@
+"""Reads one batch that is in memory: arrays, lists, sparse tensors and frames."""
+
+import functools
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from estimators.data import buffers, limits
+from estimators.data.convert import Style, convert, describe, missing
+from estimators.data.records import SOLE_LABEL, Field, Records
+from estimators.errors import DataError, suggest
+
+_PLAIN, _FRAME = Style(plain=True), Style()
+_SMALL_BATCH = 32
+_POOL_TYPES = (pa.binary(), pa.int64(), pa.float64())
+_POOL_OF = {
+    "string": {str: 0, bytes: 0},
+    "any": {str: 0, bytes: 0, int: 1},
+    "integer": {int: 1},
+    "number": {int: 1, float: 2},
+    "float": {int: 2, float: 2},
+}
+
+
+def from_arrays(
+    features: Any,
+    labels: Any,
+    fields: Sequence[Field],
+    *,
+    where: Callable[[int], str] = "row {}".format,
+) -> Records:
+    """Reads `fields` from one batch.
+
+    Args:
+        features: A mapping or a frame. A value is an array, a list, a list of lists, a series or
+            anything with `indices`, `values` and `dense_shape`.
+        labels: `None`, one such value, or a mapping of them.
+        fields: What to read.
+        where: Names a row in errors.
+
+    Example:
+        >>> wire = Field("wire", "string")
+        >>> from_arrays({"wire": [["omar", "marlo"], []]}, None, [wire]).columns[wire].to_pylist()
+        [[b'omar', b'marlo'], []]
+    """
+    features = as_columns(features)
+    columns, size, rest = _read_small_lists(features, fields)
+    first = next(iter(columns), None)
+    sparse, absent = set(), []
+    for field in rest:
+        value = _label(labels, field) if field.label else _feature(features, field)
+        if value is None:
+            absent.append(field)
+            continue
+        if is_sparse(value):
+            sparse.add(field.key)
+        array = to_arrow(value, describe(field))
+        if first is None:
+            first, size = field, len(array)
+        if len(array) != size:
+            raise DataError(
+                f"Every part of a batch needs the same number of rows, but {describe(first)} "
+                f"has {size} and {describe(field)} has {len(array)}."
+            )
+        columns[field] = convert(array, field, _PLAIN if is_plain(value) else _FRAME, where)
+    if first is None:
+        size = _any_size(features)
+    for field in absent:
+        columns[field] = missing(field, size)
+    return Records(columns, size, where, frozenset(sparse))
+
+
+def _read_small_lists(
+    features: Mapping[str, Any], fields: Sequence[Field]
+) -> tuple[dict[Field, pa.Array], int, Sequence[Field]]:
+    """Converts short, flat features in one call per type, since a call costs more than a value.
+
+    Returns:
+        Their arrays, their common size, and the fields that are left.
+    """
+    pools: tuple[list, ...] = ([], [], [])
+    places, rest, size = [], [], 0
+    for field in fields:
+        value: Any = None if field.label else features.get(field.key)
+        if type(value) is np.ndarray and value.size <= _SMALL_BATCH and value.dtype.kind in "OUSif":
+            value = value.tolist()
+        pool = None
+        if type(value) is list and 0 < len(value) <= _SMALL_BATCH and size in (0, len(value)):
+            kind = type(value[0])
+            if len(value) == 1 or all(type(item) is kind for item in value):
+                pool = _POOL_OF[field.kind].get(kind)
+        if pool is None:
+            rest.append(field)
+            continue
+        size = len(value)
+        places.append((field, pool, len(pools[pool])))
+        pools[pool].extend(value)
+    try:
+        arrays = [
+            pool and pa.array(pool, kind) for pool, kind in zip(pools, _POOL_TYPES, strict=True)
+        ]
+    except (pa.ArrowException, OverflowError, UnicodeError):
+        return {}, 0, fields
+    return {field: arrays[pool].slice(start, size) for field, pool, start in places}, size, rest
+
+
+def is_frame(value: Any) -> bool:
+    return isinstance(value, pa.Table | pa.RecordBatch) or (
+        _library(value) in ("pandas", "polars") and hasattr(type(value), "columns")
+    )
+
+
+def is_sparse(value: Any) -> bool:
+    return (
+        _library(value) != "pandas"
+        and hasattr(value, "dense_shape")
+        and hasattr(value, "indices")
+        and hasattr(value, "values")
+    )
+
+
+def is_plain(value: Any) -> bool:
+    """Whether it is a bare array or list, rather than a frame's column, where NaN is missing."""
+    return not _library(value)
+
+
+def _library(value: Any) -> str:
+    return _library_of_class(type(value))
+
+
+@functools.lru_cache(256)
+def _library_of_class(kind: type) -> str:
+    """Names the frame library that a class or one of its bases comes from, importing none."""
+    packages = (base.__module__.partition(".")[0] for base in kind.__mro__)
+    return next((name for name in packages if name in ("pandas", "polars", "pyarrow")), "")
+
+
+def as_columns(features: Any) -> Mapping[str, Any]:
+    """Returns a mapping or a frame as a mapping."""
+    if type(features) is dict or isinstance(features, Mapping):
+        return features
+    if not is_frame(features):
+        raise DataError(
+            "Features should be a mapping from keys to arrays, or a pandas, polars or Arrow "
+            f"table, but a {type(features).__name__} came. Pass, for example, {{'x': array}}."
+        )
+    if _library(features) == "polars" and hasattr(features, "collect"):
+        features = features.collect()
+    names = features.column_names if _library(features) == "pyarrow" else list(features.columns)
+    if len(set(map(str, names))) < len(names):
+        twice = next(name for name in map(str, names) if list(map(str, names)).count(name) > 1)
+        raise DataError(f"The table has several columns named {twice!r}. Rename or drop them.")
+    return {str(name): features[name] for name in names}
+
+
+def _feature(features: Mapping[str, Any], field: Field) -> Any:
+    value = features.get(field.key)
+    if value is None and not field.optional:
+        advice = "It is None." if field.key in features else suggest(field.key, features)
+        raise DataError(f"The input has no feature {field.key!r}. {advice}")
+    return value
+
+
+def _label(labels: Any, field: Field) -> Any:
+    if labels is None:
+        if field.optional:
+            return None
+        raise DataError("The input has no labels. Pass a pair, (features, labels).")
+    if field.key == SOLE_LABEL:
+        if not isinstance(labels, Mapping):
+            return labels
+        if len(labels) == 1:
+            return next(iter(labels.values()))
+        raise DataError(f"The model takes one label, but a mapping with {list(labels)} came.")
+    if not isinstance(labels, Mapping) and not is_frame(labels):
+        raise DataError(
+            f"The labels should be a mapping with the key {field.key!r}, "
+            f"but a {type(labels).__name__} came."
+        )
+    labels = as_columns(labels)
+    if labels.get(field.key) is None and not field.optional:
+        raise DataError(f"The input has no label {field.key!r}. {suggest(field.key, labels)}")
+    return labels.get(field.key)
+
+
+def _any_size(features: Mapping[str, Any]) -> int:
+    for key, value in features.items():
+        return len(to_arrow(value, f"the feature {key!r}"))
+    return 0
+
+
+def to_arrow(value: Any, subject: str) -> pa.Array | pa.ChunkedArray:
+    """Returns a value with a row per example as Arrow, in the type that it came in."""
+    try:
+        return _to_arrow(value)
+    except (pa.ArrowException, TypeError, ValueError, OverflowError) as error:
+        raise DataError(f"Cannot read {subject}: {error}.") from None
+
+
+def _to_arrow(value: Any) -> pa.Array | pa.ChunkedArray:
+    if isinstance(value, np.ndarray):
+        return _from_numpy(value)
+    if isinstance(value, pa.Array | pa.ChunkedArray):
+        return value
+    if is_sparse(value):
+        return _from_sparse(value)
+    if isinstance(value, list | tuple | range):
+        return _from_list(value)
+    if _library(value) == "polars" and not is_frame(value):
+        return value.to_arrow()
+    if _library(value) == "pandas" and value.ndim == 1:
+        try:
+            return pa.array(value)
+        except (pa.ArrowException, OverflowError, TypeError):
+            return _from_list(value.to_numpy(object, na_value=None).tolist())
+    if hasattr(value, "row_splits"):
+        return _from_list(value.to_list())
+    if hasattr(value, "__array__"):
+        return _from_numpy(np.asarray(value))
+    raise TypeError(
+        f"it should be an array or a list with a value per example, but is a "
+        f"{type(value).__name__}. For one example, pass [value]"
+    )
+
+
+def _from_numpy(array: np.ndarray) -> pa.Array:
+    if not array.ndim:
+        raise ValueError("it needs a row per example, but is a scalar. For one, pass [value]")
+    flat = array.reshape(-1) if type(array) is not np.matrix else np.asarray(array).reshape(-1)
+    if flat.dtype.kind in "OST" or isinstance(flat, np.ma.MaskedArray):
+        values = _from_list(flat.tolist())
+    elif flat.dtype.kind in "iuf":
+        values = buffers.wrap(flat.astype(flat.dtype.newbyteorder("="), copy=False))
+    elif flat.dtype.name == "bfloat16":
+        values = buffers.wrap(flat.astype(np.float32))
+    else:
+        values = pa.array(flat)
+    width = math.prod(array.shape[1:])
+    if width == 1:
+        return values
+    if isinstance(values, pa.ChunkedArray):
+        values = values.combine_chunks()
+    return buffers.lists(np.arange(len(array) + 1) * width, values)
+
+
+def _from_list(values: Sequence[Any]) -> pa.Array:
+    try:
+        return pa.array(values)
+    except (pa.ArrowException, OverflowError, TypeError):
+        pass
+    items = [np.asarray(item).tolist() if hasattr(item, "__array__") else item for item in values]
+    if any(isinstance(item, list | tuple) for item in items):
+        rows = [
+            item if isinstance(item, list | tuple) else [] if _is_null(item) else [item]
+            for item in items
+        ]
+        offsets = np.cumsum([0, *map(len, rows)])
+        return buffers.lists(offsets, _from_list([item for row in rows for item in row]))
+    try:
+        return pa.array(items)
+    except (pa.ArrowException, OverflowError):
+        # Text is the one type that holds a mixture, or an integer of any size, exactly.
+        return pa.array([_as_text(item) for item in items], pa.binary())
+
+
+def _is_null(item: Any) -> bool:
+    if isinstance(item, float):
+        return math.isnan(item)
+    return item is None or type(item).__name__ in ("NAType", "NaTType")
+
+
+def _as_text(item: Any) -> str | bytes | None:
+    if _is_null(item):
+        return None
+    if isinstance(item, str | bytes):
+        return item
+    if isinstance(item, float) and item.is_integer() and abs(item) < 2**53:
+        return str(int(item))
+    if isinstance(item, int | float):
+        return str(item)
+    raise TypeError(f"it should hold numbers or text, but holds a {type(item).__name__}")
+
+
+def _from_sparse(tensor: Any) -> pa.Array:
+    shape = tuple(int(size) for size in np.asarray(tensor.dense_shape))
+    indices = np.asarray(tensor.indices, np.int64).reshape(-1, len(shape))
+    values = _to_arrow(tensor.values)
+    if len(values) != len(indices):
+        raise ValueError(f"it has {len(indices)} indices but {len(values)} values")
+    if (indices < 0).any() or (indices >= shape).any():
+        raise ValueError(f"it has an index outside its dense_shape, {shape}")
+    rows, places = indices[:, 0], np.zeros(len(indices), np.int64)
+    if len(shape) > 1 and len(indices):
+        places = np.ravel_multi_index(tuple(indices[:, 1:].T), shape[1:])
+    too_large = f"it spans more than {limits.SPARSE_PLACES:,} places. Pass a list of lists"
+    if max(shape[0], places.max(initial=0)) > limits.SPARSE_PLACES:
+        raise ValueError(too_large)
+    lengths = np.zeros(shape[0], np.int64)
+    np.maximum.at(lengths, rows, places + 1)
+    offsets = np.concatenate([[0], np.cumsum(lengths)])
+    if offsets[-1] > limits.SPARSE_PLACES:
+        raise ValueError(too_large)
+    sources = np.full(offsets[-1], -1)
+    sources[offsets[rows] + places] = np.arange(len(values))
+    if np.count_nonzero(sources >= 0) < len(values):
+        raise ValueError("it has the same index twice")
+    return buffers.lists(offsets, values.take(buffers.without(buffers.wrap(sources), sources < 0)))

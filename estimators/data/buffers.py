@@ -1,0 +1,68 @@
+"""Moves between Arrow arrays and NumPy buffers without copying."""
+
+import numpy as np
+import pyarrow as pa
+
+
+def wrap(values: np.ndarray) -> pa.Array:
+    """Returns a flat array of numbers as Arrow. Unlike `pa.array`, it does not import pandas."""
+    buffer = pa.py_buffer(np.ascontiguousarray(values))
+    return pa.Array.from_buffers(pa.from_numpy_dtype(values.dtype), len(values), [None, buffer])
+
+
+def view(array: pa.Array, dtype: type) -> np.ndarray:
+    """Returns the numbers of a flat array; what stands in the place of a null is arbitrary."""
+    if not len(array):
+        return np.empty(0, dtype)
+    return np.frombuffer(array.buffers()[1], dtype, array.offset + len(array))[array.offset :]
+
+
+def flags(array: pa.Array) -> np.ndarray:
+    """Returns an array of booleans that has no nulls as NumPy."""
+    return view(array.cast(pa.uint8()), np.bool_)
+
+
+def offsets_of(array: pa.Array) -> np.ndarray:
+    """Returns the `len(array) + 1` offsets of a `binary` or `list` array."""
+    if not len(array):
+        return np.zeros(1, np.int32)
+    return np.frombuffer(array.buffers()[1], np.int32, array.offset + len(array) + 1)[
+        array.offset :
+    ]
+
+
+def binary(offsets: np.ndarray, data: np.ndarray) -> pa.Array:
+    buffers = [None, pa.py_buffer(offsets), pa.py_buffer(data)]
+    return pa.Array.from_buffers(pa.binary(), len(offsets) - 1, buffers)
+
+
+def lists(offsets: np.ndarray, values: pa.Array, valid: np.ndarray | None = None) -> pa.Array:
+    buffers = [
+        None if valid is None else bitmap(valid),
+        pa.py_buffer(np.ascontiguousarray(offsets, np.int32)),
+    ]
+    return pa.Array.from_buffers(
+        pa.list_(values.type), len(offsets) - 1, buffers, children=[values]
+    )
+
+
+def bitmap(valid: np.ndarray) -> pa.Buffer:
+    return pa.py_buffer(np.packbits(valid, bitorder="little"))
+
+
+def without(array: pa.Array, missing: np.ndarray) -> pa.Array:
+    """Returns a flat array with nulls also where `missing` is set."""
+    if not missing.any():
+        return array
+    valid = ~missing & flags(array.is_valid()) if array.null_count else ~missing
+    if array.offset:
+        valid = np.concatenate([np.zeros(array.offset, bool), valid])
+    buffers = [bitmap(valid), *array.buffers()[1:]]
+    return pa.Array.from_buffers(array.type, len(array), buffers, offset=array.offset)
+
+
+def read_only(data: bytes | memoryview | pa.Buffer) -> np.ndarray:
+    """Returns bytes as an array of one Numba type, so that a kernel compiles once."""
+    array = np.frombuffer(data, np.uint8)
+    array.flags.writeable = False
+    return array

@@ -1,0 +1,251 @@
+"""Turns an Arrow array of any type into the type that a field asks for."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from estimators.data import buffers, limits, text
+from estimators.data.records import Field
+from estimators.data.text import BadValue
+from estimators.errors import DataError
+
+_TEXT_TYPES = frozenset(
+    kind().id
+    for kind in (
+        *(pa.binary, pa.large_binary, pa.binary_view),
+        *(pa.string, pa.large_string, pa.string_view),
+    )
+) | {pa.binary(1).id}
+_LIST_TYPES = (pa.ListType, pa.LargeListType, pa.FixedSizeListType, pa.ListViewType)
+
+
+@dataclasses.dataclass(frozen=True)
+class Style:
+    """How a source writes its values.
+
+    Attributes:
+        plain: Whether it is a bare array or list, whose NaN and words are values like any other.
+        untyped: Whether it is a text file, where numbers are text too.
+        na_values: The spellings of a missing value, if not the default ones.
+        decimal: The decimal mark, if it is known.
+        separator: What stands between the values of one row.
+    """
+
+    plain: bool = False
+    untyped: bool = False
+    na_values: frozenset[str] | None = None
+    decimal: str | None = None
+    separator: str | None = None
+
+
+Step = Callable[[pa.Array], pa.Array]
+
+
+def convert(
+    array: pa.Array,
+    field: Field,
+    style: Style,
+    where: Callable[[int], str],
+    *,
+    name: str | None = None,
+    read: Step | None = None,
+) -> pa.Array:
+    """Returns `array` as `Records` holds it. `read` replaces the reading of flat values."""
+    try:
+        array = _simplify(array)
+        if style.separator is not None:
+            array = _map_values(array, functools.partial(_split, field=field, style=style))
+        return _map_values(array, read or functools.partial(read_flat, field=field, style=style))
+    except BadValue as bad:
+        subject = describe(field, name)
+        raise DataError(f"{where(bad.index)}: {subject} {bad.problem}") from None
+
+
+def describe(field: Field, name: str | None = None) -> str:
+    name = field.key if name is None else name
+    if field.label:
+        return f"the label {name!r}" if name else "the label"
+    return f"the feature {name!r}"
+
+
+def is_text(array: pa.Array) -> bool:
+    return array.type.id in _TEXT_TYPES
+
+
+def _simplify(array: pa.Array) -> pa.Array:
+    if isinstance(array, pa.ChunkedArray):
+        array = array.chunk(0) if array.num_chunks == 1 else array.combine_chunks()
+    if isinstance(array, pa.ExtensionArray):
+        array = array.storage
+    if isinstance(array, pa.DictionaryArray):
+        array = _simplify(array.dictionary).take(array.indices)
+    if is_text(array) and array.type != pa.binary():
+        return array.cast(pa.binary())
+    return array
+
+
+def _map_values(array: pa.Array, step: Step) -> pa.Array:
+    """Applies `step` to the innermost values, and flattens all lists of a row into one."""
+    if not isinstance(array.type, _LIST_TYPES):
+        return step(array)
+    offsets = _row_offsets(array)
+    try:
+        values = _map_values(_simplify(array.flatten()), step)
+    except BadValue as bad:
+        row = int(np.searchsorted(offsets, bad.index, side="right")) - 1
+        raise BadValue(row, bad.problem) from None
+    if isinstance(values, pa.ListArray):
+        offsets, values = buffers.offsets_of(values)[offsets], values.values
+    if len(values) > limits.VALUES_PER_ROW:
+        _check_lengths(np.diff(offsets))
+    return buffers.lists(
+        offsets, values, buffers.flags(array.is_valid()) if array.null_count else None
+    )
+
+
+def _row_offsets(array: pa.Array) -> np.ndarray:
+    """Returns where each row starts in `array.flatten()`."""
+    if type(array) is pa.ListArray and not array.null_count:
+        offsets = buffers.offsets_of(array)
+        return offsets - offsets[0] if offsets[0] else offsets
+    lengths = buffers.view(pc.list_value_length(array).cast(pa.int64()), np.int64)
+    return np.concatenate([[0], np.cumsum(lengths * buffers.flags(array.is_valid()))])
+
+
+def _check_lengths(lengths: np.ndarray) -> None:
+    row = int(lengths.argmax())
+    if lengths[row] > limits.VALUES_PER_ROW:
+        raise BadValue(
+            row,
+            f"has {lengths[row]:,} values, and the limit is {limits.VALUES_PER_ROW:,} in a row. "
+            "Shorten it.",
+        )
+
+
+def _split(array: pa.Array, field: Field, style: Style) -> pa.Array:
+    if not is_text(array):
+        return array
+    array = text.mark_missing(array, _missing_words(field, style) | {""})
+    return text.split(array, str(style.separator))
+
+
+def _missing_words(field: Field, style: Style) -> frozenset[str]:
+    if style.na_values is not None:
+        return style.na_values | {""}
+    if style.plain and field.kind in ("string", "any"):
+        return frozenset()
+    return _default_missing_words(field.words)
+
+
+@functools.lru_cache(256)
+def _default_missing_words(kept: frozenset[str]) -> frozenset[str]:
+    return (text.DEFAULT_NA_VALUES - kept) | {""}
+
+
+def read_flat(array: pa.Array, field: Field, style: Style) -> pa.Array:
+    """Converts an array that holds no lists, or raises `BadValue`."""
+    kind = array.type
+    if is_text(array):
+        return _from_text(array, field, style)
+    if pa.types.is_floating(kind):
+        return _from_floats(array, field, style)
+    if pa.types.is_integer(kind):
+        return _from_integers(array, field)
+    if pa.types.is_boolean(kind):
+        if field.kind == "string":
+            return pc.ascii_capitalize(array.cast(pa.string())).view(pa.binary())
+        return _from_integers(array.cast(pa.int64()), field)
+    if pa.types.is_decimal(kind):
+        digits = array.cast(pa.string()).view(pa.binary())
+        if field.kind in ("float", "number"):
+            return text.to_floats(digits, ".")
+        return _from_integers(text.to_integers(digits, "."), field)
+    if array.null_count == len(array):
+        return missing(field, len(array))
+    if pa.types.is_temporal(kind) and field.kind in ("string", "any"):
+        return _from_times(array)
+    raise BadValue(0, f"has the type {kind}, which cannot be read as {field.kind}. Convert it.")
+
+
+def missing(field: Field, size: int) -> pa.Array:
+    """Returns `size` nulls of the field's type."""
+    types = {"integer": pa.int64(), "float": pa.float64(), "number": pa.float64()}
+    return pa.nulls(size, types.get(field.kind, pa.binary()))
+
+
+def _from_text(array: pa.Array, field: Field, style: Style) -> pa.Array:
+    if words := _missing_words(field, style):
+        array = text.mark_missing(array, words)
+    if field.kind == "integer":
+        return text.to_integers(array, style.decimal)
+    if field.kind in ("float", "number"):
+        floats = text.to_floats(array, style.decimal)
+        return buffers.without(floats, np.isnan(buffers.view(floats, np.float64)))
+    integers = text.canonical_integers(array) if field.kind == "any" and style.untyped else None
+    return array if integers is None else integers
+
+
+def _from_floats(array: pa.Array, field: Field, style: Style) -> pa.Array:
+    if array.type == pa.float16():
+        array = array.cast(pa.float32())
+    numeric = field.kind in ("float", "number")
+    if numeric and style.plain:
+        return array
+    dtype, bits = (np.float32, 24) if array.type == pa.float32() else (np.float64, 53)
+    values = buffers.view(array, dtype)
+    array = buffers.without(array, np.isnan(values))
+    if numeric:
+        return array
+    if array.null_count == len(array):
+        return missing(field, len(array))
+    valid = buffers.flags(array.is_valid())
+    # 2^bits itself is what 2^bits + 1 rounds to.
+    with np.errstate(invalid="ignore"):
+        inexact = valid & (np.abs(values) >= 2**bits)
+        wrong = inexact | (valid & (values != np.floor(values)))
+    if wrong.any():
+        index = int(wrong.argmax())
+        problem = (
+            f"is the float {values[index]}, too large to tell one id from the next. "
+            "Store the ids as integers or text."
+            if inexact[index]
+            else f"should be a whole number or text, but is {values[index]}. "
+            "Use a numeric or bucketized column for it, or store it as text."
+        )
+        raise BadValue(index, problem)
+    return _from_integers(array.cast(pa.int64(), safe=False), field)
+
+
+def _from_integers(array: pa.Array, field: Field) -> pa.Array:
+    if field.kind == "float":
+        return array.cast(pa.float64(), safe=False)
+    if field.kind == "string":
+        if field.text_only and array.null_count < len(array):
+            index = int(buffers.flags(array.is_valid()).argmax())
+            raise BadValue(
+                index,
+                f"should be text, but is the number {array[index]}. "
+                "Store it as text, or declare the column with `dtype='int64'`.",
+            )
+        return array.cast(pa.string()).view(pa.binary())
+    try:
+        return array if array.type == pa.int64() else array.cast(pa.int64())
+    except pa.ArrowInvalid:
+        index = text.first_failure(lambda part: part.cast(pa.int64()), array)
+        problem = f"is {array[index]}, which does not fit in an int64. Declare it a string."
+        raise BadValue(index, problem) from None
+
+
+def _from_times(array: pa.Array) -> pa.Array:
+    """Writes `2013-01-31` and `2013-01-31 05:00:00+01:00`, whatever the unit of storage."""
+    written = pc.replace_substring_regex(
+        array.cast(pa.string()), r"\.0+(\D|$)|(\.\d*[1-9])0+(\D|$)", r"\1\2\3"
+    )
+    if pa.types.is_timestamp(array.type) and array.type.tz:
+        written = pc.replace_substring_regex(written, "Z$", "+0000")
+        written = pc.replace_substring_regex(written, r"(\d\d)(\d\d)$", r"\1:\2")
+    return written.view(pa.binary())

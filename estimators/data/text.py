@@ -1,0 +1,191 @@
+"""Reads text as missing values, numbers and lists."""
+
+import decimal
+import functools
+import re
+from collections.abc import Callable
+
+import numba
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from estimators.data import buffers
+
+DEFAULT_NA_VALUES = frozenset(
+    {"NA", "N/A", "n/a", "#N/A", "<NA>", "NaN", "nan", "NAN", "null", "NULL", "\\N", "?"}
+)
+
+# Spreadsheets round a number of 12 digits or more when they write it with an exponent.
+_LARGEST_WITH_EXPONENT = 10**11
+_EXPONENT = re.compile(r"-?\d+(\.\d*)?[eE][+-]?\d{1,3}")
+
+
+class BadValue(Exception):
+    """A value cannot be read as asked. Whoever knows where it came from raises the `DataError`."""
+
+    def __init__(self, index: int, problem: str) -> None:
+        super().__init__(problem)
+        self.index = index
+        self.problem = problem
+
+
+def show(value: object) -> str:
+    """Returns a value as an error message quotes it."""
+    if isinstance(value, bytes):
+        value = value[:200].decode(errors="replace")
+    shown = repr(value)
+    return shown if len(shown) <= 80 else f"{shown[:77]}..."
+
+
+def mark_missing(array: pa.Array, words: frozenset[str]) -> pa.Array:
+    """Returns a `binary` array with nulls for `words`, with or without blanks around them."""
+    offsets = buffers.offsets_of(array)
+    data = buffers.read_only(array.buffers()[2] or b"")
+    offsets.flags.writeable = False
+    return buffers.without(array, _find_words(offsets, data, *_pack(words)))
+
+
+@functools.lru_cache(256)
+def _pack(words: frozenset[str]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    encoded = [word.encode() for word in words]
+    first_bytes = np.zeros(257, np.bool_)
+    first_bytes[[word[0] if word else 256 for word in encoded]] = True
+    ends = np.cumsum([0, *map(len, encoded)])
+    return ends, buffers.read_only(b"".join(encoded)), first_bytes
+
+
+@numba.njit(nogil=True, cache=True)
+def _find_words(
+    offsets: np.ndarray, data: np.ndarray, ends: np.ndarray, words: np.ndarray, first: np.ndarray
+) -> np.ndarray:
+    found = np.empty(len(offsets) - 1, np.bool_)
+    for i in range(len(found)):
+        start, stop = np.int64(offsets[i]), np.int64(offsets[i + 1])
+        while start < stop and (data[start] == 32 or data[start] == 9):
+            start += 1
+        found[i] = start == stop and first[256]
+        if start == stop or not first[data[start]]:
+            continue
+        while data[stop - 1] == 32 or data[stop - 1] == 9:
+            stop -= 1
+        for w in range(len(ends) - 1):
+            if ends[w + 1] - ends[w] == stop - start:
+                k = 0
+                while start + k < stop and data[start + k] == words[ends[w] + k]:
+                    k += 1
+                found[i] |= start + k == stop
+    return found
+
+
+def split(array: pa.Array, separator: str) -> pa.Array:
+    """Returns a list of the parts of each text, less the blanks around them."""
+    # Only ASCII bytes are looked at, so the text need not be valid UTF-8.
+    text = pc.ascii_trim_whitespace(array.view(pa.string()))
+    parts = (
+        pc.ascii_split_whitespace(text) if separator == " " else pc.split_pattern(text, separator)
+    )
+    values = pc.ascii_trim_whitespace(parts.values).view(pa.binary())
+    return buffers.lists(buffers.offsets_of(parts), values)
+
+
+def to_floats(array: pa.Array, mark: str | None) -> pa.Array:
+    """Parses numbers whose decimal mark is `mark`, or a point if it is not known."""
+    return _parse(array, pa.float64(), mark, lambda text: text.cast(pa.float64()))
+
+
+def to_integers(array: pa.Array, mark: str | None) -> pa.Array:
+    """Parses whole numbers, which never pass through a float."""
+    return _parse(array, pa.int64(), mark, _cast_whole)
+
+
+def canonical_integers(array: pa.Array) -> pa.Array | None:
+    """Returns the integers, if there are some and each would be written back just as it came."""
+    try:
+        integers = array.cast(pa.int64())
+    except pa.ArrowInvalid:
+        return None
+    same = integers.cast(pa.string()).view(pa.binary()).equals(array)
+    return integers if same and array.null_count < len(array) else None
+
+
+def _parse(
+    array: pa.Array, target: pa.DataType, mark: str | None, cast: Callable[[pa.Array], pa.Array]
+) -> pa.Array:
+    if mark != "," or target == pa.int64():
+        try:
+            return array.cast(target)
+        except pa.ArrowInvalid:
+            pass
+
+    def attempt(part: pa.Array) -> pa.Array:
+        return cast(_tidy(part.cast(pa.string()), mark))
+
+    try:
+        return attempt(array)
+    except pa.ArrowInvalid:
+        index = first_failure(attempt, array)
+        raise BadValue(index, _why_not(array[index].as_py(), target)) from None
+
+
+def _tidy(text: pa.Array, mark: str | None) -> pa.Array:
+    """Respells numbers as Arrow reads them, leaving what is ambiguous unreadable."""
+    text = pc.utf8_ltrim(pc.utf8_trim_whitespace(text), "+")
+    if not pc.any(
+        pc.match_substring_regex(text, r"[^0-9,\-]" if mark == "," else r"[^0-9.\-]")
+    ).as_py():
+        return pc.replace_substring(text, ",", ".") if mark == "," else text
+    text = pc.replace_substring(text, "\N{MINUS SIGN}", "-")
+    text = pc.replace_substring_regex(text, "^(?i:true)$", "1")
+    text = pc.replace_substring_regex(text, "^(?i:false)$", "0")
+    blanks = " '\N{NO-BREAK SPACE}\N{NARROW NO-BREAK SPACE}\N{RIGHT SINGLE QUOTATION MARK}"
+    group, point = (f"[.{blanks}]", ",") if mark == "," else (f"[,{blanks}]", r"\.")
+    grouped = pc.match_substring_regex(text, rf"^-?[1-9]\d{{0,2}}({group}\d{{3}})+({point}\d*)?$")
+    if mark is None:
+        grouped = pc.and_not(grouped, pc.match_substring_regex(text, r"^-?\d+,\d+$"))
+    text = pc.if_else(grouped, pc.replace_substring_regex(text, group, ""), text)
+    if mark == ",":
+        return pc.replace_substring(pc.replace_substring(text, ".", "?"), ",", ".")
+    return text
+
+
+def _cast_whole(text: pa.Array) -> pa.Array:
+    text = pc.replace_substring_regex(text, r"\.0*$", "")
+    if pc.any(pc.match_substring(text, "e", ignore_case=True)).as_py():
+        coded = text.dictionary_encode()
+        spelled = [_without_exponent(word) for word in coded.dictionary.to_pylist()]
+        text = pa.array(spelled, pa.string()).take(coded.indices)
+    return text.cast(pa.int64())
+
+
+def _without_exponent(word: str) -> str:
+    if _EXPONENT.fullmatch(word):
+        number = decimal.Decimal(word)
+        if abs(number) < _LARGEST_WITH_EXPONENT and number == int(number):
+            return str(int(number))
+    return word
+
+
+def first_failure(attempt: Callable[[pa.Array], object], array: pa.Array) -> int:
+    """Returns the index of the first value for which `attempt` fails, by bisection."""
+    low, high = 0, len(array)
+    while high - low > 1:
+        middle = (low + high) // 2
+        try:
+            attempt(array[low:middle])
+            low = middle
+        except pa.ArrowInvalid:
+            high = middle
+    return low
+
+
+def _why_not(value: bytes, target: pa.DataType) -> str:
+    expected = "a whole number" if target == pa.int64() else "a number"
+    word = value[:200].decode(errors="replace").strip()
+    if target == pa.int64() and re.fullmatch(r"-?\d+(\.\d+|(\.\d*)?[eE][+-]?\d+)?", word):
+        advice = "It must be written in full and fit in 64 bits; otherwise declare it a string."
+    elif re.fullmatch(r"[+-]?[\d.,]*\d[\d.,]*", word):
+        advice = "Say which mark is the decimal one, with `decimal=','` or `decimal='.'`."
+    else:
+        advice = "Mend it, or add it to `na_values` if it stands for a missing value."
+    return f"should be {expected}, but is {show(value)}. {advice}"
