@@ -1,0 +1,22 @@
+"""What optax lacks for embedding tables, as plain transformations that chain with any other."""
+
+from estimators.optimizers.adagrad import rowwise_adagrad
+from estimators.optimizers.gradients import add_l2, clip_gradients, scale_gradients
+from estimators.optimizers.loss_scale import dynamic_loss_scale
+from estimators.optimizers.multipliers import with_lr_multipliers
+from estimators.optimizers.partition import per_variable
+from estimators.optimizers.proximal import ftrl, proximal_adagrad
+from estimators.optimizers.tensorflow import tensorflow_optimizer
+
+__all__ = [
+    "add_l2",
+    "clip_gradients",
+    "dynamic_loss_scale",
+    "ftrl",
+    "per_variable",
+    "proximal_adagrad",
+    "rowwise_adagrad",
+    "scale_gradients",
+    "tensorflow_optimizer",
+    "with_lr_multipliers",
+]

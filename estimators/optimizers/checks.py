@@ -1,0 +1,50 @@
+"""Checks on the arguments of optimizers."""
+
+import math
+import numbers
+from typing import Any
+
+import jax
+import optax
+
+from estimators.errors import ConfigError
+
+
+def check_range(
+    where: str, value: Any, low: float = 0.0, high: float = math.inf, *, strict: bool = False
+) -> None:
+    """Raises unless `value` is a finite number from `low` (excluded if `strict`) to `high`."""
+    if isinstance(value, jax.Array):  # As `optax.inject_hyperparams` passes it, perhaps traced.
+        return
+    is_number = isinstance(value, numbers.Real) and not isinstance(value, bool)
+    if (
+        is_number
+        and math.isfinite(value)
+        and low <= value <= high
+        and not (strict and value == low)
+    ):
+        return
+    bounds = [f"above {low:g}" if strict else f"at least {low:g}"] if low > -math.inf else []
+    bounds += [f"at most {high:g}"] if high < math.inf else []
+    wanted = f"a finite number {' and '.join(bounds)}".strip()
+    raise ConfigError(f"{where} must be {wanted}, but got {value!r}.")
+
+
+def check_rate(where: str, rate: Any) -> None:
+    """Raises unless `rate` is a schedule, or a finite number that is not negative."""
+    if not callable(rate):
+        check_range(where, rate)
+
+
+def as_transformation(optimizer: Any) -> optax.GradientTransformationExtraArgs:
+    """Returns `optimizer` as a transformation that tolerates extra arguments."""
+    if isinstance(getattr(getattr(optimizer, "update", None), "__self__", None), optax.MultiSteps):
+        # Its `update` hands extra arguments on, though its type does not say so.
+        return optax.GradientTransformationExtraArgs(optimizer.init, optimizer.update)
+    if not all(callable(getattr(optimizer, method, None)) for method in ("init", "update")):
+        hint = " Call it with a learning rate." if callable(optimizer) else ""
+        raise ConfigError(
+            "An optimizer must be an optax transformation, such as `optax.adam(0.01)`, "
+            f"but got {optimizer!r}.{hint}"
+        )
+    return optax.with_extra_args_support(optimizer)

@@ -1,0 +1,140 @@
+"""Follows the rows of tables through a jaxpr, into calls, branches and loops."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, jaxprs_in_params
+
+from estimators.optimizers import primitives
+from estimators.optimizers.primitives import NotRowWiseError, Value
+
+_CALLS = {
+    "checkpoint",
+    "closed_call",
+    "custom_jvp_call",
+    "custom_vjp_call",
+    "jit",
+    "pjit",
+    "remat2",
+}
+_SIZES = {"new_sizes", "shape"}
+
+
+class Dataflow:
+    """Interprets jaxprs over `Value`s.
+
+    Attributes:
+        faults: For each table that met an operation that is not row by row, the first reason.
+    """
+
+    def __init__(self) -> None:
+        self.faults: dict[str, str] = {}
+
+    def run(self, program: ClosedJaxpr | Jaxpr, inputs: Sequence[Value]) -> list[Value]:
+        """Returns what is known of the outputs of `program`."""
+        jaxpr = getattr(program, "jaxpr", program)
+        constants = map(_constant, getattr(program, "consts", ()))
+        known = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*constants, *inputs], strict=True))
+
+        def read(variables: Sequence[Any]) -> list[Value]:
+            return [_constant(v.val) if isinstance(v, Literal) else known[v] for v in variables]
+
+        for eqn in jaxpr.eqns:
+            known.update(zip(eqn.outvars, self._step(eqn, read(eqn.invars)), strict=True))
+        return read(jaxpr.outvars)
+
+    def _step(self, eqn: JaxprEqn, inputs: list[Value]) -> list[Value]:
+        name, params = eqn.primitive.name, eqn.params
+        if name in _CALLS:
+            return self.run(params.get("jaxpr") or params["call_jaxpr"], inputs)
+        formula = _formula(eqn, inputs)
+        try:
+            if name == "cond":
+                return self._cond(eqn, inputs)
+            if name == "scan":
+                return self._scan(eqn, inputs, formula)
+            if name == "while":
+                return self._while(eqn, inputs, formula)
+            result = primitives.apply(eqn, inputs, formula)
+        except NotRowWiseError as error:
+            self._blame(inputs, str(error))
+            result = Value(formula)
+        return [result._replace(formula=hash((result.formula, i))) for i in range(len(eqn.outvars))]
+
+    def _blame(self, values: Sequence[Value], reason: str) -> None:
+        for value in values:
+            if value.rows:
+                self.faults.setdefault(value.rows.table, reason)
+
+    def _cond(self, eqn: JaxprEqn, inputs: list[Value]) -> list[Value]:
+        which, *operands = inputs
+        results = [self.run(branch, operands) for branch in eqn.params["branches"]]
+        return [
+            primitives.either(options, _combine([which, *options]))
+            for options in zip(*results, strict=True)
+        ]
+
+    def _scan(self, eqn: JaxprEqn, inputs: list[Value], formula: int) -> list[Value]:
+        first, size = eqn.params["num_consts"], eqn.params["num_carry"]
+        fixed, carry, scanned = inputs[:first], inputs[first : first + size], inputs[first + size :]
+        self._blame(scanned, primitives.MIXES)
+        scanned = [Value(value.formula) for value in scanned]
+        results = _settle(
+            lambda now: self.run(eqn.params["jaxpr"], [*fixed, *now, *scanned]), carry
+        )
+        self._blame(results[size:], primitives.MIXES)
+        return _after_loop(results, formula)
+
+    def _while(self, eqn: JaxprEqn, inputs: list[Value], formula: int) -> list[Value]:
+        first = eqn.params["cond_nconsts"]
+        last = first + eqn.params["body_nconsts"]
+        body, fixed = eqn.params["body_jaxpr"], inputs[first:last]
+        carry = _settle(lambda now: self.run(body, [*fixed, *now]), inputs[last:])
+        goes_on = self.run(eqn.params["cond_jaxpr"], [*inputs[:first], *carry])
+        self._blame(goes_on, primitives.MIXES)
+        return _after_loop(carry, hash((formula, _combine(goes_on))))
+
+
+def _settle(body: Callable[[list[Value]], list[Value]], carry: list[Value]) -> list[Value]:
+    """Runs a loop's body until rows reach no more of its carry; returns carry, then the rest."""
+    carry = [Value(value.formula, value.rows) for value in carry]
+    while True:
+        results = body(carry)
+        pairs = list(zip(carry, results, strict=False))
+        merged = [Value(_combine(pair), primitives.shared_rows(pair)) for pair in pairs]
+        if [value.rows for value in merged] == [value.rows for value in carry]:
+            return merged + results[len(carry) :]
+        carry = merged
+
+
+def _after_loop(results: list[Value], formula: int) -> list[Value]:
+    """Makes each result depend on all of them, as it may after several turns."""
+    whole = _combine(results)
+    return [Value(hash((formula, whole, i)), value.rows) for i, value in enumerate(results)]
+
+
+def _combine(values: Sequence[Value]) -> int:
+    return hash(tuple(value.formula for value in values))
+
+
+def _formula(eqn: JaxprEqn, inputs: Sequence[Value]) -> int:
+    settings = [
+        (key, value)
+        for key, value in eqn.params.items()
+        if key not in _SIZES and isinstance(value, int | float | tuple | np.dtype)
+    ]
+    # Only a loop's body is followed: an unknown primitive's is compared as text.
+    opaque = eqn.primitive.name not in {"cond", "scan", "while"}
+    bodies = tuple(map(str, jaxprs_in_params(eqn.params))) if opaque else ()
+    text = "" if eqn.primitive.name == "cond" else repr(settings)
+    return hash((eqn.primitive.name, text, bodies, _combine(inputs)))
+
+
+def _constant(constant: Any) -> Value:
+    if jax.dtypes.issubdtype(getattr(constant, "dtype", float), jax.dtypes.prng_key):
+        constant = jax.random.key_data(constant)
+    array = np.asarray(constant)
+    is_number = array.ndim == 0 and array.dtype.kind != "c"
+    return Value(hash(array.tobytes()), idle=float(array) if is_number else None)

@@ -1,0 +1,119 @@
+"""A learning rate for each variable, as a multiple of the optimizer's."""
+
+import numbers
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from estimators.errors import ConfigError
+from estimators.optimizers import trees
+from estimators.optimizers.checks import as_transformation, check_rate
+from estimators.optimizers.proximal import FtrlState, ProximalAdagradState
+
+
+class LrMultipliersState(NamedTuple):
+    count: jax.Array  # type: ignore[assignment]
+    inner_state: optax.OptState
+
+
+def with_lr_multipliers(
+    optimizer: optax.GradientTransformation, multipliers: Mapping[str, optax.ScalarOrSchedule]
+) -> optax.GradientTransformationExtraArgs:
+    """Trains the named variables as if the learning rate were so many times as large.
+
+    The factor scales what `optimizer` returns; `ftrl` and `proximal_adagrad` take it into their
+    step size instead. The constant 0 hides a variable from `optimizer`: it keeps its bits, gets no
+    slots and does not count in clipping. A schedule-free optimizer allows only 0 and 1.
+
+    `update` takes an extra argument, `rate_scale`: a further factor on every variable's rate,
+    except under a schedule-free optimizer.
+
+    Args:
+        optimizer: Any optax transformation.
+        multipliers: A number or a schedule, by variable name. In a nested tree, a name is the
+            keys joined by `/`.
+
+    Example:
+        >>> tx = with_lr_multipliers(optax.adam(0.5), {"table": 4.0})
+        >>> ones = {"kernel": 1.0, "table": 1.0}
+        >>> updates, _ = tx.update(ones, tx.init(ones))
+        >>> round(float(updates["kernel"]), 3), round(float(updates["table"]), 3)
+        (-0.5, -2.0)
+    """
+    for name, multiplier in multipliers.items():
+        check_rate(f"The learning rate multiplier of {name!r}", multiplier)
+    frozen = frozen_variables(multipliers)
+    scaled = {name: m for name, m in multipliers.items() if not _is_constant(m, 0, 1)}
+    inner = as_transformation(optimizer)
+    if frozen:
+        inner = optax.masked(
+            inner, lambda tree: trees.map_named(lambda n, _: n not in frozen, tree)
+        )
+
+    def init(params: Any) -> LrMultipliersState:
+        trees.check_names("Learning rate multipliers", multipliers, params)
+        inner_state = inner.init(params)
+        if refused := sorted(schedule_free_variables(inner_state) & scaled.keys()):
+            raise ConfigError(
+                f"A schedule-free optimizer allows only the multipliers 0 and 1, but {refused[0]!r} "
+                f"has {scaled[refused[0]]!r}. Give that variable an optimizer of its own."
+            )
+        return LrMultipliersState(jnp.zeros([], jnp.int32), inner_state)
+
+    def update(updates: Any, state: Any, params: Any = None, **extra: Any) -> tuple[Any, Any]:
+        factors = {name: m(state.count) if callable(m) else m for name, m in scaled.items()}
+        if (rate_scale := extra.pop("rate_scale", None)) is not None:
+            for name in sorted(set(trees.names(updates)) - schedule_free_variables(state)):
+                factors[name] = factors[name] * rate_scale if name in factors else rate_scale
+        outer = extra.pop("take_multiplier", lambda name: 1.0)
+        taken = set()
+
+        def take(name: str) -> Any:
+            taken.add(name)
+            return factors.get(name, 1.0) * outer(name)
+
+        def finish(name: str, change: jax.Array) -> jax.Array:
+            if name in frozen:
+                return trees.no_update(change)
+            if name in taken or name not in factors:
+                return change
+            return change * jnp.asarray(factors[name], jnp.result_type(change))
+
+        updates, inner_state = inner.update(
+            updates, state.inner_state, params, take_multiplier=take, **extra
+        )
+        _check_delivered(scaled.keys() - taken, inner_state)
+        state = LrMultipliersState(optax.safe_increment(state.count), inner_state)
+        return trees.map_named(finish, updates), state
+
+    return optax.GradientTransformationExtraArgs(init, update)
+
+
+def frozen_variables(multipliers: Mapping[str, optax.ScalarOrSchedule]) -> set[str]:
+    """Returns the names whose multiplier is the constant 0."""
+    return {name for name, multiplier in multipliers.items() if _is_constant(multiplier, 0)}
+
+
+def schedule_free_variables(opt_state: optax.OptState) -> set[str]:
+    """Returns the variables under a schedule-free optimizer, whose rate cannot be scaled."""
+    states = trees.find_states(opt_state, optax.contrib.ScheduleFreeState)
+    return {name for state in states for name in trees.names(state.z)}
+
+
+def _is_constant(multiplier: Any, *values: float) -> bool:
+    return isinstance(multiplier, numbers.Real) and multiplier in values
+
+
+def _check_delivered(untaken: set[str], state: optax.OptState) -> None:
+    """Raises if a multiplier would scale the update of an optimizer that must take it itself."""
+    slots = [found.accumulator for found in trees.find_states(state, FtrlState)]
+    slots += [found.sum_of_squares for found in trees.find_states(state, ProximalAdagradState)]
+    if lost := sorted(untaken.intersection(name for slot in slots for name in trees.names(slot))):
+        raise ConfigError(
+            f"The multiplier of {lost[0]!r} cannot reach ftrl or proximal_adagrad: a transformation "
+            "around it drops extra arguments. Make that an `optax.GradientTransformationExtraArgs` "
+            "that hands them on, or give the variable an optimizer of its own."
+        )

@@ -1,0 +1,174 @@
+"""Decides, from an optimizer's jaxpr, which tables it can update row by row.
+
+A sparse step runs the optimizer on a buffer of the batch's rows, padded with zeros. That is right
+when those rows come out as they would from a step on the whole table. Trial steps cannot show it
+(`lamb` passes them during a warm-up), so the update is traced twice: once to follow the rows
+through it, and once with fewer rows, to see that the same formula comes out.
+"""
+
+import re
+from collections.abc import Collection, Mapping
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from estimators.errors import ConfigError, EstimatorsError
+from estimators.optimizers.checks import as_transformation
+from estimators.optimizers.dataflow import Dataflow
+from estimators.optimizers.loss_scale import LossScaled
+from estimators.optimizers.primitives import MIXES, Rows, Value
+from estimators.optimizers.slots import Place, locate_leaves
+
+Shapes = Mapping[str, jax.ShapeDtypeStruct]
+
+# Their arithmetic is row by row, but they owe a row a move at steps where the batch lacks it.
+_DEFERRING = {
+    "ApplyEvery": "`apply_every` moves rows of earlier batches",
+    "Ema": "`ema` moves rows of earlier batches",
+    "MultiSteps": "`MultiSteps` moves rows of earlier batches",
+    "SAM": "`sam` moves rows of earlier batches",
+    "ScheduleFree": "a schedule-free optimizer averages every row at every step",
+}
+_SIZE = "its update depends on the number or position of rows, or adds noise"
+
+
+class Verdict(NamedTuple):
+    """What an optimizer does to the variables.
+
+    Attributes:
+        dense: The tables that cannot be updated row by row, each with the reason.
+        untouched: The variables whose update is their gradient, perhaps clipped but not scaled.
+            That is gradient ascent, and what `optax.masked` does to the leaves that it skips.
+    """
+
+    dense: dict[str, str]
+    untouched: list[str]
+
+
+def examine(
+    optimizer: optax.GradientTransformation, shapes: Shapes, tables: Collection[str]
+) -> Verdict:
+    """Judges an optimizer for variables of these shapes, of which `tables` may run sparse.
+
+    Pass the optimizer that `assemble` takes. What `assemble` adds makes no table dense, and its
+    scaling would hide untouched variables.
+
+    Raises:
+        ConfigError: If the optimizer cannot run on gradients, variables and the loss alone.
+
+    Example:
+        >>> shapes = {"table": jax.ShapeDtypeStruct((100, 8), jnp.float32)}
+        >>> examine(optax.adam(0.1), shapes, ["table"])
+        Verdict(dense={}, untouched=[])
+        >>> examine(optax.lamb(0.1), shapes, ["table"]).dense
+        {'table': 'its update needs a statistic of the whole table'}
+    """
+    tx = as_transformation(optimizer.inner if isinstance(optimizer, LossScaled) else optimizer)
+    try:
+        update = _Update(tx, shapes, tables)
+        outputs, dense = update.follow({})
+    except EstimatorsError:
+        raise
+    except (AttributeError, KeyError, TypeError, ValueError) as error:
+        raise ConfigError(_explain(error)) from error
+    for place in update.places:
+        if place.variable in tables and place.owner in _DEFERRING:
+            dense[str(place.variable)] = _DEFERRING[place.owner]
+    while sized := update.size_dependent(outputs, set(tables) - dense.keys()):
+        dense |= dict.fromkeys(sized, _SIZE)
+    raw = [
+        name for name, out in zip(update.names, outputs, strict=False) if out.gradient_of == name
+    ]
+    return Verdict({name: dense[name] for name in tables if name in dense}, raw)
+
+
+def dense_tables(
+    tx: optax.GradientTransformation, shapes: Shapes, tables: Collection[str]
+) -> dict[str, str]:
+    """Returns `examine(...).dense`."""
+    return examine(tx, shapes, tables).dense
+
+
+def untouched(optimizer: optax.GradientTransformation, shapes: Shapes) -> list[str]:
+    """Returns `examine(...).untouched`."""
+    return examine(optimizer, shapes, ()).untouched
+
+
+class _Update:
+    """An optimizer's update, as a function from gradients, state and variables to flat outputs."""
+
+    def __init__(self, tx: Any, shapes: Shapes, tables: Collection[str]) -> None:
+        self.tx, self.names = tx, sorted(shapes)
+        self.variables = {n: jax.ShapeDtypeStruct(s.shape, s.dtype) for n, s in shapes.items()}
+        self.state = jax.eval_shape(tx.init, self.variables)
+        self.places = locate_leaves(self.state, self.names)
+        # An output is a variable's update or a leaf of the state; an input likewise, or a variable.
+        self.leaves = jax.tree.leaves((self.variables, self.state))
+        places = [Place(name) for name in self.names] + self.places
+        self.tables = [
+            place.variable
+            if place.variable in tables and leaf.shape[:1] == shapes[str(place.variable)].shape[:1]
+            else None
+            for place, leaf in zip(places, self.leaves, strict=True)
+        ]
+
+    def follow(self, rows: Mapping[str, int]) -> tuple[list[Value], dict[str, str]]:
+        """Returns the outputs and the faults when some tables have another number of `rows`."""
+        leaves = [
+            leaf.update(shape=(rows[table], *leaf.shape[1:])) if table in rows else leaf
+            for table, leaf in zip(self.tables, self.leaves, strict=True)
+        ]
+        size = len(self.names)
+        wanted = [None if table is None else Rows(table, 0) for table in self.tables]
+        inputs = [Value(i, row) for i, row in enumerate([*wanted, *wanted[:size], None])]
+        for i, name in enumerate(self.names):
+            inputs[i] = inputs[i]._replace(idle=0.0 if wanted[i] else None, gradient_of=name)
+
+        flow = Dataflow()
+        outputs = flow.run(self._trace(leaves), inputs)
+        for output, row in zip(outputs, wanted, strict=True):
+            if output.rows not in (None, row):
+                flow.faults |= {r.table: MIXES for r in (output.rows, row) if r is not None}
+        return outputs, flow.faults
+
+    def size_dependent(self, outputs: list[Value], tables: set[str]) -> set[str]:
+        """Returns those of `tables` whose number of rows may matter to `outputs`."""
+        if not tables:
+            return set()
+        try:
+            resized, faults = self.follow(
+                {name: 3 if self.variables[name].shape[0] == 2 else 2 for name in tables}
+            )
+        except Exception:  # Whatever fails on two rows would fail on a batch's.
+            return tables
+        compared = zip(self.tables, outputs, resized, strict=True)
+        changed = {table for table, a, b in compared if a.formula != b.formula}
+        return tables & (changed | faults.keys()) or (tables if changed else set())
+
+    def _trace(self, leaves: list[jax.ShapeDtypeStruct]) -> Any:
+        variables, state = jax.tree.structure((self.variables, self.state)).unflatten(leaves)
+
+        def update(gradients: Any, state: Any, variables: Any, loss: jax.Array) -> Any:
+            return self.tx.update(gradients, state, variables, value=loss)
+
+        loss = jax.ShapeDtypeStruct((), jnp.float32)
+        jaxpr = jax.make_jaxpr(update)(variables, state, variables, loss)
+        if [out.shape for out in jaxpr.out_avals] != [leaf.shape for leaf in leaves]:
+            raise ValueError("its updates or its new state have other shapes than it was given")
+        return jaxpr
+
+
+def _explain(error: Exception) -> str:
+    if needed := re.search(r"value_fn|grad_fn|obj_fn", str(error)):
+        return (
+            f"The optimizer needs `{needed[0]}`, to evaluate the loss again (a line search does), "
+            "but a step gives it only gradients, variables and the loss. Choose another "
+            "optimizer, or turn the search off, as in `optax.lbfgs(0.1, linesearch=None)`."
+        )
+    return (
+        f"The optimizer cannot update a flat dict of the trainable variables ({error}). A mask or "
+        "a partition's labels must have the same keys; `optax.lookahead` and per-example "
+        "gradients are not supported."
+    )
