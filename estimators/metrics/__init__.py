@@ -1,0 +1,27 @@
+"""Metrics: values that a jitted step returns, and the tally that adds them up on the host."""
+
+from estimators.metrics._metric import (
+    Metric,
+    accuracy,
+    auc,
+    grouped_auc,
+    mean,
+    mean_absolute_error,
+    precision,
+    recall,
+    root_mean_squared_error,
+)
+from estimators.metrics._tally import Tally
+
+__all__ = [
+    "Metric",
+    "Tally",
+    "accuracy",
+    "auc",
+    "grouped_auc",
+    "mean",
+    "mean_absolute_error",
+    "precision",
+    "recall",
+    "root_mean_squared_error",
+]

@@ -1,0 +1,213 @@
+"""What one batch contributes to a metric. Each is a weighted mean or an area under a curve."""
+
+import dataclasses
+import math
+from typing import Any, Literal
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from estimators.errors import ConfigError, suggest
+
+Array = Any
+"""A JAX or NumPy array, or a list. NumPy input stays on the host, with all its precision."""
+
+
+def _static(default: Any) -> Any:
+    return dataclasses.field(default=default, metadata={"static": True})
+
+
+class Metric:
+    """One batch's part of a metric: a pytree of per-example arrays, which a `Tally` adds up."""
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False)
+class Mean(Metric):
+    """A weighted mean of `[batch, k]` values, or of one scalar per batch.
+
+    Attributes:
+        finish: Whether to report the mean `m`, its root, or the larger of `m` and `1 - m`.
+        undefined_when: What it means, for this metric, that the weights add up to 0.
+    """
+
+    values: Array
+    weights: Array | None = None
+    finish: Literal["mean", "root", "majority"] = _static("mean")
+    undefined_when: str = _static("the weights add up to 0")
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False)
+class Area(Metric):
+    """The area under a curve of `[batch, k]` scores, or its mean over `groups`."""
+
+    labels: Array
+    scores: Array
+    weights: Array | None = None
+    groups: Array | None = None
+    curve: str = _static("ROC")
+    num_thresholds: int | None = _static(None)
+
+
+def mean(values: Array, weights: Array | None = None) -> Metric:
+    """Returns the weighted mean of all elements, or of a scalar over the batches.
+
+    Args:
+        values: `[batch, ...]`, or a scalar.
+        weights: A scalar, one per example, or one per element. The same goes for every metric.
+    """
+    values = _by_example(values)
+    return Mean(values, _weights_for(values, weights))
+
+
+def accuracy(
+    labels: Array, predictions: Array, weights: Array | None = None, threshold: float | None = None
+) -> Metric:
+    """Returns how often `predictions` equal `labels`.
+
+    With a `threshold`, predictions are scores, and those above it stand for class 1.
+    """
+    labels, predictions = _pair(labels, predictions)
+    if threshold is None:
+        return mean(labels == predictions, weights)
+    positive = _positive_share(labels)
+    return mean(
+        _numpy_for(labels, predictions).where(predictions > threshold, positive, 1 - positive),
+        weights,
+    )
+
+
+def precision(
+    labels: Array, scores: Array, weights: Array | None = None, threshold: float = 0.5
+) -> Metric:
+    """Returns the share of positives among the examples that score above `threshold`."""
+    labels, scores = _pair(labels, scores)
+    return _share(
+        _positive_share(labels), scores > threshold, weights, "nothing is predicted positive"
+    )
+
+
+def recall(
+    labels: Array, scores: Array, weights: Array | None = None, threshold: float = 0.5
+) -> Metric:
+    """Returns the share of the positives that score above `threshold`."""
+    labels, scores = _pair(labels, scores)
+    return _share(scores > threshold, _positive_share(labels), weights, "no label is positive")
+
+
+def accuracy_baseline(labels: Array, weights: Array | None = None) -> Metric:
+    """Returns the accuracy of always predicting the commoner of two classes."""
+    labels = _by_example(labels)
+    return Mean(labels, _weights_for(labels, weights), finish="majority")
+
+
+def mean_absolute_error(labels: Array, predictions: Array, weights: Array | None = None) -> Metric:
+    """Returns the mean of `|labels - predictions|`."""
+    return mean(abs(_errors(labels, predictions)), weights)
+
+
+def root_mean_squared_error(
+    labels: Array, predictions: Array, weights: Array | None = None
+) -> Metric:
+    """Returns the root of the mean of `(labels - predictions) ** 2`."""
+    errors = _errors(labels, predictions)
+    return Mean(errors**2, _weights_for(errors, weights), finish="root")
+
+
+def auc(
+    labels: Array,
+    scores: Array,
+    weights: Array | None = None,
+    curve: str = "ROC",
+    num_thresholds: int | None = None,
+) -> Metric:
+    """Returns the area under the ROC or the precision-recall curve.
+
+    Args:
+        labels: From 0 to 1. A label of 0.7 counts as 0.7 of a positive and 0.3 of a negative.
+        scores: Any numbers that rank the examples, such as probabilities or logits.
+        weights: As for `mean`.
+        curve: `"ROC"`, or `"PR"`, which interpolates true and false positives between thresholds.
+        num_thresholds: Left out, the scores are the thresholds. A number spaces that many evenly
+            from 0 to 1, and 200 gives TensorFlow's value.
+    """
+    if curve not in ("ROC", "PR"):
+        raise ConfigError(f"auc: there is no curve {curve!r}. {suggest(curve, ['ROC', 'PR'])}")
+    if num_thresholds is not None and num_thresholds < 2:
+        raise ConfigError(f"auc: `num_thresholds` must be at least 2, but is {num_thresholds}.")
+    labels, scores = _pair(labels, scores)
+    return Area(labels, scores, _weights_for(scores, weights), None, curve, num_thresholds)
+
+
+def grouped_auc(
+    labels: Array, scores: Array, groups: Array, weights: Array | None = None
+) -> Metric:
+    """Returns the mean of each group's ROC AUC, weighted by the group's total weight.
+
+    `groups` has one id per example. Groups that hold one class only are left out.
+    """
+    labels, scores = _pair(labels, scores)
+    groups = _by_example(groups)
+    if groups.shape != (len(scores), 1):
+        raise ConfigError(
+            f"grouped_auc needs one group for each of {len(scores)} examples, but `groups` has "
+            f"shape {groups.shape}."
+        )
+    return Area(labels, scores, _weights_for(scores, weights), groups)
+
+
+def _numpy_for(*arrays: Array) -> Any:
+    return jnp if any(isinstance(array, jax.Array) for array in arrays) else np
+
+
+def _by_example(values: Array) -> Array:
+    """Returns `[batch, k]`, so that `[batch]` never broadcasts against `[batch, 1]`."""
+    if not isinstance(values, jax.Array):
+        values = np.asarray(values)
+    if values.dtype in (jnp.float16, jnp.bfloat16):
+        values = values.astype(np.float32)
+    return values.reshape(len(values), math.prod(values.shape[1:])) if values.ndim else values
+
+
+def _pair(labels: Array, predictions: Array) -> tuple[Array, Array]:
+    labels, predictions = _by_example(labels), _by_example(predictions)
+    if labels.shape != predictions.shape or not labels.ndim:
+        raise ConfigError(
+            f"A metric needs one prediction for each label, but the labels have shape "
+            f"{labels.shape} and the predictions {predictions.shape}. To compare class ids with "
+            "logits, take the argmax first."
+        )
+    return labels, predictions
+
+
+def _weights_for(values: Array, weights: Array | None) -> Array | None:
+    if weights is None:
+        return None
+    weights = _by_example(weights)
+    if weights.shape not in ((), (*values.shape[:1], 1), values.shape):
+        raise ConfigError(
+            f"A metric takes one weight per example or per value, but the weights have shape "
+            f"{weights.shape} and the values {values.shape}."
+        )
+    return weights
+
+
+def _floats(values: Array) -> Array:
+    return values if values.dtype.kind == "f" else values.astype(float)
+
+
+def _errors(labels: Array, predictions: Array) -> Array:
+    labels, predictions = _pair(labels, predictions)
+    return _floats(labels) - _floats(predictions)
+
+
+def _positive_share(labels: Array) -> Array:
+    """Returns the labels, with NaN for one outside [0, 1], since a jitted step cannot raise."""
+    return _numpy_for(labels).where((labels >= 0) & (labels <= 1), labels, np.nan)
+
+
+def _share(part: Array, whole: Array, weights: Array | None, undefined_when: str) -> Metric:
+    weights = _weights_for(whole, weights)
+    return Mean(part, whole if weights is None else whole * weights, undefined_when=undefined_when)
