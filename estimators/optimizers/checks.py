@@ -1,5 +1,6 @@
 """Checks on the arguments of optimizers."""
 
+import inspect
 import math
 import numbers
 from typing import Any
@@ -47,4 +48,13 @@ def as_transformation(optimizer: Any) -> optax.GradientTransformationExtraArgs:
             "An optimizer must be an optax transformation, such as `optax.adam(0.01)`, "
             f"but got {optimizer!r}.{hint}"
         )
-    return optax.with_extra_args_support(optimizer)
+    tx = optax.with_extra_args_support(optimizer)
+    parameters = inspect.signature(tx.update).parameters
+    if any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
+        return tx
+
+    # Some that claim to take extra arguments take only their own, as `optax.contrib.sam` does.
+    def update(updates: Any, state: Any, params: Any = None, **extra: Any) -> tuple[Any, Any]:
+        return tx.update(updates, state, params, **{k: extra[k] for k in extra if k in parameters})
+
+    return optax.GradientTransformationExtraArgs(tx.init, update)

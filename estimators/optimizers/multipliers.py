@@ -58,8 +58,8 @@ def with_lr_multipliers(
         inner_state = inner.init(params)
         if refused := sorted(schedule_free_variables(inner_state) & scaled.keys()):
             raise ConfigError(
-                f"A schedule-free optimizer allows only the multipliers 0 and 1, but {refused[0]!r} "
-                f"has {scaled[refused[0]]!r}. Give that variable an optimizer of its own."
+                f"A schedule-free optimizer allows only the multipliers 0 and 1, but "
+                f"{refused[0]!r} has {scaled[refused[0]]!r}. Give it an optimizer of its own."
             )
         return LrMultipliersState(jnp.zeros([], jnp.int32), inner_state)
 
@@ -113,7 +113,7 @@ def _check_delivered(untaken: set[str], state: optax.OptState) -> None:
     slots += [found.sum_of_squares for found in trees.find_states(state, ProximalAdagradState)]
     if lost := sorted(untaken.intersection(name for slot in slots for name in trees.names(slot))):
         raise ConfigError(
-            f"The multiplier of {lost[0]!r} cannot reach ftrl or proximal_adagrad: a transformation "
-            "around it drops extra arguments. Make that an `optax.GradientTransformationExtraArgs` "
-            "that hands them on, or give the variable an optimizer of its own."
+            f"The multiplier of {lost[0]!r} cannot reach ftrl or proximal_adagrad: a wrapper "
+            "drops extra arguments. Make it an `optax.GradientTransformationExtraArgs` that hands "
+            "them on, or give the variable an optimizer of its own."
         )

@@ -90,22 +90,22 @@ def _elementwise(eqn: JaxprEqn, inputs: Sequence[Value], formula: int) -> Value:
         cases = cases if which.idle is None else [cases[int(which.idle)]]
         idle = either(cases, formula).idle
         return Value(formula, rows, idle, gradient_of=_any_gradient(inputs[1:]))
-    power = eqn.params.get("y", 1)
     return Value(
         formula,
         rows,
-        _idle(name, inputs, power),
-        nonnegative=name in {"abs", "square"} or power % 2 == 0,
+        _idle(eqn, inputs),
+        nonnegative=name in {"abs", "square"} or eqn.params.get("y", 1) % 2 == 0,
         gradient_of=_any_gradient(inputs) if name in _KEEP_GRADIENT else None,
     )
 
 
-def _idle(name: str, inputs: Sequence[Value], power: int) -> float | None:
-    known = [value.idle for value in inputs]
+def _idle(eqn: JaxprEqn, inputs: Sequence[Value]) -> float | None:
+    name, known = eqn.primitive.name, [value.idle for value in inputs]
     if name == "integer_pow":
-        return 0.0 if known == [0] and power > 0 else None
+        return 0.0 if known == [0] and eqn.params["y"] > 0 else None
     if name == "convert_element_type":
-        return known[0] if known[0] in (0, 1) or not inputs[0].rows else None
+        keeps_value = np.issubdtype(eqn.params["new_dtype"], np.floating) or known[0] in (0, 1)
+        return known[0] if keeps_value else None
     if name in _FOLDS and None not in known:
         with np.errstate(all="ignore"):
             return float(_FOLDS[name](*known))
@@ -125,6 +125,7 @@ def _reduce(eqn: JaxprEqn, value: Value, formula: int) -> Value:
     unmoved = value.idle == _NEUTRAL[name] and (name != "reduce_max" or value.nonnegative)
     if value.rows.axis != FLAT and value.rows.axis not in axes:
         axis = value.rows.axis - sum(other < value.rows.axis for other in axes)
+        formula = hash((formula, *(_shape(eqn.invars[0])[other] for other in axes)))
         return Value(formula, Rows(value.rows.table, axis), value.idle if unmoved else None)
     if not unmoved:
         raise NotRowWiseError(_REDUCES)

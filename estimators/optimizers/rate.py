@@ -13,8 +13,10 @@ import optax
 
 from estimators.optimizers.partition import DEFAULT
 
+_DECAY = 1.0  # Marks the place of weight decay among the factors.
 _WRAPPERS = {
     "apply_if_finite": "inner",
+    "as_transformation": "tx",
     "dynamic_loss_scale": "inner",
     "masked": "inner",
     "with_extra_args_support": "tx",
@@ -36,6 +38,8 @@ def learning_rate(optimizer: optax.GradientTransformation, step: int) -> float |
         return None
     if all(not callable(factor) and abs(factor) == 1 for factor in factors):
         return None  # Only a change of sign: the rate is somewhere else.
+    if factors[-1] is _DECAY:
+        return None  # `fromage`, which has folded its decay into the rate.
     rate = -math.prod(_at(factor, step) for factor in factors)
     return abs(rate) if rate >= 0 else None
 
@@ -61,6 +65,8 @@ def _factors(update: Callable[..., Any]) -> list[optax.ScalarOrSchedule]:
             return [factor for _, part in held["transforms"] for factor in _factors(part.update)]
         case "partition":
             return _factors(held["transforms"][DEFAULT].update)
+        case "add_decayed_weights":
+            return [_DECAY]
         case "reduce_on_plateau":
             raise LookupError
     return _factors(held[_WRAPPERS[maker]].update) if maker in _WRAPPERS else []

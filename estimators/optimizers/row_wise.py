@@ -117,7 +117,7 @@ class _Update:
     def follow(self, rows: Mapping[str, int]) -> tuple[list[Value], dict[str, str]]:
         """Returns the outputs and the faults when some tables have another number of `rows`."""
         leaves = [
-            leaf.update(shape=(rows[table], *leaf.shape[1:])) if table in rows else leaf
+            leaf.update(shape=(rows[table], *leaf.shape[1:])) if table and table in rows else leaf
             for table, leaf in zip(self.tables, self.leaves, strict=True)
         ]
         size = len(self.names)
@@ -148,10 +148,13 @@ class _Update:
         return tables & (changed | faults.keys()) or (tables if changed else set())
 
     def _trace(self, leaves: list[jax.ShapeDtypeStruct]) -> Any:
-        variables, state = jax.tree.structure((self.variables, self.state)).unflatten(leaves)
+        structure = jax.tree.structure((self.variables, self.state))
+        variables, state = jax.tree.unflatten(structure, leaves)
 
         def update(gradients: Any, state: Any, variables: Any, loss: jax.Array) -> Any:
-            return self.tx.update(gradients, state, variables, value=loss)
+            return self.tx.update(
+                gradients, state, variables, value=loss, take_multiplier=lambda name: 1.0
+            )
 
         loss = jax.ShapeDtypeStruct((), jnp.float32)
         jaxpr = jax.make_jaxpr(update)(variables, state, variables, loss)
@@ -166,6 +169,11 @@ def _explain(error: Exception) -> str:
             f"The optimizer needs `{needed[0]}`, to evaluate the loss again (a line search does), "
             "but a step gives it only gradients, variables and the loss. Choose another "
             "optimizer, or turn the search off, as in `optax.lbfgs(0.1, linesearch=None)`."
+        )
+    if "unexpected keyword argument" in str(error):
+        return (
+            f"A part of the optimizer refuses extra arguments ({error}). Give its `update` "
+            "`**extra_args`, as `optax.GradientTransformationExtraArgs` requires."
         )
     return (
         f"The optimizer cannot update a flat dict of the trainable variables ({error}). A mask or "

@@ -3,7 +3,7 @@
 import functools
 import inspect
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -13,8 +13,8 @@ from estimators.errors import ConfigError, suggest
 from estimators.optimizers.checks import check_range, check_rate
 from estimators.optimizers.proximal import ftrl
 
-_Optimizer = optax.GradientTransformationExtraArgs
-_Rate = optax.ScalarOrSchedule
+_Optimizer: TypeAlias = optax.GradientTransformationExtraArgs
+_Rate: TypeAlias = optax.ScalarOrSchedule
 
 
 def tensorflow_optimizer(
