@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import re
 from collections.abc import Callable
 
 import numpy as np
@@ -20,7 +21,13 @@ _TEXT_TYPES = frozenset(
         *(pa.string, pa.large_string, pa.string_view),
     )
 ) | {pa.binary(1).id}
-_LIST_TYPES = (pa.ListType, pa.LargeListType, pa.FixedSizeListType, pa.ListViewType)
+_LIST_TYPES = (
+    pa.ListType,
+    pa.LargeListType,
+    pa.FixedSizeListType,
+    pa.ListViewType,
+    pa.LargeListViewType,
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -56,7 +63,7 @@ def convert(
 ) -> pa.Array:
     """Returns `array` as `Records` holds it. `read` replaces the reading of flat values."""
     try:
-        array = _simplify(array)
+        array = simplify(array)
         if style.separator is not None:
             array = _map_values(array, functools.partial(_split, field=field, style=style))
         return _map_values(array, read or functools.partial(read_flat, field=field, style=style))
@@ -76,13 +83,14 @@ def is_text(array: pa.Array) -> bool:
     return array.type.id in _TEXT_TYPES
 
 
-def _simplify(array: pa.Array) -> pa.Array:
+def simplify(array: pa.Array) -> pa.Array:
+    """Undoes chunks, dictionaries and extension types, and makes any text `binary`."""
     if isinstance(array, pa.ChunkedArray):
         array = array.chunk(0) if array.num_chunks == 1 else array.combine_chunks()
     if isinstance(array, pa.ExtensionArray):
         array = array.storage
     if isinstance(array, pa.DictionaryArray):
-        array = _simplify(array.dictionary).take(array.indices)
+        array = simplify(array.dictionary).take(array.indices)
     if is_text(array) and array.type != pa.binary():
         return array.cast(pa.binary())
     return array
@@ -90,11 +98,11 @@ def _simplify(array: pa.Array) -> pa.Array:
 
 def _map_values(array: pa.Array, step: Step) -> pa.Array:
     """Applies `step` to the innermost values, and flattens all lists of a row into one."""
-    if not isinstance(array.type, _LIST_TYPES):
+    if type(array.type) not in _LIST_TYPES:
         return step(array)
     offsets = _row_offsets(array)
     try:
-        values = _map_values(_simplify(array.flatten()), step)
+        values = _map_values(simplify(array.flatten()), step)
     except BadValue as bad:
         row = int(np.searchsorted(offsets, bad.index, side="right")) - 1
         raise BadValue(row, bad.problem) from None
@@ -129,11 +137,11 @@ def _check_lengths(lengths: np.ndarray) -> None:
 def _split(array: pa.Array, field: Field, style: Style) -> pa.Array:
     if not is_text(array):
         return array
-    array = text.mark_missing(array, _missing_words(field, style) | {""})
+    array = text.mark_missing(array, missing_words(field, style) | {""})
     return text.split(array, str(style.separator))
 
 
-def _missing_words(field: Field, style: Style) -> frozenset[str]:
+def missing_words(field: Field, style: Style) -> frozenset[str]:
     if style.na_values is not None:
         return style.na_values | {""}
     if style.plain and field.kind in ("string", "any"):
@@ -151,6 +159,8 @@ def read_flat(array: pa.Array, field: Field, style: Style) -> pa.Array:
     kind = array.type
     if is_text(array):
         return _from_text(array, field, style)
+    if style.na_values and (pa.types.is_floating(kind) or pa.types.is_integer(kind)):
+        array = _without_sentinels(array, style.na_values)
     if pa.types.is_floating(kind):
         return _from_floats(array, field, style)
     if pa.types.is_integer(kind):
@@ -171,6 +181,15 @@ def read_flat(array: pa.Array, field: Field, style: Style) -> pa.Array:
     raise BadValue(0, f"has the type {kind}, which cannot be read as {field.kind}. Convert it.")
 
 
+def _without_sentinels(array: pa.Array, na_values: frozenset[str]) -> pa.Array:
+    """Applies those of `na_values` that are numbers, such as -999, to a column of numbers."""
+    for word in na_values:
+        if re.fullmatch(r"-?\d+(\.\d+)?", word):
+            values = buffers.view(array, array.type.to_pandas_dtype())
+            array = buffers.without(array, values == (float(word) if "." in word else int(word)))
+    return array
+
+
 def missing(field: Field, size: int) -> pa.Array:
     """Returns `size` nulls of the field's type."""
     types = {"integer": pa.int64(), "float": pa.float64(), "number": pa.float64()}
@@ -178,7 +197,7 @@ def missing(field: Field, size: int) -> pa.Array:
 
 
 def _from_text(array: pa.Array, field: Field, style: Style) -> pa.Array:
-    if words := _missing_words(field, style):
+    if words := missing_words(field, style):
         array = text.mark_missing(array, words)
     if field.kind == "integer":
         return text.to_integers(array, style.decimal)

@@ -1,0 +1,168 @@
+"""Checks the arguments of `Dataset`, and puts them in the forms that the readers take."""
+
+import codecs
+import math
+import numbers
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import numpy as np
+
+from estimators.data import arrays, source
+from estimators.data.parts import Settings
+from estimators.data.reader import Rules
+from estimators.errors import ConfigError, suggest
+
+_FORMATS = ("csv", "tsv", "parquet", "tfrecord")
+
+
+def require(holds: object, name: str, expected: str, value: Any) -> None:
+    if not holds:
+        raise ConfigError(f"Dataset: `{name}` should be {expected}, but is {repr(value)[:200]}.")
+
+
+def check(dataset: Any) -> None:
+    """Checks the arguments that neither `settings` nor `rules` looks at."""
+    table = dataset.source
+    if not (source.is_paths(table) or isinstance(table, Mapping) or arrays.is_frame(table)):
+        raise ConfigError(
+            "Dataset: `source` should be a path, a list of paths, a pandas, polars or Arrow table, "
+            f"or a dict of columns, but is a {type(table).__name__}."
+        )
+    _count("batch_size", dataset.batch_size, 1)
+    _count("cache_bytes", dataset.cache_bytes, 0)
+    require(_is_integer(dataset.seed), "seed", "a whole number", dataset.seed)
+    epochs = dataset.epochs
+    holds = epochs in (None, "auto") or (_is_integer(epochs) and epochs >= 1)
+    require(holds, "epochs", "a whole number from 1, or None for ever", epochs)
+    for name in ("shuffle", "quoting", "skip_missing_labels"):
+        value = getattr(dataset, name)
+        require(isinstance(value, bool | np.bool_), name, "True or False", value)
+
+
+def settings(dataset: Any) -> Settings:
+    if dataset.format is not None and dataset.format not in _FORMATS:
+        advice = suggest(dataset.format, _FORMATS)
+        raise ConfigError(f"Dataset: there is no format {dataset.format!r}. {advice}")
+    require(dataset.decimal in (None, ".", ","), "decimal", "'.' or ','", dataset.decimal)
+    names = None if dataset.names is None else _keys("names", dataset.names)
+    require(names != () and not isinstance(dataset.names, str), "names", "a list", dataset.names)
+    window = dataset.shuffle_buffer
+    return Settings(
+        format=dataset.format,
+        names=names,
+        labels=_keys("label", dataset.label),
+        skip_rows=_count("skip_rows", dataset.skip_rows, 0),
+        delimiter=_delimiter(dataset.delimiter),
+        quoting=bool(dataset.quoting),
+        encoding=_encoding(dataset.encoding),
+        decimal=dataset.decimal,
+        shuffle_buffer=None if window is None else _count("shuffle_buffer", window, 1),
+    )
+
+
+def rules(dataset: Any) -> Rules:
+    labels = _keys("label", dataset.label)
+    separators = dataset.separators or {}
+    holds = isinstance(separators, Mapping) and all(
+        isinstance(mark, str) and mark for mark in separators.values()
+    )
+    require(holds, "separators", "a mapping such as {'genres': '|'}", separators)
+    maps, thresholds = _label_maps(dataset.label_map, labels), _thresholds(dataset, labels)
+    if both := maps.keys() & thresholds.keys():
+        raise ConfigError(
+            f"Dataset: {min(both)!r} has both a `label_map` and a `label_threshold`. Keep one."
+        )
+    return Rules(
+        labels=labels,
+        na_values=_na_values(dataset.na_values),
+        separators=dict(separators),
+        label_maps=maps,
+        label_thresholds=thresholds,
+        skip_missing_labels=bool(dataset.skip_missing_labels),
+    )
+
+
+def _is_integer(value: Any) -> bool:
+    return isinstance(value, numbers.Integral) and not isinstance(value, bool)
+
+
+def _count(name: str, value: Any, least: int) -> int:
+    require(_is_integer(value) and value >= least, name, f"a whole number from {least}", value)
+    return int(value)
+
+
+def _keys(name: str, value: Any) -> tuple[str, ...]:
+    if value is None:
+        return ()
+    keys = tuple(value) if isinstance(value, Iterable) and not isinstance(value, str) else (value,)
+    require(all(isinstance(key, str) for key in keys), name, "names of fields, as text", value)
+    require(len(set(keys)) == len(keys), name, "free of repeats", value)
+    return keys
+
+
+def _delimiter(value: Any) -> str | None:
+    if value is None:
+        return None
+    holds = isinstance(value, str) and value and not set(value) & set('"\r\n')
+    require(holds, "delimiter", "text without quotes or line breaks, such as ';'", value)
+    return value.replace("\\t", "\t").strip(" ") or " "
+
+
+def _encoding(value: Any) -> str | None:
+    if value is None:
+        return None
+    try:
+        "".encode(value)
+        return codecs.lookup(value).name
+    except (LookupError, TypeError, ValueError):
+        raise ConfigError(
+            f"Dataset: there is no text encoding {value!r}. Try 'utf-8', 'utf-16' or 'cp1252'."
+        ) from None
+
+
+def _na_values(value: Any) -> frozenset[str] | None:
+    if value is None:
+        return None
+    words = [value] if isinstance(value, str | numbers.Number) else value
+    holds = isinstance(words, Iterable) and not isinstance(words, Mapping)
+    require(holds, "na_values", "a list of spellings", value)
+    return frozenset(str(word).strip() for word in words)
+
+
+def _label_maps(value: Any, labels: tuple[str, ...]) -> dict[str, dict[str, Any]]:
+    if value is None:
+        return {}
+    require(
+        isinstance(value, Mapping) and value, "label_map", "a mapping such as {'yes': 1}", value
+    )
+    nested = all(isinstance(item, Mapping) for item in value.values())
+    maps = _by_label("label_map", value if nested else dict.fromkeys(labels, value), labels)
+    return {
+        label: {str(key).strip(): _label_value(item) for key, item in mapping.items()}
+        for label, mapping in maps.items()
+    }
+
+
+def _label_value(value: Any) -> Any:
+    value = value.item() if isinstance(value, np.generic) else value
+    holds = value is None or isinstance(value, str | int | float)
+    require(holds, "label_map", "a mapping to numbers or words", value)
+    return int(value) if isinstance(value, bool) else value
+
+
+def _thresholds(dataset: Any, labels: tuple[str, ...]) -> dict[str, float]:
+    value = dataset.label_threshold
+    if value is None:
+        return {}
+    given = value if isinstance(value, Mapping) else dict.fromkeys(labels, value)
+    holds = all(isinstance(item, numbers.Real) and math.isfinite(item) for item in given.values())
+    require(holds, "label_threshold", "a number", value)
+    return {key: float(item) for key, item in _by_label("label_threshold", given, labels).items()}
+
+
+def _by_label(name: str, given: Mapping[str, Any], labels: tuple[str, ...]) -> Mapping[str, Any]:
+    for key in given:
+        if labels and key not in labels:
+            raise ConfigError(f"Dataset: `{name}` names {key!r}, no label. {suggest(key, labels)}")
+    return given

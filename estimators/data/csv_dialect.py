@@ -1,0 +1,210 @@
+"""Works out from its first lines how a text file was saved: encoding, delimiter, title, header."""
+
+import codecs
+import collections
+import dataclasses
+import logging
+import re
+import warnings
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from estimators.data import buffers, csv_kernels, limits
+from estimators.data.parts import Settings, fold
+from estimators.data.streams import Stream
+from estimators.errors import DataError
+
+_logger = logging.getLogger(__name__)
+
+_SAMPLE_RECORDS = 100
+_DELIMITERS = ("\t", ";", ",", "|")
+_GROUPED = re.compile(r"[+-]?[1-9]\d{0,2}[.,]\d{3}")
+_DECIMALS = {
+    ",": re.compile(r"[+-]?(\d+|\d{1,3}([.\s]\d{3})+),\d+([eE][+-]?\d+)?"),
+    ".": re.compile(r"[+-]?(\d+|\d{1,3}([,\s]\d{3})+)\.\d+([eE][+-]?\d+)?"),
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class Dialect:
+    """How the rows of a file are written."""
+
+    delimiter: str
+    names: tuple[str, ...]
+    decimal: str | None
+
+
+class _Record(NamedTuple):
+    start: int
+    end: int
+    cells: list[str]
+
+
+def detect_encoding(stream: Stream, encoding: str | None) -> Stream:
+    """Returns the stream so that it yields UTF-8, or else bytes that are judged value by value."""
+    head, _ = stream.head(1024)
+    if encoding is not None:
+        name = codecs.lookup(encoding).name
+        return (
+            stream if name in ("utf-8", "utf-8-sig") else dataclasses.replace(stream, encoding=name)
+        )
+    if head.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
+        return dataclasses.replace(stream, encoding="utf-32")
+    if head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        return dataclasses.replace(stream, encoding="utf-16")
+    for name, high, low in (("utf-16-le", 1, 0), ("utf-16-be", 0, 1)):
+        if head[high::2].count(0) > len(head) // 4 + 4 * head[low::2].count(0):
+            return dataclasses.replace(stream, encoding=name)
+    if 0 in head:
+        raise DataError(
+            f"{stream.name} is not text, Parquet or TFRecord, or its first bytes are damaged. "
+            "If it is one of these, pass `format=` or `encoding=`."
+        )
+    return stream
+
+
+def sniff(head: bytes, whole: bool, name: str, settings: Settings) -> tuple[Dialect, int] | None:
+    """Returns the dialect and the offset of the first row, or `None` if `head` has no record."""
+    start = len(codecs.BOM_UTF8) if head.startswith(codecs.BOM_UTF8) else 0
+    for _, line in zip(range(settings.skip_rows), re.finditer(rb"\r\n?|\n|\Z", head), strict=False):
+        start = line.end()
+    delimiter = settings.delimiter
+    if announced := re.compile(rb'"?sep=([ -~\t])"?(?=[\r\n])').match(head, start):
+        delimiter, start = delimiter or announced[1].decode(), announced.end()
+    if delimiter is None:
+        likely = "\t" if settings.format == "tsv" or ".tsv" in name.lower() else ","
+        delimiter = _best_delimiter(head, start, whole, likely, settings)
+    records = _records(head, start, whole, delimiter, settings.quoting)
+    if not records:
+        return None
+    if max(len(record.cells) for record in records) > limits.FIELDS_PER_ROW:
+        raise DataError(
+            f"{name} has more fields in a row than the limit of {limits.FIELDS_PER_ROW:,}. "
+            "Join related ones into one field, and split it with `separators=`."
+        )
+    records = _without_title(records, name, settings)
+    names, has_header = _names(records, name, settings)
+    rows = records[has_header:]
+    decimal = settings.decimal or _decimal_mark(rows, delimiter)
+    dialect = Dialect(delimiter, _fit_trailing_delimiter(names, rows), decimal)
+    return dialect, records[0].end if has_header else records[0].start
+
+
+def as_text(value: bytes) -> str:
+    """Decodes UTF-8, or failing that Windows-1252."""
+    try:
+        return value.decode()
+    except UnicodeDecodeError:
+        return value.decode("cp1252", errors="replace")
+
+
+def _records(head: bytes, start: int, whole: bool, delimiter: str, quoting: bool) -> list[_Record]:
+    data, (classes, marks) = buffers.read_only(head), csv_kernels.grammar(delimiter, quoting)
+    slots = np.arange(min(head.count(delimiter.encode()), limits.FIELDS_PER_ROW) + 1)
+    spans = np.empty((len(slots), 2), np.int64)
+    records: list[_Record] = []
+    while len(records) < _SAMPLE_RECORDS:
+        start = csv_kernels.next_record(data, start, classes)
+        end, fields = csv_kernels.split_record(data, start, classes, marks, slots, spans)
+        if start == len(head) or (end == len(head) and not whole and fields <= len(slots)):
+            break
+        cells = [
+            as_text(head[low:high] if low >= 0 else head[~low:high].replace(b'""', b'"')).strip()
+            for low, high in spans[: max(fields, 0)].tolist()
+        ]
+        records.append(_Record(start, end, cells))
+        start = end
+    return records
+
+
+def _usual_width(records: Sequence[_Record]) -> int:
+    widths = collections.Counter(len(record.cells) for record in records)
+    return max(widths, key=lambda width: (widths[width], width), default=0)
+
+
+def _best_delimiter(head: bytes, start: int, whole: bool, likely: str, settings: Settings) -> str:
+    present = [mark for mark in _DELIMITERS if mark == likely or mark.encode() in head]
+    if len(present) == 1 or settings.format == "tsv" or len(settings.names or "..") == 1:
+        return likely
+
+    def merit(delimiter: str) -> tuple:
+        records = _records(head, start, whole, delimiter, settings.quoting)
+        width = _usual_width(records)
+        if width < 2:
+            return (False, 0, 0, delimiter == likely)
+        expected = len(settings.names or ())
+        fits = not expected or width in (expected, expected - len(settings.labels))
+        # Under a header that it does not split, a mark is part of the values, as in `a|b`.
+        first = next(record for record in records if len(record.cells) > 1)
+        headed = bool(expected) or not any(_is_number(cell) for cell in first.cells)
+        regular = sum(len(record.cells) == width for record in records) / len(records)
+        return (fits and (regular == 1 or headed), regular, headed, width)
+
+    best = max(present, key=merit)
+    return best if merit(best)[0] else likely
+
+
+def _is_number(cell: str) -> bool:
+    return re.fullmatch(r"[+-]?\d+([.,]\d*)?", cell) is not None
+
+
+def _without_title(records: list[_Record], name: str, settings: Settings) -> list[_Record]:
+    """Drops leading lines that are much narrower than the table."""
+    width = _usual_width(records)
+
+    def is_title(cells: list[str]) -> bool:
+        if settings.names:
+            return len(cells) == 1 < width and not _is_number(cells[0])
+        filled = sum(map(bool, cells))
+        return bool(cells and cells[0]) and (
+            filled == 1 < width or 2 * filled <= width or cells[0].startswith("# ")
+        )
+
+    count = next((i for i, record in enumerate(records) if not is_title(record.cells)), 0)
+    if count and settings.names:
+        warnings.warn(
+            f"{name}: took {records[0].cells[0][:60]!r} and {count - 1} more lines for a title, "
+            "not for rows. Pass `skip_rows=` to say so.",
+            stacklevel=2,
+        )
+    elif count:
+        _logger.info("%s: passing over %d lines above the header.", name, count)
+    return records[count:]
+
+
+def _names(records: list[_Record], name: str, settings: Settings) -> tuple[tuple[str, ...], bool]:
+    """Returns the names of the fields, and whether the first record is a header."""
+    first = records[0].cells
+    if settings.names is None:
+        if not first:
+            raise DataError(f"{name}: a quote in the header is never closed.")
+        return tuple(first), True
+    given = {fold(key): key for key in settings.names}
+    if first and len(set(map(fold, first)) & set(given)) == len(first):
+        return tuple(given[fold(cell)] for cell in first), True
+    unlabelled = tuple(key for key in settings.names if key not in settings.labels)
+    if all(len(record.cells) == len(unlabelled) for record in records):
+        return unlabelled, False
+    return settings.names, False
+
+
+def _fit_trailing_delimiter(names: tuple[str, ...], rows: Sequence[_Record]) -> tuple[str, ...]:
+    """Allows for a delimiter that ends every row but not the header, or the reverse."""
+    widths = {len(row.cells) for row in rows}
+    if widths == {len(names) + 1} and not any(row.cells[-1] for row in rows):
+        return (*names, "")
+    if widths == {len(names) - 1} and not names[-1]:
+        return names[:-1]
+    return names
+
+
+def _decimal_mark(rows: Sequence[_Record], delimiter: str) -> str | None:
+    """Returns the mark that the numbers show beyond doubt, which `1,234` and `1.234` do not."""
+    cells = {cell for row in rows for cell in row.cells if "," in cell or "." in cell}
+    clear = [cell for cell in cells if not _GROUPED.fullmatch(cell)]
+    marks = [mark for mark, pattern in _DECIMALS.items() if any(map(pattern.fullmatch, clear))]
+    if len(marks) != 1 or marks[0] == delimiter:
+        return None
+    return marks[0]

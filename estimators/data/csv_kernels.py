@@ -1,0 +1,196 @@
+"""Compiled passes over delimited text.
+
+Arrow's reader cannot index record boundaries, name a line, or take a blank before a quote.
+Indices are cast to unsigned in the inner loops, which spares Numba its test for negative ones.
+"""
+
+import functools
+
+import numba
+import numpy as np
+from numpy import uint64
+
+from estimators.data import buffers
+
+_ORDINARY, _BLANK, _QUOTE, _DELIMITER, _NEWLINE = range(5)
+OPEN_QUOTE, STRAY_QUOTE = -1, -2
+
+_kernel = numba.njit(nogil=True, cache=True)
+
+
+@functools.lru_cache(32)
+def grammar(delimiter: str, quoting: bool) -> tuple[np.ndarray, np.ndarray]:
+    """Returns the class of each byte, and the delimiter's bytes."""
+    classes = np.full(256, _ORDINARY, np.uint8)
+    classes[list(b" \t")] = _BLANK
+    classes[list(b"\r\n")] = _NEWLINE
+    classes[ord('"')] = _QUOTE if quoting else _ORDINARY
+    classes[delimiter.encode()[0]] = _DELIMITER
+    return classes, buffers.read_only(delimiter.encode())
+
+
+@_kernel
+def next_record(data: np.ndarray, start: int, classes: np.ndarray) -> int:
+    """Skips lines of nothing but blanks and delimiters."""
+    for i in range(start, len(data)):
+        kind = classes[data[uint64(i)]]
+        if kind == _NEWLINE:
+            start = i + 1
+        elif kind == _ORDINARY or kind == _QUOTE:
+            return start
+    return len(data)
+
+
+@_kernel
+def _closing_quote(data: np.ndarray, opening: int) -> int:
+    i = opening + 1
+    while i < len(data):
+        if data[uint64(i)] == 34:
+            if i + 1 == len(data) or data[uint64(i + 1)] != 34:
+                break
+            i += 1
+        i += 1
+    return i
+
+
+@_kernel
+def _is_delimiter(data: np.ndarray, i: int, delimiter: np.ndarray) -> bool:
+    same = 0 <= i <= len(data) - len(delimiter)
+    for k in range(len(delimiter)):
+        same = same and data[uint64(i + k)] == delimiter[k]
+    return same
+
+
+@_kernel
+def cut(
+    data: np.ndarray,
+    classes: np.ndarray,
+    delimiter: np.ndarray,
+    final: bool,
+    piece_rows: int,
+    piece_bytes: int,
+    pieces: np.ndarray,
+) -> int:
+    """Writes the end and the row count of each whole piece, and returns their number."""
+    size, found, rows, piece_start, i = len(data), 0, 0, 0, np.int64(0)
+    while True:
+        i = start = next_record(data, i, classes)
+        while i < size:
+            while i < size and data[uint64(i)] > 34:
+                i += 1
+            if i == size or classes[data[uint64(i)]] == _NEWLINE:
+                break
+            if classes[data[uint64(i)]] == _QUOTE:
+                j = i
+                while j > start and classes[data[j - 1]] == _BLANK:
+                    j -= 1
+                if j == start or _is_delimiter(data, j - len(delimiter), delimiter):
+                    i = _closing_quote(data, i)
+            i += 1
+        if i >= size and not final:
+            return found
+        i = min(i, size)
+        rows += start < size
+        if rows == piece_rows or i - piece_start >= piece_bytes or (i == size and rows):
+            pieces[found, 0], pieces[found, 1] = i, rows
+            found, rows, piece_start = found + 1, 0, i
+        if i == size:
+            return found
+
+
+@_kernel
+def split_record(
+    data: np.ndarray,
+    i: int,
+    classes: np.ndarray,
+    delimiter: np.ndarray,
+    slots: np.ndarray,
+    spans: np.ndarray,
+) -> tuple[int, int]:
+    """Writes the start and end of field `k` to `spans[slots[k]]`; `~start` if it is quoted.
+
+    Returns:
+        The record's end, and the number of its fields or what is wrong with its quotes.
+    """
+    size, fields, spaced = len(data), 0, delimiter[0] == 32
+    while True:
+        while i < size and (classes[data[uint64(i)]] == _BLANK or (spaced and data[i] == 32)):
+            i += 1
+        if spaced and (i == size or classes[data[i]] == _NEWLINE):
+            return i, fields
+        start, closing = i, -1
+        if i < size and classes[data[uint64(i)]] == _QUOTE:
+            i = closing = _closing_quote(data, i)
+            if closing >= size:
+                return size, OPEN_QUOTE
+        while True:
+            while i < size and classes[data[uint64(i)]] < _DELIMITER:
+                i += 1
+            last = i == size or classes[data[uint64(i)]] == _NEWLINE
+            if last or len(delimiter) == 1 or _is_delimiter(data, i, delimiter):
+                break
+            i += 1
+        stop = i
+        while stop > start and classes[data[uint64(stop - 1)]] == _BLANK:
+            stop -= 1
+        if closing == stop - 1 and closing >= 0:
+            start, stop = ~(start + 1), closing
+        elif closing >= 0:
+            # Text such as `"Weird Al" Yankovic` stands as it is, unless it would swallow rows.
+            for j in range(start, closing):
+                if classes[data[j]] == _NEWLINE:
+                    return i, STRAY_QUOTE
+        if fields < len(slots) and slots[uint64(fields)] >= 0:
+            slot = uint64(slots[uint64(fields)])
+            spans[slot, 0], spans[slot, 1] = start, stop
+        fields += 1
+        if last:
+            return i, fields
+        i += len(delimiter)
+
+
+@_kernel
+def split_records(
+    data: np.ndarray,
+    classes: np.ndarray,
+    delimiter: np.ndarray,
+    slots: np.ndarray,
+    spans: np.ndarray,
+    sizes: np.ndarray,
+) -> tuple[int, int]:
+    """Fills `spans[row]`, and adds up each column's bytes in `sizes`.
+
+    Returns:
+        The number of good rows, and `split_record`'s verdict on the next.
+    """
+    i = np.int64(0)
+    for row in range(len(spans)):
+        start = next_record(data, i, classes)
+        i, fields = split_record(data, start, classes, delimiter, slots, spans[row])
+        if fields != len(slots):
+            return row, fields
+        for slot in range(len(sizes)):
+            start = spans[row, slot, 0]
+            sizes[slot] += spans[row, slot, 1] - max(start, ~start)
+    return len(spans), len(slots)
+
+
+@_kernel
+def gather(
+    data: np.ndarray, spans: np.ndarray, bases: np.ndarray, offsets: np.ndarray, out: np.ndarray
+) -> None:
+    """Copies each column's fields, unquoted, to `out[bases[slot]:]`, and fills `offsets[slot]`."""
+    for row in range(len(spans)):
+        for slot in range(len(bases)):
+            i, stop = spans[row, slot, 0], spans[row, slot, 1]
+            target = bases[slot] + offsets[slot, row]
+            quoted = i < 0
+            i = max(i, ~i)
+            while i < stop:
+                byte = data[uint64(i)]
+                out[uint64(target)] = byte
+                target += 1
+                i += 1
+                if quoted and byte == 34:
+                    i += 1
+            offsets[slot, row + 1] = target - bases[slot]

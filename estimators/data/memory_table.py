@@ -1,0 +1,88 @@
+"""Reads a frame, or a mapping of arrays, as a source."""
+
+import contextlib
+import hashlib
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from estimators.data import arrays, buffers
+from estimators.data.convert import Style, simplify
+from estimators.data.parts import Keys, Load, Part, Settings, even_counts, loaded
+from estimators.errors import DataError
+
+_DIGEST_ROWS = 4096
+
+
+class MemoryTable(Part):
+    name = "The table"
+    layout = "memory"
+
+    def __init__(self, table: Any, settings: Settings) -> None:
+        super().__init__(settings)
+        self._values = {str(key): value for key, value in arrays.as_columns(table).items()}
+        self._columns: dict[str, pa.Array] = {}
+        self.sparse = frozenset(
+            key for key, value in self._values.items() if arrays.is_sparse(value)
+        )
+        sizes = {key: self._size(key) for key in self._values}
+        self._rows = next(iter(sizes.values()), 0)
+        for key, size in sizes.items():
+            if size != self._rows:
+                raise DataError(
+                    f"Every column needs the same number of rows, but {next(iter(sizes))!r} "
+                    f"has {self._rows} and {key!r} has {size}."
+                )
+        width = sum(getattr(value, "nbytes", 0) for value in self._values.values())
+        self.row_bytes = max(8 * len(sizes), width / max(self._rows, 1))
+
+    def _size(self, key: str) -> int:
+        value = self._values[key]
+        sized = isinstance(value, list) or not arrays.is_plain(value)
+        return len(value if sized else self._column(key))
+
+    def _column(self, key: str) -> pa.Array:
+        if key not in self._columns:
+            self._columns[key] = arrays.to_arrow(self._values[key], f"the column {key!r}")
+        return self._columns[key]
+
+    def keys(self) -> list[str]:
+        return list(self._values)
+
+    def style(self, key: str) -> Style:
+        return Style(plain=arrays.is_plain(self._values[key]), decimal=self.settings.decimal)
+
+    def estimated_rows(self) -> int:
+        return self._rows
+
+    def counts(self, *, shuffling: bool = False) -> np.ndarray:
+        return even_counts(self._rows, self.piece_rows)
+
+    def where(self, row: int) -> str:
+        return f"row {row}"
+
+    def locate(self, number: int, keys: Keys) -> Load:
+        for key in keys:
+            self._column(key)
+        return loaded(number * self.piece_rows)
+
+    def decode(self, pieces: Sequence[int], rows: int, keys: Keys) -> Mapping[str, pa.Array]:
+        size = self.piece_rows
+        if pieces[-1] - pieces[0] == (len(pieces) - 1) * size:
+            pieces, size = pieces[:1], rows
+        return {
+            key: pa.concat_arrays([simplify(self._columns[key].slice(at, size)) for at in pieces])
+            for key in keys
+        }
+
+    def digest(self) -> bytes:
+        """Hashes the keys, the size and an even sample of the rows."""
+        digest = hashlib.sha256(repr((self._rows, sorted(self._values))).encode())
+        sample = buffers.wrap(np.arange(0, self._rows, self._rows // _DIGEST_ROWS + 1))
+        for key in sorted(self._values):
+            # A column that cannot be read is no part of the input.
+            with contextlib.suppress(DataError, pa.ArrowException):
+                digest.update(repr(self._column(key).take(sample).to_pylist()).encode())
+        return digest.digest()

@@ -1,0 +1,167 @@
+"""What every format offers: a table cut into pieces, to be read in order or at random."""
+
+import abc
+import dataclasses
+import functools
+import itertools
+import re
+import tempfile
+import threading
+import weakref
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from estimators.data.convert import Style
+from estimators.errors import DataError
+
+Keys = tuple[str, ...]
+Load = Callable[[], Any]
+"""Returns a piece's undecoded content. Any thread may call it."""
+
+_WINDOW_BYTES = 48 << 20
+_PIECES_PER_WINDOW = 128
+_SPILL_MEMORY_BYTES = 32 << 20
+
+
+@dataclasses.dataclass(frozen=True)
+class Settings:
+    """The arguments of `Dataset` that decide how a source is cut into rows, fields and pieces."""
+
+    format: str | None
+    names: tuple[str, ...] | None
+    labels: tuple[str, ...]
+    skip_rows: int
+    delimiter: str | None
+    quoting: bool
+    encoding: str | None
+    decimal: str | None
+    shuffle_buffer: int | None
+
+
+class Spill:
+    """Holds pieces that cannot be reached by seeking: in memory, and then in a temporary file."""
+
+    def __init__(self) -> None:
+        self._file = tempfile.SpooledTemporaryFile(_SPILL_MEMORY_BYTES)  # noqa: SIM115
+        self._lock = threading.Lock()
+        weakref.finalize(self, self._file.close)
+
+    def put(self, data: Any) -> tuple[int, int]:
+        """Stores bytes, and returns the arguments with which `get` finds them."""
+        try:
+            with self._lock:
+                return self._file.seek(0, 2), self._file.write(data)
+        except OSError as error:
+            raise DataError(
+                f"Shuffling compressed or Parquet input unpacks it into {tempfile.gettempdir()}, "
+                f"which failed ({error}). Point TMPDIR at a folder with more room."
+            ) from None
+
+    def get(self, offset: int, size: int) -> bytes:
+        with self._lock:
+            self._file.seek(offset)
+            return self._file.read(size)
+
+
+class Part(abc.ABC):
+    """A file, a row group or a table in memory.
+
+    Attributes:
+        layout: Equal among parts whose pieces one `decode` call can take together.
+        row_bytes: About how large a row is.
+        open_ended: Whether rows may hold keys that `keys` does not list.
+        sparse: The keys that came as sparse tensors.
+    """
+
+    name: str
+    layout: Hashable
+    row_bytes: float
+    open_ended = False
+    sparse: frozenset[str] = frozenset()
+
+    def __init__(self, settings: Settings) -> None:
+        self.settings = settings
+
+    @property
+    def window_rows(self) -> int:
+        """How many rows are shuffled together."""
+        fitting = min(max(int(_WINDOW_BYTES / max(self.row_bytes, 1)), 64), 1 << 19)
+        return self.settings.shuffle_buffer or 1 << (fitting.bit_length() - 1)
+
+    @property
+    def piece_rows(self) -> int:
+        return min(max(self.window_rows // _PIECES_PER_WINDOW, 1), 1024)
+
+    def find(self, key: str) -> str | None:
+        """Returns the name under which a key is stored here, which may be in another case."""
+        names = self.keys()
+        if key in names:
+            matches = [name for name in names if name == key]
+        else:
+            matches = [name for name in names if fold(name) == fold(key)]
+        if len(matches) > 1:
+            raise DataError(f"{self.name} has several fields named {key!r}: {matches}. Rename one.")
+        return matches[0] if matches else None
+
+    def style(self, key: str) -> Style:
+        return Style(decimal=self.settings.decimal)
+
+    def walk(self, keys: Keys) -> Iterator[tuple[int, Callable[[], Load]]]:
+        """Yields each piece's size, and a function to call before going on if it is wanted."""
+        for number, rows in enumerate(self.counts().tolist()):
+            yield rows, functools.partial(self.locate, number, keys)
+
+    @abc.abstractmethod
+    def keys(self) -> list[str]: ...
+
+    @abc.abstractmethod
+    def estimated_rows(self) -> int: ...
+
+    @abc.abstractmethod
+    def counts(self, *, shuffling: bool = False) -> np.ndarray:
+        """Returns the number of rows in each piece. `shuffling` says that all will be located."""
+
+    @abc.abstractmethod
+    def locate(self, number: int, keys: Keys) -> Load:
+        """Makes any piece ready to load."""
+
+    @abc.abstractmethod
+    def decode(self, pieces: Sequence[Any], rows: int, keys: Keys) -> Mapping[str, pa.Array]:
+        """Returns the columns of loaded pieces as they are stored, or raises `BadValue`."""
+
+    @abc.abstractmethod
+    def where(self, row: int) -> str: ...
+
+
+def fold(name: str) -> str:
+    """Returns a name without what spreadsheets and people vary in it."""
+    return re.sub(r"[\s_-]+", "_", name.strip().casefold())
+
+
+def even_counts(rows: int, piece_rows: int) -> np.ndarray:
+    return np.diff(np.append(np.arange(0, rows, piece_rows), rows))
+
+
+def loaded(content: Any) -> Load:
+    return lambda: content
+
+
+def walk_forward(
+    counts: np.ndarray, pieces: Iterator[Any]
+) -> Iterator[tuple[int, Callable[[], Load]]]:
+    """Walks a part that cannot seek, reading only as far as the last piece that is wanted."""
+    position = 0
+
+    def advance(number: int) -> Load:
+        nonlocal position
+        content = next(itertools.islice(pieces, number - position, None), None)
+        if content is None:
+            raise DataError("A file was shortened while it was being read. Start again.")
+        position = number + 1
+        return loaded(content)
+
+    for number, rows in enumerate(counts.tolist()):
+        yield rows, functools.partial(advance, number)

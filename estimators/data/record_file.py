@@ -1,0 +1,126 @@
+"""A file that is a sequence of records, indexed by one quick scan for their boundaries."""
+
+import abc
+import array
+import functools
+import threading
+from collections.abc import Callable, Iterator
+
+import numpy as np
+
+from estimators.data import limits
+from estimators.data.parts import Keys, Load, Part, Settings, Spill, loaded, walk_forward
+from estimators.data.streams import BrokenStream, Stream
+from estimators.errors import DataError
+
+HEAD_BYTES = 1 << 17
+PIECE_BYTES = 1 << 20
+
+
+class RecordFile(Part):
+    """The base of CSV and TFRecord files. Records begin at the byte `start` of the stream."""
+
+    def __init__(self, stream: Stream, settings: Settings, spill: Spill, start: int = 0) -> None:
+        super().__init__(settings)
+        self.name = stream.name
+        self._stream, self._spill, self._start = stream, spill, start
+        self._counts: np.ndarray | None = None
+        self._places: np.ndarray | None = None
+        self._lock = threading.Lock()
+
+    @abc.abstractmethod
+    def _cut(self, data: bytes, final: bool, piece_rows: int) -> tuple[np.ndarray, str | None]:
+        """Returns the end and row count of each whole piece, and what is wrong after them."""
+
+    def _measure(self, head: bytes, whole: bool) -> None:
+        """Sets `row_bytes` from the first bytes of the stream."""
+        pieces, _ = self._cut(head[self._start :], whole, 1)
+        self.row_bytes = pieces[-1, 0] / len(pieces) if len(pieces) else len(head)
+        self._known_rows = len(pieces) if whole else None
+
+    def estimated_rows(self) -> int:
+        if self._counts is not None:
+            return int(self._counts.sum())
+        if self._known_rows is not None:
+            return self._known_rows
+        head, _ = self._stream.head(HEAD_BYTES)
+        return round(self._stream.estimated_size(head) / self.row_bytes)
+
+    def counts(self, *, shuffling: bool = False) -> np.ndarray:
+        with self._lock:
+            if shuffling and self._places is None and not self._stream.seekable:
+                places = array.array("q")
+                for _, piece in self._scan():
+                    places.extend(self._spill.put(piece))
+                self._places = np.array(places).reshape(-1, 2)
+            if self._counts is None:
+                for _ in self._scan():
+                    pass
+        assert self._counts is not None
+        return self._counts
+
+    def locate(self, number: int, keys: Keys) -> Load:
+        if self._places is None:
+            self.counts(shuffling=True)
+        assert self._places is not None
+        read = self._stream.read if self._stream.seekable else self._spill.get
+        return functools.partial(read, *self._places[number].tolist())
+
+    def walk(self, keys: Keys) -> Iterator[tuple[int, Callable[[], Load]]]:
+        if self._places is not None:
+            return super().walk(keys)
+        if self._counts is not None:
+            return walk_forward(self._counts, (piece for _, piece in self._scan()))
+        return ((rows, functools.partial(loaded, piece)) for rows, piece in self._scan())
+
+    def _scan(self) -> Iterator[tuple[int, memoryview]]:
+        """Yields the size and bytes of each piece, and keeps the index if it gets to the end."""
+        counts, sizes = array.array("q"), array.array("q")
+        for rows, piece, problem in self._pieces():
+            if problem:
+                raise DataError(f"{self.where(sum(counts))}: {problem}")
+            counts.append(rows)
+            sizes.append(len(piece))
+            yield rows, piece
+        if self._stream.seekable:
+            self._places = np.stack([self._start + np.cumsum(sizes) - sizes, sizes], axis=1)
+        self._counts = np.array(counts)
+
+    def _pieces(self) -> Iterator[tuple[int, memoryview, str | None]]:
+        """Yields pieces, and last, if the file is damaged, the unread rest and the problem."""
+        rest, skip = b"", self._start
+        for chunks, final, damage in self._gathered():
+            data = b"".join([rest, *chunks])
+            data, skip = data[skip:], max(0, skip - len(data))
+            pieces, problem = self._cut(data, final, self.piece_rows)
+            start = 0
+            for end, rows in pieces.tolist():
+                yield rows, memoryview(data)[start:end], None
+                start = end
+            rest = data[start:]
+            if len(rest) > limits.RECORD_BYTES + PIECE_BYTES:
+                problem = (
+                    f"the row is longer than the limit of {limits.RECORD_BYTES >> 20} MB. "
+                    "Look for a quote that is never closed."
+                )
+            if problem or damage:
+                records, _ = self._cut(rest, False, 1)
+                end = records[-1, 0] if len(records) else 0
+                yield len(records), memoryview(rest)[:end], None
+                yield 0, memoryview(rest)[end:], damage or problem
+                return
+
+    def _gathered(self) -> Iterator[tuple[list[bytes], bool, str | None]]:
+        """Yields a few megabytes at a time, whether they are the last, and any damage."""
+        chunks, size = [], 0
+        try:
+            for chunk in self._stream.chunks():
+                chunks.append(chunk)
+                size += len(chunk)
+                if size >= 4 * PIECE_BYTES:
+                    yield chunks, False, None
+                    chunks, size = [], 0
+        except BrokenStream as broken:
+            yield chunks, False, broken.problem
+        else:
+            yield chunks, True, None

@@ -1,0 +1,190 @@
+"""The bytes of a file, whatever it is compressed with or encoded in."""
+
+import bz2
+import codecs
+import dataclasses
+import functools
+import gzip
+import lzma
+import re
+import zipfile
+import zlib
+from collections.abc import Iterator
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+import pyarrow as pa
+
+from estimators.data import paths
+from estimators.errors import DataError
+
+_CHUNK_BYTES = 1 << 20
+_SIGNATURES = {
+    "gzip": rb"\x1f\x8b",
+    "bz2": rb"BZh[1-9](1AY&SY|\x17rE8P)",
+    "xz": rb"\xfd7zXZ\x00",
+    "zstd": rb"\x28\xb5\x2f\xfd",
+    "zip": rb"PK(\x03\x04|\x05\x06)",
+}
+# `zipfile` raises the last two for encrypted members and for unknown methods.
+_DAMAGE = (
+    *(OSError, EOFError, zlib.error, lzma.LZMAError, zipfile.BadZipFile, pa.ArrowException),
+    *(UnicodeError, RuntimeError, NotImplementedError),
+)
+
+
+class BrokenStream(DataError):
+    """A file cannot be read past some point. Its reader adds the line or record."""
+
+    def __init__(self, name: str, problem: str) -> None:
+        super().__init__(f"{name}: {problem}")
+        self.problem = problem
+
+
+@dataclasses.dataclass(frozen=True)
+class Stream:
+    """A file, or a member of a zip file. Text in another `encoding` comes out as UTF-8."""
+
+    path: Path
+    compression: str | None = None
+    member: str | None = None
+    encoding: str | None = None
+
+    @property
+    def name(self) -> str:
+        return f"{self.path}:{self.member}" if self.member else str(self.path)
+
+    @property
+    def seekable(self) -> bool:
+        return self.compression is None and self.encoding is None
+
+    def chunks(self, size: int = _CHUNK_BYTES) -> Iterator[bytes]:
+        """Yields all that can be read, and then raises `BrokenStream` if that is not all."""
+        try:
+            chunks = self._decompressed(size)
+            yield from _transcode(chunks, self.encoding) if self.encoding else chunks
+        except UnicodeError:
+            problem = f"the text is not valid {self.encoding}. Pass the right `encoding=`."
+            raise BrokenStream(self.name, problem) from None
+        except _DAMAGE as error:
+            problem = (
+                f"the {self.compression} data is cut off or damaged ({error}). Fetch it again."
+                if self.compression
+                else f"the file cannot be read ({error})."
+            )
+            raise BrokenStream(self.name, problem) from None
+
+    def head(self, size: int) -> tuple[bytes, bool]:
+        """Returns up to `size` bytes, and whether that is all. Later damage is for the scan."""
+        chunks, length = [], 0
+        try:
+            for chunk in self.chunks(min(size, _CHUNK_BYTES)):
+                chunks.append(chunk)
+                length += len(chunk)
+                if length >= size:
+                    return b"".join(chunks)[:size], False
+        except BrokenStream:
+            if not length:
+                raise
+            return b"".join(chunks), False
+        return b"".join(chunks), True
+
+    def read(self, offset: int, size: int) -> bytes:
+        """Reads from the middle of a seekable file."""
+        try:
+            with open(self.path, "rb", buffering=0) as file:
+                file.seek(offset)
+                data = file.read(size)
+        except OSError as error:
+            raise DataError(f"{self.name} can no longer be read ({error}).") from None
+        if len(data) < size:
+            raise DataError(f"{self.name} was shortened while it was being read. Start again.")
+        return data
+
+    def estimated_size(self, head: bytes) -> float:
+        """Guesses how many bytes `chunks` yields, from how its first ones would be stored."""
+        stored = head
+        if self.encoding:
+            stored = head.decode(errors="ignore").encode(self.encoding, errors="ignore")
+        if self.member:
+            with zipfile.ZipFile(self.path) as archive:
+                return archive.getinfo(self.member).file_size * len(head) / len(stored)
+        if self.compression:
+            stored = zlib.compress(stored)
+        return self.path.stat().st_size * len(head) / len(stored)
+
+    def _decompressed(self, size: int) -> Iterator[bytes]:
+        with self._open() as file:
+            # `read1` hands over what precedes any damage, which `read` would discard.
+            yield from iter(functools.partial(getattr(file, "read1", file.read), size), b"")
+
+    def _open(self) -> Any:
+        match self.compression:
+            case "gzip":
+                return gzip.open(self.path)
+            case "bz2":
+                return bz2.open(self.path)
+            case "xz":
+                return lzma.open(self.path)
+            case "zlib" | "zstd":
+                # Arrow's gzip decoder takes zlib's framing too.
+                codec = "gzip" if self.compression == "zlib" else "zstd"
+                return pa.input_stream(str(self.path), compression=codec)
+            case "zip":
+                with zipfile.ZipFile(self.path) as archive:
+                    return archive.open(str(self.member))
+        return open(self.path, "rb")
+
+
+def streams_of(path: Path) -> list[Stream]:
+    """Recognises compression by content. A zip file gives a stream for each file of data in it."""
+    head, _ = Stream(path).head(1024)
+    if is_tfrecord(head):
+        return [Stream(path)]
+    found = (name for name, signature in _SIGNATURES.items() if re.match(signature, head))
+    compression = next(found, "zlib" if _is_zlib(head) else None)
+    if compression != "zip":
+        return [Stream(path, compression)]
+    try:
+        with zipfile.ZipFile(path) as archive:
+            names = sorted(name for name in archive.namelist() if not name.endswith("/"))
+    except _DAMAGE as error:
+        raise DataError(f"{path}: the zip file is cut off or damaged ({error}).") from None
+    if "[Content_Types].xml" in names or "content.xml" in names:
+        raise DataError(f"{path} is a spreadsheet or a document. Save it as CSV.")
+    return [Stream(path, "zip", name) for name in names if paths.is_data(PurePosixPath(name))]
+
+
+def is_tfrecord(head: bytes) -> bool:
+    """Whether the bytes start with a length and its masked checksum."""
+    if len(head) < 12 or any(head[5:8]):
+        return False
+    import google_crc32c
+
+    crc = google_crc32c.value(head[:8])
+    masked = ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF
+    return masked == int.from_bytes(head[8:12], "little")
+
+
+def _is_zlib(head: bytes) -> bool:
+    # Its signature is so short that text can start with it, so the rest must decode as well.
+    if not re.match(rb"\x78[\x01\x5e\x9c\xda]", head) or (head.isascii() and head[1] != 1):
+        return False
+    try:
+        zlib.decompressobj().decompress(head, 1024)
+    except zlib.error:
+        return False
+    return True
+
+
+def _transcode(chunks: Iterator[bytes], encoding: str) -> Iterator[bytes]:
+    decoder = codecs.getincrementaldecoder(encoding)()
+    for chunk in chunks:
+        state = decoder.getstate()
+        try:
+            yield decoder.decode(chunk).encode()
+        except UnicodeDecodeError as error:
+            decoder.setstate(state)
+            yield decoder.decode(chunk[: max(0, error.start - len(state[0]))]).encode()
+            raise
+    yield decoder.decode(b"", final=True).encode()

@@ -1,0 +1,106 @@
+"""Reads TFRecord files of `tf.Example` or `tf.SequenceExample`."""
+
+import functools
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+import pyarrow as pa
+
+from estimators.data import buffers, limits
+from estimators.data import tfrecord_kernels as kernels
+from estimators.data.parts import Keys, Settings, Spill
+from estimators.data.record_file import HEAD_BYTES, PIECE_BYTES, RecordFile
+from estimators.data.streams import Stream
+from estimators.data.text import BadValue
+
+_SAMPLE_RECORDS = 500
+_SMALLEST_ENTRY_BYTES = 5
+_PROBLEMS = {
+    kernels.BAD_LENGTH: "its length fails its checksum. The file is damaged; fetch it again.",
+    kernels.TOO_LONG: f"it is longer than the limit of {limits.RECORD_BYTES >> 20} MB. Split it.",
+    kernels.CUT_OFF: "the file is cut off within this record. Fetch it again.",
+    kernels.BAD_CHECKSUM: "its data fails its checksum. The file is damaged; fetch it again.",
+    kernels.MALFORMED: "it is not a valid tf.Example or tf.SequenceExample.",
+    kernels.MIXED_KINDS: "it holds another kind of list than in other records. Write one kind.",
+}
+
+
+class TFRecordFile(RecordFile):
+    layout = "tfrecord"
+    open_ended = True
+
+    def __init__(self, stream: Stream, settings: Settings, spill: Spill) -> None:
+        super().__init__(stream, settings, spill)
+        self._measure(*stream.head(HEAD_BYTES))
+
+    def keys(self) -> list[str]:
+        return self._first_keys
+
+    def find(self, key: str) -> str:
+        return key
+
+    def where(self, row: int) -> str:
+        return f"{self.name}, record {row + 1}"
+
+    @functools.cached_property
+    def _first_keys(self) -> list[str]:
+        _, piece, _ = next(self._pieces(), (0, b"", None))
+        sample = bytes(piece)
+        data, found = buffers.read_only(sample), _room_for_entries(len(sample))
+        keys, start = set(), 0
+        for end in self._cut(sample, True, 1)[0][:_SAMPLE_RECORDS, 0].tolist():
+            count = kernels.entries(data, start + kernels.HEADER, end - kernels.FOOTER, found)
+            keys |= {sample[low:high] for low, high in found[: max(count, 0), :2].tolist()}
+            start = end
+        return sorted(key.decode(errors="replace") for key in keys)
+
+    def _cut(self, data: bytes, final: bool, piece_rows: int) -> tuple[np.ndarray, str | None]:
+        pieces = np.empty((len(data) // (kernels.HEADER + kernels.FOOTER) + 1, 2), np.int64)
+        found, verdict = kernels.cut(
+            buffers.read_only(data), final, piece_rows, PIECE_BYTES, limits.RECORD_BYTES, pieces
+        )
+        return pieces[:found], _PROBLEMS.get(verdict)
+
+    def decode(self, pieces: Sequence[bytes], rows: int, keys: Keys) -> Mapping[str, pa.Array]:
+        data, encoded = buffers.read_only(b"".join(pieces)), [key.encode() for key in keys]
+        spans = np.zeros((len(keys), rows, 3), np.int64)
+        good, verdict = kernels.find_features(
+            data,
+            buffers.read_only(b"".join(encoded)),
+            np.cumsum([0, *map(len, encoded)]),
+            np.full(4 << len(keys).bit_length(), -1),
+            _room_for_entries(len(data)),
+            spans,
+        )
+        if verdict:
+            raise BadValue(good, _PROBLEMS[verdict])
+        return {key: _column(data, key, places) for key, places in zip(keys, spans, strict=True)}
+
+
+def _room_for_entries(size: int) -> np.ndarray:
+    """Enough for the worst case. Pages that are never written take no memory."""
+    return np.empty((min(size, limits.RECORD_BYTES) // _SMALLEST_ENTRY_BYTES + 1, 5), np.int32)
+
+
+def _column(data: np.ndarray, key: str, spans: np.ndarray) -> pa.Array:
+    sizes = spans[:, 1] - spans[:, 0]
+    if sizes.max() > limits.FIELD_BYTES:
+        problem = f"{key!r} is longer than the limit of {limits.FIELD_BYTES >> 20} MB. Shorten it."
+        raise BadValue(int(sizes.argmax()), problem)
+    room = int(sizes.sum())
+    offsets = np.zeros(len(spans) + 1, np.int32)
+    numbers, raw = np.empty(room + 1, np.int64), np.empty(room, np.uint8)
+    numbers[0] = 0
+    good, verdict, kind = kernels.read_values(data, spans, offsets, numbers, raw)
+    if verdict:
+        raise BadValue(good, f"{key!r} cannot be read: {_PROBLEMS[verdict]}")
+    count = int(offsets[-1])
+    if not count:
+        values = pa.nulls(0)
+    elif kind == kernels.BYTES:
+        values = buffers.binary(numbers[: count + 1].astype(np.int32), raw[: numbers[count]])
+    elif kind == kernels.FLOATS:
+        values = buffers.wrap(raw[: 4 * count].view("<f4"))
+    else:
+        values = buffers.wrap(numbers[:count].copy())
+    return buffers.lists(offsets, values)

@@ -1,0 +1,245 @@
+"""Compiled passes over TFRecord framing, and over `tf.Example` and `tf.SequenceExample`.
+
+A record is a 64-bit length, its checksum, the message, and its checksum. A message holds one
+map from keys to features as field 1, and one from keys to lists of features as field 2.
+"""
+
+import numba
+import numpy as np
+from numpy import uint64
+
+HEADER, FOOTER = 12, 4
+FINE, BAD_LENGTH, TOO_LONG, CUT_OFF, BAD_CHECKSUM, MALFORMED, MIXED_KINDS = range(7)
+NO_KIND, BYTES, FLOATS, INTEGERS = range(4)
+
+_VARINT, _FIXED64, _DELIMITED, _FIXED32 = 0, 1, 2, 5
+_FIRST, _SECOND = 1 << 3 | _DELIMITED, 2 << 3 | _DELIMITED
+
+_kernel = numba.njit(nogil=True, cache=True)
+
+
+def _crc32c_tables() -> np.ndarray:
+    """Row `k` is the checksum of a byte that `k` zeros follow, so eight are taken in a step."""
+    crc, tables = np.arange(256, dtype=np.uint32), []
+    for _ in range(8):
+        for _ in range(8):
+            crc = crc >> 1 ^ (crc & 1) * np.uint32(0x82F63B78)
+        tables.append(crc)
+    return np.stack(tables)
+
+
+_TABLES = _crc32c_tables()
+
+
+@_kernel
+def _uint32(data: np.ndarray, i: int) -> int:
+    value = 0
+    for k in range(4):
+        value |= np.int64(data[uint64(i + k)]) << 8 * k
+    return value
+
+
+@_kernel
+def _checksum_follows(data: np.ndarray, i: int, stop: int) -> bool:
+    crc = 0xFFFFFFFF
+    while i + 8 <= stop:
+        low, crc = crc ^ _uint32(data, i), 0
+        for k in range(4):
+            crc ^= _TABLES[3 - k, data[uint64(i + 4 + k)]]
+        for k in range(4):
+            crc ^= _TABLES[7 - k, uint64(low >> 8 * k & 255)]
+        i += 8
+    for j in range(i, stop):
+        crc = crc >> 8 ^ _TABLES[0, uint64((crc ^ data[uint64(j)]) & 255)]
+    crc ^= 0xFFFFFFFF
+    return ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF == _uint32(data, stop)
+
+
+@_kernel
+def cut(
+    data: np.ndarray, final: bool, piece_rows: int, piece_bytes: int, limit: int, pieces: np.ndarray
+) -> tuple[int, int]:
+    """Writes the end and row count of each whole piece; returns their number and a verdict."""
+    found, rows, piece_start, i = 0, 0, 0, np.int64(0)
+    while i + HEADER <= len(data):
+        if not _checksum_follows(data, i, i + 8):
+            return found, BAD_LENGTH
+        if _uint32(data, i + 4) or _uint32(data, i) > limit:
+            return found, TOO_LONG
+        end = i + HEADER + _uint32(data, i) + FOOTER
+        if end > len(data):
+            break
+        i, rows = end, rows + 1
+        if rows == piece_rows or i - piece_start >= piece_bytes or (final and i == len(data)):
+            pieces[found, 0], pieces[found, 1] = i, rows
+            found, rows, piece_start = found + 1, 0, i
+    return found, CUT_OFF if final and i < len(data) else FINE
+
+
+@_kernel
+def _varint(data: np.ndarray, i: int, stop: int) -> tuple[int, int]:
+    """Returns the value and its end, which is past `stop` if it is malformed."""
+    value, shift = 0, 0
+    while i < stop and shift < 70:
+        byte = np.int64(data[uint64(i)])
+        value |= (byte & 127) << shift
+        i, shift = i + 1, shift + 7
+        if byte < 128:
+            return value, i
+    return 0, stop + 1
+
+
+@_kernel
+def _field(data: np.ndarray, i: int, stop: int) -> tuple[int, int, int]:
+    """Returns the tag, which is negative if the field is malformed, and the span of its value."""
+    tag, start = _varint(data, i, stop)
+    wire, end = tag & 7, stop + 1
+    if wire == _DELIMITED:
+        length, start = _varint(data, start, stop)
+        if 0 <= length <= stop:
+            end = start + length
+    elif wire == _VARINT:
+        _, end = _varint(data, start, stop)
+    elif wire == _FIXED32:
+        end = start + 4
+    elif wire == _FIXED64:
+        end = start + 8
+    return (tag, start, end) if end <= stop and tag >= 8 else (-1, stop, stop)
+
+
+@_kernel
+def entries(data: np.ndarray, i: int, stop: int, found: np.ndarray) -> int:
+    """Writes the spans of each key and value of a message, and whether the value is a list.
+
+    Returns:
+        Their number, or -1 if the message is malformed.
+    """
+    count = 0
+    while i < stop:
+        section, j, i = _field(data, i, stop)
+        if section < 0:
+            return -1
+        while j < i and (section == _FIRST or section == _SECOND):
+            tag, k, j = _field(data, j, i)
+            if tag < 0:
+                return -1
+            if tag != _FIRST:
+                continue
+            key, key_end, value, value_end = 0, 0, 0, 0
+            while k < j:
+                tag, start, k = _field(data, k, j)
+                if tag < 0:
+                    return -1
+                if tag == _FIRST:
+                    key, key_end = start, k
+                elif tag == _SECOND:
+                    value, value_end = start, k
+            if key < key_end:
+                found[count, 0], found[count, 1] = key, key_end
+                found[count, 2], found[count, 3] = value, value_end
+                found[count, 4] = section == _SECOND
+                count += 1
+    return count
+
+
+@_kernel
+def _bucket(data: np.ndarray, start: int, stop: int, buckets: int) -> int:
+    code = 0
+    for i in range(start, stop):
+        code = code * 31 + data[uint64(i)]
+    return (code * 0x2545F4914F6CDD1D >> 32) & (buckets - 1)
+
+
+@_kernel
+def find_features(
+    data: np.ndarray,
+    keys: np.ndarray,
+    key_ends: np.ndarray,
+    table: np.ndarray,
+    found: np.ndarray,
+    spans: np.ndarray,
+) -> tuple[int, int]:
+    """Checks each record, and notes in `spans[key, row]` where the key's last value is.
+
+    `table` is room for a hash table of the keys, filled with -1, and `found` is for `entries`.
+
+    Returns:
+        The number of good rows, and a verdict on the next.
+    """
+    for key in range(len(spans)):
+        bucket = _bucket(keys, key_ends[key], key_ends[key + 1], len(table))
+        while table[bucket] >= 0:
+            bucket = (bucket + 1) & (len(table) - 1)
+        table[bucket] = key
+    i = np.int64(0)
+    for row in range(spans.shape[1]):
+        stop = i + HEADER + _uint32(data, i) if i + HEADER <= len(data) else len(data)
+        if stop + FOOTER > len(data) or not _checksum_follows(data, i + HEADER, stop):
+            return row, BAD_CHECKSUM
+        count = entries(data, i + HEADER, stop, found)
+        if count < 0:
+            return row, MALFORMED
+        for entry in range(count):
+            start, size = found[entry, 0], found[entry, 1] - found[entry, 0]
+            bucket = _bucket(data, start, start + size, len(table))
+            while table[uint64(bucket)] >= 0:
+                key, k = table[uint64(bucket)], 0
+                first = key_ends[uint64(key)]
+                if key_ends[uint64(key + 1)] - first == size:
+                    while k < size and data[uint64(start + k)] == keys[uint64(first + k)]:
+                        k += 1
+                if k == size:
+                    for k in range(3):
+                        spans[uint64(key), row, k] = found[entry, 2 + k]
+                    break
+                bucket = (bucket + 1) & (len(table) - 1)
+        i = stop + FOOTER
+    return spans.shape[1], FINE
+
+
+@_kernel
+def read_values(
+    data: np.ndarray, spans: np.ndarray, offsets: np.ndarray, numbers: np.ndarray, raw: np.ndarray
+) -> tuple[int, int, int]:
+    """Reads one key: integers to `numbers`, floats to `raw`, bytes to `raw` with ends in `numbers`.
+
+    Returns:
+        The number of good rows, a verdict on the next, and the kind of the values.
+    """
+    kind, count, size = NO_KIND, 0, 0
+    for row in range(len(spans)):
+        step, last = np.int64(spans[row, 0]), np.int64(spans[row, 1])
+        while step < last:
+            tag, i, step = _field(data, step, last) if spans[row, 2] else (_FIRST, step, last)
+            while tag == _FIRST and i < step:
+                list_tag, j, i = _field(data, i, step)
+                if list_tag < 0:
+                    return row, MALFORMED, kind
+                here = list_tag >> 3
+                while list_tag & 7 == _DELIMITED and here <= INTEGERS and j < i:
+                    value_tag, k, j = _field(data, j, i)
+                    if value_tag >= 16:
+                        continue
+                    unpacked = 8 | (_FIXED32 if here == FLOATS else _VARINT)
+                    if value_tag != _FIRST and (here == BYTES or value_tag != unpacked):
+                        return row, MALFORMED, kind
+                    if kind != here and count:
+                        return row, MIXED_KINDS, kind
+                    kind = here
+                    while kind == INTEGERS and k < j:
+                        numbers[uint64(count)], k = _varint(data, k, j)
+                        count += 1
+                    if k > j or (kind == FLOATS and (j - k) & 3):
+                        return row, MALFORMED, kind
+                    if kind == FLOATS:
+                        count += (j - k) >> 2
+                    while k < j:
+                        raw[uint64(size)] = data[uint64(k)]
+                        size, k = size + 1, k + 1
+                    if kind == BYTES:
+                        count += 1
+                        numbers[uint64(count)] = size
+            if tag < 0:
+                return row, MALFORMED, kind
+        offsets[row + 1] = count
+    return len(spans), FINE, kind
