@@ -7,6 +7,8 @@ from typing import Any, Protocol
 
 import numpy as np
 
+from estimators.errors import CheckpointError
+
 BLOCK_BYTES = 16 * 2**20
 
 
@@ -99,3 +101,12 @@ def dtype_named(name: str) -> np.dtype:
     import ml_dtypes
 
     return np.dtype(getattr(ml_dtypes, name, name))
+
+
+def refusing(shape: tuple[int, ...], dtype: np.dtype, problem: str) -> LazyArray:
+    """Returns an array that can be listed, and raises `CheckpointError` when it is read."""
+
+    def read(start: int, stop: int) -> np.ndarray:
+        raise CheckpointError(problem)
+
+    return RowReader(shape, dtype, read)

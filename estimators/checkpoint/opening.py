@@ -7,6 +7,8 @@ from estimators.checkpoint import manifest
 from estimators.checkpoint.reader import read_folder
 from estimators.checkpoint.snapshot import Checkpoint
 from estimators.checkpoint.store import Store
+from estimators.checkpoint.tensorflow.bundle import read_bundle
+from estimators.checkpoint.tensorflow.locate import find_prefix
 from estimators.errors import CheckpointError
 
 
@@ -15,6 +17,7 @@ def open_checkpoint(path: str | os.PathLike[str]) -> Checkpoint:
 
     Args:
         path: A model folder, for its newest checkpoint, or the folder of one checkpoint.
+            Of TensorFlow's, also a prefix, an `.index` file or a SavedModel.
     """
     path = Path(path).absolute()
     if os.path.isdir(path):
@@ -22,4 +25,10 @@ def open_checkpoint(path: str | os.PathLike[str]) -> Checkpoint:
             return read_folder(path)
         if newest := Store(path).restore(lambda checkpoint: checkpoint):
             return newest
-    raise CheckpointError(f"There is no checkpoint at {path}.")
+    if prefix := find_prefix(path):
+        return read_bundle(prefix)
+    problem = "holds no checkpoint" if os.path.exists(path) else "does not exist"
+    raise CheckpointError(
+        f"{path} {problem}. Expected a model folder, one of its checkpoints, or the folder "
+        "or prefix of a TensorFlow checkpoint."
+    )

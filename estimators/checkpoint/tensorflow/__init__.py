@@ -1,0 +1,1 @@
+"""Reads TensorFlow's checkpoints, and maps their names onto ours, without TensorFlow."""

@@ -1,0 +1,87 @@
+"""Renames the arrays of a TensorFlow checkpoint to ours."""
+
+import warnings
+from collections.abc import Iterable, Mapping, Sequence
+
+from estimators.checkpoint.arrays import LazyArray
+from estimators.checkpoint.keys import slot_key, split_key
+from estimators.checkpoint.tensorflow import slots
+from estimators.checkpoint.tensorflow.bundle import ATTRIBUTE
+from estimators.checkpoint.tensorflow.contrib import InputColumn, in_our_order
+from estimators.checkpoint.tensorflow.tensors import Stored, Tensor, assemble
+from estimators.checkpoint.tensorflow.variables import our_name
+from estimators.errors import CheckpointError
+
+
+def translate(
+    arrays: Mapping[str, LazyArray], input_widths: Sequence[InputColumn] = ()
+) -> Mapping[str, LazyArray]:
+    """Returns TensorFlow's variables and slots under our names. Other names pass through.
+
+    Args:
+        arrays: By TensorFlow's names.
+        input_widths: Our dense inputs, in our order. Without them, the first kernel of
+            `tf.contrib.learn` can be listed but not read.
+
+    >>> import numpy as np
+    >>> bias = "linear/linear_model/bias_weights"
+    >>> list(translate({bias: np.zeros(1), f"{bias}/Adagrad": np.ones(1)}))
+    ['linear/bias', '.slots/sum_of_squares/linear/bias']
+    """
+    arrays = {ATTRIBUTE.sub("", name): array for name, array in arrays.items()}
+    shards: dict[slots.Slot, list[str]] = {}
+    plain: list[str] = []
+    for name in arrays:
+        slot = None if split_key(name)[1] else slots.parse_slot(name, arrays)
+        (shards.setdefault(slot, []) if slot else plain).append(name)
+    renamed = _rename([*plain, *(slot.variable for slot in shards)])
+    layers = ("dnn/hiddenlayer_0/weights", "dnn/logits/weights")
+    first = layers["dnn/hiddenlayer_0/biases" not in renamed and layers[0] not in renamed]
+
+    def ordered(variable: str, array: LazyArray) -> LazyArray:
+        return in_our_order(variable, array, input_widths) if variable == first else array
+
+    result = {renamed[name]: ordered(name, arrays[name]) for name in plain}
+    for slot, names in shards.items():
+        if converted := slots.convert(slot, _joined(names, arrays), shards, arrays):
+            name, array = converted
+            result[slot_key(renamed[slot.variable], name)] = ordered(slot.variable, array)
+        else:
+            result.update({name: arrays[name] for name in names})
+    return result
+
+
+def _rename(names: Iterable[str]) -> dict[str, str]:
+    """Maps each name to ours. Of two that would get the same, the later keeps its own."""
+    names = sorted(set(names))
+    renamed, used = {}, set(names)
+    for name in names:
+        shared = slots.shared_slot(name)
+        ours = slot_key(None, shared) if shared else our_name(name)
+        if ours != name and ours in used:
+            if not shared:
+                warnings.warn(
+                    f"{name!r} keeps its name, since another array is {ours!r} already.",
+                    stacklevel=3,
+                )
+            ours = name
+        renamed[name] = ours
+        used.add(ours)
+    return renamed
+
+
+def _joined(names: list[str], arrays: Mapping[str, LazyArray]) -> LazyArray:
+    """Returns one slot from those of a variable's partitions, each of which has its own rows."""
+    first = arrays[names[0]]
+    if len(names) == 1:
+        return first
+    slices: list[Stored] = []
+    for name in names:
+        shard = arrays[name]
+        if not isinstance(shard, Tensor) or (shard.shape, shard.dtype) != (
+            first.shape,
+            first.dtype,
+        ):
+            raise CheckpointError(f"{names} all name one slot. Give it once, whole.")
+        slices.extend(shard.slices)
+    return assemble(names[0], first.shape, first.dtype, slices)
