@@ -100,9 +100,9 @@ def _map_values(array: pa.Array, step: Step) -> pa.Array:
     """Applies `step` to the innermost values, and flattens all lists of a row into one."""
     if type(array.type) not in _LIST_TYPES:
         return step(array)
-    offsets = _row_offsets(array)
+    offsets, values = _unnest(array)
     try:
-        values = _map_values(simplify(array.flatten()), step)
+        values = _map_values(simplify(values), step)
     except BadValue as bad:
         row = int(np.searchsorted(offsets, bad.index, side="right")) - 1
         raise BadValue(row, bad.problem) from None
@@ -115,13 +115,15 @@ def _map_values(array: pa.Array, step: Step) -> pa.Array:
     )
 
 
-def _row_offsets(array: pa.Array) -> np.ndarray:
-    """Returns where each row starts in `array.flatten()`."""
+def _unnest(array: pa.Array) -> tuple[np.ndarray, pa.Array]:
+    """Returns where each row starts among the values of all rows, and those values."""
     if type(array) is pa.ListArray and not array.null_count:
         offsets = buffers.offsets_of(array)
-        return offsets - offsets[0] if offsets[0] else offsets
+        low, high = int(offsets[0]), int(offsets[-1])
+        return offsets - low if low else offsets, array.values.slice(low, high - low)
     lengths = buffers.view(pc.list_value_length(array).cast(pa.int64()), np.int64)
-    return np.concatenate([[0], np.cumsum(lengths * buffers.flags(array.is_valid()))])
+    ends = np.cumsum(lengths * buffers.flags(array.is_valid()))
+    return np.concatenate([[0], ends]), array.flatten()
 
 
 def _check_lengths(lengths: np.ndarray) -> None:

@@ -103,7 +103,7 @@ def as_text(value: bytes) -> str:
 def _records(head: bytes, start: int, whole: bool, delimiter: str, quoting: bool) -> list[_Record]:
     data, (classes, marks) = buffers.read_only(head), csv_kernels.grammar(delimiter, quoting)
     slots = np.arange(min(head.count(delimiter.encode()), limits.FIELDS_PER_ROW) + 1)
-    spans = np.empty((len(slots), 2), np.int64)
+    spans = np.empty((len(slots), 2), np.int32)
     records: list[_Record] = []
     while len(records) < _SAMPLE_RECORDS:
         start = csv_kernels.next_record(data, start, classes)

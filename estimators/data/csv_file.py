@@ -7,6 +7,7 @@ import numpy as np
 import pyarrow as pa
 
 from estimators.data import buffers, csv_dialect, csv_kernels, limits, text
+from estimators.data.compiled import PADDING
 from estimators.data.convert import Style
 from estimators.data.parts import Keys, Settings, Spill
 from estimators.data.record_file import HEAD_BYTES, PIECE_BYTES, RecordFile
@@ -84,16 +85,16 @@ class CsvFile(RecordFile):
         return self.name
 
     def decode(self, pieces: Sequence[bytes], rows: int, keys: Keys) -> Mapping[str, pa.Array]:
-        joined = b"\n".join(pieces)
+        joined = b"\n".join([*pieces, bytes(PADDING)])
         data, names = buffers.read_only(joined), self._dialect.names
         slots = np.full(len(names), -1)
         slots[[names.index(key) for key in keys]] = np.arange(len(keys))
-        spans, sizes = np.empty((rows, len(keys), 2), np.int64), np.zeros(len(keys), np.int64)
+        spans, sizes = np.empty((rows, len(keys), 2), np.int32), np.full(len(keys), PADDING)
         good, fields = csv_kernels.split_records(data, *self._grammar, slots, spans, sizes)
         if good < rows:
             raise BadValue(good, self._row_problem(fields))
         bases = np.cumsum(sizes) - sizes
-        offsets, out = np.zeros((len(keys), rows + 1), np.int32), np.empty(sizes.sum(), np.uint8)
+        offsets, out = np.zeros((len(keys), rows + 1), np.int32), np.zeros(sizes.sum(), np.uint8)
         csv_kernels.gather(data, spans, bases, offsets, out)
         columns = {}
         for key, ends, base in zip(keys, offsets, bases.tolist(), strict=True):

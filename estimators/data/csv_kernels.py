@@ -6,16 +6,16 @@ Indices are cast to unsigned in the inner loops, which spares Numba its test for
 
 import functools
 
-import numba
 import numpy as np
 from numpy import uint64
 
 from estimators.data import buffers
+from estimators.data.compiled import copy, helper, kernel, load_word
 
 _ORDINARY, _BLANK, _QUOTE, _DELIMITER, _NEWLINE = range(5)
 OPEN_QUOTE, STRAY_QUOTE = -1, -2
-
-_kernel = numba.njit(nogil=True, cache=True)
+_TILE_ROWS = 64
+_ONES = 0x0101010101010101
 
 
 @functools.lru_cache(32)
@@ -29,7 +29,7 @@ def grammar(delimiter: str, quoting: bool) -> tuple[np.ndarray, np.ndarray]:
     return classes, buffers.read_only(delimiter.encode())
 
 
-@_kernel
+@kernel
 def next_record(data: np.ndarray, start: int, classes: np.ndarray) -> int:
     """Skips lines of nothing but blanks and delimiters."""
     for i in range(start, len(data)):
@@ -41,7 +41,7 @@ def next_record(data: np.ndarray, start: int, classes: np.ndarray) -> int:
     return len(data)
 
 
-@_kernel
+@helper
 def _closing_quote(data: np.ndarray, opening: int) -> int:
     i = opening + 1
     while i < len(data):
@@ -53,7 +53,7 @@ def _closing_quote(data: np.ndarray, opening: int) -> int:
     return i
 
 
-@_kernel
+@helper
 def _is_delimiter(data: np.ndarray, i: int, delimiter: np.ndarray) -> bool:
     same = 0 <= i <= len(data) - len(delimiter)
     for k in range(len(delimiter)):
@@ -61,7 +61,13 @@ def _is_delimiter(data: np.ndarray, i: int, delimiter: np.ndarray) -> bool:
     return same
 
 
-@_kernel
+@helper
+def _may_end_record(word: int) -> bool:
+    """Whether any of eight bytes is below 35, as line breaks and the quote are."""
+    return (word - 35 * _ONES) & ~word & _ONES << 7 != 0
+
+
+@kernel
 def cut(
     data: np.ndarray,
     classes: np.ndarray,
@@ -76,6 +82,8 @@ def cut(
     while True:
         i = start = next_record(data, i, classes)
         while i < size:
+            while i + 8 <= size and not _may_end_record(load_word(data, i)):
+                i += 8
             while i < size and data[uint64(i)] > 34:
                 i += 1
             if i == size or classes[data[uint64(i)]] == _NEWLINE:
@@ -98,7 +106,7 @@ def cut(
             return found
 
 
-@_kernel
+@kernel
 def split_record(
     data: np.ndarray,
     i: int,
@@ -149,7 +157,7 @@ def split_record(
         i += len(delimiter)
 
 
-@_kernel
+@kernel
 def split_records(
     data: np.ndarray,
     classes: np.ndarray,
@@ -175,22 +183,24 @@ def split_records(
     return len(spans), len(slots)
 
 
-@_kernel
+@kernel
 def gather(
     data: np.ndarray, spans: np.ndarray, bases: np.ndarray, offsets: np.ndarray, out: np.ndarray
 ) -> None:
     """Copies each column's fields, unquoted, to `out[bases[slot]:]`, and fills `offsets[slot]`."""
-    for row in range(len(spans)):
+    # A tile's text stays in the processor's cache while each column takes its part.
+    for tile in range(0, len(spans), _TILE_ROWS):
         for slot in range(len(bases)):
-            i, stop = spans[row, slot, 0], spans[row, slot, 1]
-            target = bases[slot] + offsets[slot, row]
-            quoted = i < 0
-            i = max(i, ~i)
-            while i < stop:
-                byte = data[uint64(i)]
-                out[uint64(target)] = byte
-                target += 1
-                i += 1
-                if quoted and byte == 34:
-                    i += 1
-            offsets[slot, row + 1] = target - bases[slot]
+            base = bases[slot]
+            target = base + offsets[slot, tile]
+            for row in range(tile, min(tile + _TILE_ROWS, len(spans))):
+                i, stop = np.int64(spans[uint64(row), slot, 0]), spans[uint64(row), slot, 1]
+                if i >= 0:
+                    copy(data, i, stop, out, target)
+                    target += stop - i
+                else:
+                    i = ~i
+                    while i < stop:
+                        out[uint64(target)] = data[uint64(i)]
+                        target, i = target + 1, i + 1 + (data[uint64(i)] == 34)
+                offsets[slot, uint64(row + 1)] = target - base

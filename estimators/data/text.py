@@ -5,12 +5,12 @@ import functools
 import re
 from collections.abc import Callable
 
-import numba
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from estimators.data import buffers
+from estimators.data.compiled import kernel
 
 DEFAULT_NA_VALUES = frozenset(
     {"NA", "N/A", "n/a", "#N/A", "<NA>", "NaN", "nan", "NAN", "null", "NULL", "\\N", "?"}
@@ -43,7 +43,9 @@ def mark_missing(array: pa.Array, words: frozenset[str]) -> pa.Array:
     offsets = buffers.offsets_of(array)
     data = buffers.read_only(array.buffers()[2] or b"")
     offsets.flags.writeable = False
-    return buffers.without(array, _find_words(offsets, data, *_pack(words)))
+    found = np.empty(len(array), np.bool_)
+    _find_words(offsets, data, *_pack(words), found)
+    return buffers.without(array, found)
 
 
 @functools.lru_cache(256)
@@ -55,17 +57,21 @@ def _pack(words: frozenset[str]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     return ends, buffers.read_only(b"".join(encoded)), first_bytes
 
 
-@numba.njit(nogil=True, cache=True)
+@kernel
 def _find_words(
-    offsets: np.ndarray, data: np.ndarray, ends: np.ndarray, words: np.ndarray, first: np.ndarray
-) -> np.ndarray:
-    found = np.empty(len(offsets) - 1, np.bool_)
+    offsets: np.ndarray,
+    data: np.ndarray,
+    ends: np.ndarray,
+    words: np.ndarray,
+    first: np.ndarray,
+    found: np.ndarray,
+) -> None:
     for i in range(len(found)):
         start, stop = np.int64(offsets[i]), np.int64(offsets[i + 1])
-        while start < stop and (data[start] == 32 or data[start] == 9):
+        while start < stop and (data[np.uint64(start)] == 32 or data[np.uint64(start)] == 9):
             start += 1
         found[i] = start == stop and first[256]
-        if start == stop or not first[data[start]]:
+        if start == stop or not first[data[np.uint64(start)]]:
             continue
         while data[stop - 1] == 32 or data[stop - 1] == 9:
             stop -= 1
@@ -75,7 +81,6 @@ def _find_words(
                 while start + k < stop and data[start + k] == words[ends[w] + k]:
                     k += 1
                 found[i] |= start + k == stop
-    return found
 
 
 def split(array: pa.Array, separator: str) -> pa.Array:

@@ -8,6 +8,7 @@ import pyarrow as pa
 
 from estimators.data import buffers, limits
 from estimators.data import tfrecord_kernels as kernels
+from estimators.data.compiled import PADDING
 from estimators.data.parts import Keys, Settings, Spill
 from estimators.data.record_file import HEAD_BYTES, PIECE_BYTES, RecordFile
 from estimators.data.streams import Stream
@@ -62,8 +63,11 @@ class TFRecordFile(RecordFile):
         return pieces[:found], _PROBLEMS.get(verdict)
 
     def decode(self, pieces: Sequence[bytes], rows: int, keys: Keys) -> Mapping[str, pa.Array]:
-        data, encoded = buffers.read_only(b"".join(pieces)), [key.encode() for key in keys]
-        spans = np.zeros((len(keys), rows, 3), np.int64)
+        data, encoded = (
+            buffers.read_only(b"".join([*pieces, bytes(PADDING)])),
+            [key.encode() for key in keys],
+        )
+        spans = np.zeros((rows, len(keys), 3), np.int32)
         good, verdict = kernels.find_features(
             data,
             buffers.read_only(b"".join(encoded)),
@@ -74,7 +78,7 @@ class TFRecordFile(RecordFile):
         )
         if verdict:
             raise BadValue(good, _PROBLEMS[verdict])
-        return {key: _column(data, key, places) for key, places in zip(keys, spans, strict=True)}
+        return _columns(data, keys, spans)
 
 
 def _room_for_entries(size: int) -> np.ndarray:
@@ -82,25 +86,35 @@ def _room_for_entries(size: int) -> np.ndarray:
     return np.empty((min(size, limits.RECORD_BYTES) // _SMALLEST_ENTRY_BYTES + 1, 5), np.int32)
 
 
-def _column(data: np.ndarray, key: str, spans: np.ndarray) -> pa.Array:
-    sizes = spans[:, 1] - spans[:, 0]
-    if sizes.max() > limits.FIELD_BYTES:
-        problem = f"{key!r} is longer than the limit of {limits.FIELD_BYTES >> 20} MB. Shorten it."
-        raise BadValue(int(sizes.argmax()), problem)
-    room = int(sizes.sum())
-    offsets = np.zeros(len(spans) + 1, np.int32)
-    numbers, raw = np.empty(room + 1, np.int64), np.empty(room, np.uint8)
-    numbers[0] = 0
-    good, verdict, kind = kernels.read_values(data, spans, offsets, numbers, raw)
+def _columns(data: np.ndarray, keys: Keys, spans: np.ndarray) -> dict[str, pa.Array]:
+    sizes = spans[:, :, 1] - spans[:, :, 0]
+    if sizes.max(initial=0) > limits.FIELD_BYTES:
+        row, key = np.unravel_index(sizes.argmax(), sizes.shape)
+        problem = f"{keys[key]!r} is longer than the limit of {limits.FIELD_BYTES >> 20} MB."
+        raise BadValue(int(row), problem)
+    # A value takes a byte or more of its record. Whole words keep the floats aligned.
+    rooms = (sizes.sum(axis=0) + 2 * PADDING) // PADDING * PADDING
+    states = np.zeros((len(keys), 4), np.int64)
+    states[:, 3] = np.cumsum(rooms) - rooms
+    offsets = np.zeros((len(keys), len(spans) + 1), np.int32)
+    numbers, raw = np.empty(rooms.sum(), np.int64), np.empty(rooms.sum(), np.uint8)
+    verdict, row, key = kernels.read_values(data, spans, states, offsets, numbers, raw)
     if verdict:
-        raise BadValue(good, f"{key!r} cannot be read: {_PROBLEMS[verdict]}")
-    count = int(offsets[-1])
+        raise BadValue(row, f"{keys[key]!r} cannot be read: {_PROBLEMS[verdict]}")
+    return {
+        name: buffers.lists(ends, _values(kind, count, numbers[first:], raw[first : first + size]))
+        for name, ends, (kind, count, size, first) in zip(
+            keys, offsets, states.tolist(), strict=True
+        )
+    }
+
+
+def _values(kind: int, count: int, numbers: np.ndarray, raw: np.ndarray) -> pa.Array:
     if not count:
-        values = pa.nulls(0)
-    elif kind == kernels.BYTES:
-        values = buffers.binary(numbers[: count + 1].astype(np.int32), raw[: numbers[count]])
-    elif kind == kernels.FLOATS:
-        values = buffers.wrap(raw[: 4 * count].view("<f4"))
-    else:
-        values = buffers.wrap(numbers[:count].copy())
-    return buffers.lists(offsets, values)
+        return pa.nulls(0)
+    if kind == kernels.BYTES:
+        numbers[0] = 0
+        return buffers.binary(numbers[: count + 1].astype(np.int32), raw)
+    if kind == kernels.FLOATS:
+        return buffers.wrap(raw.view("<f4").copy())
+    return buffers.wrap(numbers[:count].copy())

@@ -4,18 +4,19 @@ A record is a 64-bit length, its checksum, the message, and its checksum. A mess
 map from keys to features as field 1, and one from keys to lists of features as field 2.
 """
 
-import numba
 import numpy as np
+from numba.extending import register_jitable
 from numpy import uint64
+
+from estimators.data.compiled import copy, helper, kernel, load_word
 
 HEADER, FOOTER = 12, 4
 FINE, BAD_LENGTH, TOO_LONG, CUT_OFF, BAD_CHECKSUM, MALFORMED, MIXED_KINDS = range(7)
 NO_KIND, BYTES, FLOATS, INTEGERS = range(4)
 
+_TILE_ROWS = 32
 _VARINT, _FIXED64, _DELIMITED, _FIXED32 = 0, 1, 2, 5
 _FIRST, _SECOND = 1 << 3 | _DELIMITED, 2 << 3 | _DELIMITED
-
-_kernel = numba.njit(nogil=True, cache=True)
 
 
 def _crc32c_tables() -> np.ndarray:
@@ -31,7 +32,7 @@ def _crc32c_tables() -> np.ndarray:
 _TABLES = _crc32c_tables()
 
 
-@_kernel
+@helper
 def _uint32(data: np.ndarray, i: int) -> int:
     value = 0
     for k in range(4):
@@ -39,15 +40,13 @@ def _uint32(data: np.ndarray, i: int) -> int:
     return value
 
 
-@_kernel
+@helper
 def _checksum_follows(data: np.ndarray, i: int, stop: int) -> bool:
     crc = 0xFFFFFFFF
     while i + 8 <= stop:
-        low, crc = crc ^ _uint32(data, i), 0
-        for k in range(4):
-            crc ^= _TABLES[3 - k, data[uint64(i + 4 + k)]]
-        for k in range(4):
-            crc ^= _TABLES[7 - k, uint64(low >> 8 * k & 255)]
+        word, crc = crc ^ load_word(data, i), 0
+        for k in range(8):
+            crc ^= _TABLES[7 - k, uint64(word >> 8 * k & 255)]
         i += 8
     for j in range(i, stop):
         crc = crc >> 8 ^ _TABLES[0, uint64((crc ^ data[uint64(j)]) & 255)]
@@ -55,12 +54,12 @@ def _checksum_follows(data: np.ndarray, i: int, stop: int) -> bool:
     return ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF == _uint32(data, stop)
 
 
-@_kernel
+@kernel
 def cut(
     data: np.ndarray, final: bool, piece_rows: int, piece_bytes: int, limit: int, pieces: np.ndarray
 ) -> tuple[int, int]:
     """Writes the end and row count of each whole piece; returns their number and a verdict."""
-    found, rows, piece_start, i = 0, 0, 0, np.int64(0)
+    found, rows, piece_start, i = 0, 0, 0, 0
     while i + HEADER <= len(data):
         if not _checksum_follows(data, i, i + 8):
             return found, BAD_LENGTH
@@ -76,7 +75,7 @@ def cut(
     return found, CUT_OFF if final and i < len(data) else FINE
 
 
-@_kernel
+@helper
 def _varint(data: np.ndarray, i: int, stop: int) -> tuple[int, int]:
     """Returns the value and its end, which is past `stop` if it is malformed."""
     value, shift = 0, 0
@@ -89,9 +88,18 @@ def _varint(data: np.ndarray, i: int, stop: int) -> tuple[int, int]:
     return 0, stop + 1
 
 
-@_kernel
+@helper
 def _field(data: np.ndarray, i: int, stop: int) -> tuple[int, int, int]:
     """Returns the tag, which is negative if the field is malformed, and the span of its value."""
+    if i + 2 <= stop:
+        tag, length = np.int64(data[uint64(i)]), np.int64(data[uint64(i + 1)])
+        if tag & 0x87 == _DELIMITED and tag >= 8 and length < 128 and i + 2 + length <= stop:
+            return tag, i + 2, i + 2 + length
+    return _any_field(data, i, stop)
+
+
+@register_jitable(_nrt=False)
+def _any_field(data: np.ndarray, i: int, stop: int) -> tuple[int, int, int]:
     tag, start = _varint(data, i, stop)
     wire, end = tag & 7, stop + 1
     if wire == _DELIMITED:
@@ -107,7 +115,7 @@ def _field(data: np.ndarray, i: int, stop: int) -> tuple[int, int, int]:
     return (tag, start, end) if end <= stop and tag >= 8 else (-1, stop, stop)
 
 
-@_kernel
+@kernel
 def entries(data: np.ndarray, i: int, stop: int, found: np.ndarray) -> int:
     """Writes the spans of each key and value of a message, and whether the value is a list.
 
@@ -142,7 +150,7 @@ def entries(data: np.ndarray, i: int, stop: int, found: np.ndarray) -> int:
     return count
 
 
-@_kernel
+@helper
 def _bucket(data: np.ndarray, start: int, stop: int, buckets: int) -> int:
     code = 0
     for i in range(start, stop):
@@ -150,7 +158,7 @@ def _bucket(data: np.ndarray, start: int, stop: int, buckets: int) -> int:
     return (code * 0x2545F4914F6CDD1D >> 32) & (buckets - 1)
 
 
-@_kernel
+@kernel
 def find_features(
     data: np.ndarray,
     keys: np.ndarray,
@@ -159,20 +167,20 @@ def find_features(
     found: np.ndarray,
     spans: np.ndarray,
 ) -> tuple[int, int]:
-    """Checks each record, and notes in `spans[key, row]` where the key's last value is.
+    """Checks each record, and notes in `spans[row, key]` where the key's last value is.
 
     `table` is room for a hash table of the keys, filled with -1, and `found` is for `entries`.
 
     Returns:
         The number of good rows, and a verdict on the next.
     """
-    for key in range(len(spans)):
+    for key in range(spans.shape[1]):
         bucket = _bucket(keys, key_ends[key], key_ends[key + 1], len(table))
         while table[bucket] >= 0:
             bucket = (bucket + 1) & (len(table) - 1)
         table[bucket] = key
-    i = np.int64(0)
-    for row in range(spans.shape[1]):
+    i = 0
+    for row in range(len(spans)):
         stop = i + HEADER + _uint32(data, i) if i + HEADER <= len(data) else len(data)
         if stop + FOOTER > len(data) or not _checksum_follows(data, i + HEADER, stop):
             return row, BAD_CHECKSUM
@@ -190,56 +198,82 @@ def find_features(
                         k += 1
                 if k == size:
                     for k in range(3):
-                        spans[uint64(key), row, k] = found[entry, 2 + k]
+                        spans[row, uint64(key), k] = found[entry, 2 + k]
                     break
                 bucket = (bucket + 1) & (len(table) - 1)
         i = stop + FOOTER
-    return spans.shape[1], FINE
+    return len(spans), FINE
 
 
-@_kernel
+@helper
+def _read_feature(
+    data: np.ndarray, i: int, stop: int, state: np.ndarray, numbers: np.ndarray, raw: np.ndarray
+) -> int:
+    """Appends one `Feature`'s values to its column, and returns a verdict."""
+    kind, count, size, first = state[0], state[1], state[2], state[3]
+    while i < stop:
+        list_tag, j, i = _field(data, i, stop)
+        if list_tag < 0:
+            return MALFORMED
+        here = list_tag >> 3
+        while list_tag & 7 == _DELIMITED and here <= INTEGERS and j < i:
+            tag, k, j = _field(data, j, i)
+            if tag >= 16:
+                continue
+            unpacked = 8 | (_FIXED32 if here == FLOATS else _VARINT)
+            if tag != _FIRST and (here == BYTES or tag != unpacked):
+                return MALFORMED
+            if kind != here and count:
+                return MIXED_KINDS
+            kind = here
+            while kind == INTEGERS and k < j:
+                numbers[uint64(first + count)], k = _varint(data, k, j)
+                count += 1
+            if k > j or (kind == FLOATS and (j - k) & 3):
+                return MALFORMED
+            copy(data, k, j, raw, first + size)
+            size += j - k
+            if kind == FLOATS:
+                count = size >> 2
+            elif kind == BYTES:
+                count += 1
+                numbers[uint64(first + count)] = size
+    state[0], state[1], state[2] = kind, count, size
+    return FINE
+
+
+@kernel
 def read_values(
-    data: np.ndarray, spans: np.ndarray, offsets: np.ndarray, numbers: np.ndarray, raw: np.ndarray
+    data: np.ndarray,
+    spans: np.ndarray,
+    states: np.ndarray,
+    offsets: np.ndarray,
+    numbers: np.ndarray,
+    raw: np.ndarray,
 ) -> tuple[int, int, int]:
-    """Reads one key: integers to `numbers`, floats to `raw`, bytes to `raw` with ends in `numbers`.
+    """Reads integers to `numbers`, floats to `raw`, and bytes to `raw` with ends in `numbers`.
+
+    `states[key]` is the kind, the number of values, the number of bytes, and where the key's
+    room starts in `numbers` and in `raw`.
 
     Returns:
-        The number of good rows, a verdict on the next, and the kind of the values.
+        A verdict, and the row and key that it is about.
     """
-    kind, count, size = NO_KIND, 0, 0
-    for row in range(len(spans)):
-        step, last = np.int64(spans[row, 0]), np.int64(spans[row, 1])
-        while step < last:
-            tag, i, step = _field(data, step, last) if spans[row, 2] else (_FIRST, step, last)
-            while tag == _FIRST and i < step:
-                list_tag, j, i = _field(data, i, step)
-                if list_tag < 0:
-                    return row, MALFORMED, kind
-                here = list_tag >> 3
-                while list_tag & 7 == _DELIMITED and here <= INTEGERS and j < i:
-                    value_tag, k, j = _field(data, j, i)
-                    if value_tag >= 16:
-                        continue
-                    unpacked = 8 | (_FIXED32 if here == FLOATS else _VARINT)
-                    if value_tag != _FIRST and (here == BYTES or value_tag != unpacked):
-                        return row, MALFORMED, kind
-                    if kind != here and count:
-                        return row, MIXED_KINDS, kind
-                    kind = here
-                    while kind == INTEGERS and k < j:
-                        numbers[uint64(count)], k = _varint(data, k, j)
-                        count += 1
-                    if k > j or (kind == FLOATS and (j - k) & 3):
-                        return row, MALFORMED, kind
-                    if kind == FLOATS:
-                        count += (j - k) >> 2
-                    while k < j:
-                        raw[uint64(size)] = data[uint64(k)]
-                        size, k = size + 1, k + 1
-                    if kind == BYTES:
-                        count += 1
-                        numbers[uint64(count)] = size
-            if tag < 0:
-                return row, MALFORMED, kind
-        offsets[row + 1] = count
-    return len(spans), FINE, kind
+    # A tile's records stay in the processor's cache while each key takes its part.
+    for tile in range(0, len(spans), _TILE_ROWS):
+        for key in range(len(states)):
+            state = states[key]
+            for row in range(tile, min(tile + _TILE_ROWS, len(spans))):
+                end, last = np.int64(spans[row, key, 0]), np.int64(spans[row, key, 1])
+                while end < last:
+                    if spans[row, key, 2]:
+                        tag, start, end = _field(data, end, last)
+                    else:
+                        tag, start, end = _FIRST, end, last
+                    verdict = MALFORMED if tag < 0 else FINE
+                    if tag == _FIRST:
+                        verdict = _read_feature(data, start, end, state, numbers, raw)
+                    if verdict:
+                        return verdict, row, key
+                offsets[key, row + 1] = state[1]
+    return FINE, 0, 0
