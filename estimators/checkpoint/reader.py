@@ -12,6 +12,9 @@ from estimators.checkpoint.arrays import RowReader, as_bytes, dtype_named
 from estimators.checkpoint.parts import part_file
 from estimators.checkpoint.snapshot import Checkpoint, VanishedCheckpointError, damaged, unreadable
 
+# A chunk this small is still in the processor's cache when its checksum is taken.
+_CACHED_BYTES = 2**18
+
 
 def read_folder(folder: Path) -> Checkpoint:
     """Opens a checkpoint folder, reading nothing but its manifest."""
@@ -60,10 +63,14 @@ def _read_rows(
 
 def _read_block(data: Path, name: str, block: manifest.Block, into: np.ndarray) -> None:
     file = part_file(data, block.part)
+    count = checksum = 0
     try:
         with file.open("rb") as stream:
             stream.seek(block.offset)
-            count = stream.readinto(into.data)
+            for start in range(0, into.size, _CACHED_BYTES):
+                chunk = into[start : start + _CACHED_BYTES]
+                count += stream.readinto(chunk.data)
+                checksum = google_crc32c.extend(checksum, chunk)
     except (FileNotFoundError, NotADirectoryError) as error:
         if data.name.encode() in (manifest.read_bytes(data.parent) or b""):
             raise damaged(file, f"it is missing, and with it {name!r}") from error
@@ -75,5 +82,5 @@ def _read_block(data: Path, name: str, block: manifest.Block, into: np.ndarray) 
         raise unreadable(file, error) from error
     if count < into.size:
         raise damaged(file, f"it ends in the middle of {name!r}")
-    if google_crc32c.value(into) != block.checksum:
+    if checksum != block.checksum:
         raise damaged(file, f"{name!r} does not match its checksum")

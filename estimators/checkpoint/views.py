@@ -1,7 +1,5 @@
 """Lazy arrays made from other lazy arrays."""
 
-from collections.abc import Callable
-
 import numpy as np
 
 from estimators.checkpoint.arrays import LazyArray, RowReader, block_rows, read_rows
@@ -10,20 +8,13 @@ from estimators.checkpoint.arrays import LazyArray, RowReader, block_rows, read_
 _BLOCKS_PER_PASS = 4
 
 
-def mapped(
-    array: LazyArray, change: Callable[[np.ndarray], np.ndarray], dtype: np.dtype
-) -> LazyArray:
-    """Returns `change(array)` as `dtype`, for a function that works element by element."""
-
-    def read(start: int, stop: int) -> np.ndarray:
-        return np.array(change(read_rows(array, start, stop)), dtype)
-
-    return RowReader(array.shape, np.dtype(dtype), read)
-
-
 def cast(array: LazyArray, dtype: np.dtype) -> LazyArray:
     """Returns `array` as `dtype`."""
-    return array if array.dtype == dtype else mapped(array, np.asarray, dtype)
+
+    def read(start: int, stop: int) -> np.ndarray:
+        return read_rows(array, start, stop).astype(dtype)
+
+    return array if array.dtype == dtype else RowReader(array.shape, np.dtype(dtype), read)
 
 
 def taken(array: LazyArray, indices: np.ndarray, fill: LazyArray, axis: int = 0) -> LazyArray:

@@ -237,11 +237,16 @@ def _slots(
 
 
 def _shared(slot: str, source: Source) -> LazyArray | None:
+    """Returns a leaf that all variables share. TensorFlow has one count for all of ours."""
+    from estimators.optimizers.slots import Slot, counts
+
     found = source.arrays.get(slot_key(None, slot))
-    if found is None and source.from_tensorflow and "count" in slot and source.step is not None:
-        # An estimator's optimizer counts by the global step.
-        return np.asarray(source.step)
-    return found
+    if found is not None or not source.from_tensorflow or not counts([Slot(None, slot)]):
+        return found
+    if slot.startswith("ScaleByAdam/") and all(split_key(key)[1] != "mu" for key in source.arrays):
+        return None  # Moments that start afresh need the bias correction of a first step.
+    step = None if source.step is None else np.asarray(source.step)
+    return source.arrays.get(slot_key(None, "count"), step)
 
 
 def _with_its_rows(

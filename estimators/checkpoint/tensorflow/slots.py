@@ -1,13 +1,8 @@
 """Finds the optimizer's state among the names of a TensorFlow checkpoint."""
 
 import re
-from collections.abc import Container, Mapping
+from collections.abc import Container
 from typing import NamedTuple
-
-import numpy as np
-
-from estimators.checkpoint.arrays import LazyArray
-from estimators.checkpoint.views import mapped
 
 _KERAS = re.compile(r"(?P<optimizer>training(?:_\d+)?/[^/]+)/(?P<variable>.+)/(?P<slot>[^/]+)")
 _OBJECT = re.compile(r"(?P<variable>.+)/\.OPTIMIZER_SLOT/(?P<optimizer>.+)/(?P<slot>[^/]+)")
@@ -20,17 +15,26 @@ _VERSION_1 = {
     "Adam_1": "v",
     "Ftrl": "accumulator",
     "Ftrl_1": "linear",
-    "Momentum": "trace",
+    "Momentum": "momentum",
     "RMSProp": "rms",
     "RMSProp_1": "momentum",
     "RMSProp_2": "momentum",
 }
-_OURS = {"m": "mu", "v": "nu", "rms": "nu", "mg": "mu", "linear": "linear", "trace": "trace"}
+_OURS = {
+    "accumulator": "sum_of_squares",
+    "linear": "linear",
+    "m": "mu",
+    "mg": "mu",
+    "momentum": "trace",
+    "rms": "nu",
+    "v": "nu",
+    "vhat": "nu_max",
+}
 _SHARED = {
     "iter": "count",
     "_iterations": "count",
-    "current_loss_scale": "loss_scale",
-    "good_steps": "good_steps",
+    "current_loss_scale": "LossScale/scale",
+    "good_steps": "LossScale/finite_steps",
 }
 _SETTING = re.compile(
     r"training(_\d+)?/[^/]+/[^/]+|(.*/)?(learning_rate|beta[12]_power(_\d+)?)|save_counter"
@@ -40,7 +44,7 @@ _SETTING = re.compile(
 
 
 class Slot(NamedTuple):
-    """A slot, in TensorFlow's terms. `optimizer` is the scope of its settings, if it has one."""
+    """A slot, in TensorFlow's terms."""
 
     variable: str
     optimizer: str
@@ -62,7 +66,7 @@ def shared_slot(name: str) -> str | None:
 def parse_slot(name: str, names: Container[str]) -> Slot | None:
     """Returns the slot that `name` is, among the `names` of its checkpoint, or `None`."""
     if match := _OBJECT.fullmatch(name) or _KERAS.fullmatch(name):
-        known = match["slot"] in (*_OURS, "accumulator", "momentum")
+        known = match["slot"] in _OURS
         return Slot(match["variable"], match["optimizer"], match["slot"]) if known else None
     *scopes, leaf = name.split("/")
     if leaf not in _VERSION_1:
@@ -79,20 +83,8 @@ def parse_slot(name: str, names: Container[str]) -> Slot | None:
     return Slot(variable, "", slot)
 
 
-def convert(
-    slot: Slot, array: LazyArray, slots: Container[Slot], arrays: Mapping[str, LazyArray]
-) -> tuple[str, LazyArray] | None:
-    """Returns a slot's name and value in optax's terms. Its fellows show whose it is."""
-    if slot.name == "accumulator":
-        is_ftrl = slot._replace(name="linear") in slots
-        return "accumulator" if is_ftrl else "sum_of_squares", array
-    if slot.name != "momentum":
-        return _OURS[slot.name], array
-    if slot._replace(name="rms") in slots:
-        # TensorFlow subtracts RMSProp's momentum from the variable, and optax adds it.
-        return "trace", mapped(array, np.negative, array.dtype)
-    # Keras's SGD keeps a velocity, and optax a sum of gradients.
-    rate = arrays.get(f"{slot.optimizer}/learning_rate")
-    if rate is None or rate.shape or not rate[...]:
-        return None
-    return "trace", mapped(array, lambda velocity: velocity / -rate[...], array.dtype)
+def our_slot_name(slot: Slot, slots: Container[Slot]) -> str:
+    """Returns optax's name for a slot. FTRL's accumulator is told from Adagrad's by its fellow."""
+    if slot.name == "accumulator" and slot._replace(name="linear") in slots:
+        return "accumulator"
+    return _OURS[slot.name]

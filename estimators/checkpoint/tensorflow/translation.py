@@ -35,19 +35,16 @@ def translate(
         slot = None if split_key(name)[1] else slots.parse_slot(name, arrays)
         (shards.setdefault(slot, []) if slot else plain).append(name)
     renamed = _rename([*plain, *(slot.variable for slot in shards)])
-    layers = ("dnn/hiddenlayer_0/weights", "dnn/logits/weights")
-    first = layers["dnn/hiddenlayer_0/biases" not in renamed and layers[0] not in renamed]
+    has_hidden = any(name.startswith("dnn/hiddenlayer_") for name in renamed)
+    first = "dnn/hiddenlayer_0/weights" if has_hidden else "dnn/logits/weights"
 
     def ordered(variable: str, array: LazyArray) -> LazyArray:
         return in_our_order(variable, array, input_widths) if variable == first else array
 
     result = {renamed[name]: ordered(name, arrays[name]) for name in plain}
     for slot, names in shards.items():
-        if converted := slots.convert(slot, _joined(names, arrays), shards, arrays):
-            name, array = converted
-            result[slot_key(renamed[slot.variable], name)] = ordered(slot.variable, array)
-        else:
-            result.update({name: arrays[name] for name in names})
+        key = slot_key(renamed[slot.variable], slots.our_slot_name(slot, shards))
+        result[key] = ordered(slot.variable, _joined(names, arrays))
     return result
 
 
