@@ -1,6 +1,7 @@
 """The conformance cases in which we do better than TensorFlow, each with its reason."""
 
 _UNDEFINED = "Metrics that are undefined are NaN, with a warning. TensorFlow reports 0."
+_ACCUMULATED = "Each head's metrics cover all batches. TensorFlow's recorded ones cover the last."
 
 DEVIATIONS: dict[str, str] = {
     "binary_large_batch": (
@@ -16,4 +17,7 @@ DEVIATIONS: dict[str, str] = {
     "binary_all_weights_zero": _UNDEFINED,
     "multi_class_two_classes": "`MultiClassHead` takes two classes.",
     "multi_class_float_labels": "Whole numbers are class ids, even if they are typed as floats.",
+    "multi_head": _ACCUMULATED,
+    "multi_head_weights": _ACCUMULATED,
+    "multi_head_logits_dict": _ACCUMULATED,
 }

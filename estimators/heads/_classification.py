@@ -14,9 +14,10 @@ import pyarrow as pa
 
 from estimators import metrics
 from estimators.data.records import Field
-from estimators.heads._head import Metrics, Predictions, SingleHead
+from estimators.heads._head import Metrics, Predictions
 from estimators.heads._labels import Cells, class_hint
 from estimators.heads._losses import sigmoid_cross_entropy, sparse_softmax_cross_entropy_with_logits
+from estimators.heads._single_head import SingleHead
 from estimators.metrics._metric import accuracy_baseline
 
 

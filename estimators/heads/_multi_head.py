@@ -13,7 +13,8 @@ import numpy as np
 from estimators import metrics
 from estimators.data.records import Field, Records
 from estimators.errors import DataError
-from estimators.heads._head import Features, Head, Metrics, Predictions, SingleHead
+from estimators.heads._head import Features, Head, Metrics, Predictions
+from estimators.heads._single_head import SingleHead
 from estimators.heads._spec import EstimatorSpec, ModeKeys
 
 

@@ -10,9 +10,10 @@ import numpy as np
 
 from estimators import metrics
 from estimators.data.records import SOLE_LABEL
-from estimators.heads._head import Features, Metrics, Predictions, SingleHead
+from estimators.heads._head import Features, Metrics, Predictions
 from estimators.heads._labels import Cells
 from estimators.heads._losses import poisson, sigmoid_cross_entropy
+from estimators.heads._single_head import SingleHead
 
 
 def label_moments_key(head_name: str | None) -> str:

@@ -29,13 +29,13 @@ class Mean(Metric):
 
     Attributes:
         finish: Whether to report the mean `m`, its root, or the larger of `m` and `1 - m`.
-        undefined_when: What it means, for this metric, that the weights add up to 0.
+        zero_if_empty: Whether weights that add up to 0 give 0. Otherwise they give NaN.
     """
 
     values: Array
     weights: Array | None = None
     finish: Literal["mean", "root", "majority"] = _static("mean")
-    undefined_when: str = _static("the weights add up to 0")
+    zero_if_empty: bool = _static(False)
 
 
 @jax.tree_util.register_dataclass
@@ -82,11 +82,12 @@ def accuracy(
 def precision(
     labels: Array, scores: Array, weights: Array | None = None, threshold: float = 0.5
 ) -> Metric:
-    """Returns the share of positives among the examples that score above `threshold`."""
+    """Returns the share of positives among the examples that score above `threshold`.
+
+    If there is none it is 0, as in TensorFlow and scikit-learn.
+    """
     labels, scores = _pair(labels, scores)
-    return _share(
-        _positive_share(labels), scores > threshold, weights, "nothing is predicted positive"
-    )
+    return Mean(_positive_share(labels), _weighted(scores > threshold, weights), zero_if_empty=True)
 
 
 def recall(
@@ -94,7 +95,7 @@ def recall(
 ) -> Metric:
     """Returns the share of the positives that score above `threshold`."""
     labels, scores = _pair(labels, scores)
-    return _share(scores > threshold, _positive_share(labels), weights, "no label is positive")
+    return Mean(scores > threshold, _weighted(_positive_share(labels), weights))
 
 
 def accuracy_baseline(labels: Array, weights: Array | None = None) -> Metric:
@@ -208,6 +209,5 @@ def _positive_share(labels: Array) -> Array:
     return _numpy_for(labels).where((labels >= 0) & (labels <= 1), labels, np.nan)
 
 
-def _share(part: Array, whole: Array, weights: Array | None, undefined_when: str) -> Metric:
-    weights = _weights_for(whole, weights)
-    return Mean(part, whole if weights is None else whole * weights, undefined_when=undefined_when)
+def _weighted(shares: Array, weights: Array | None) -> Array:
+    return shares if weights is None else shares * _weights_for(shares, weights)

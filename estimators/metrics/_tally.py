@@ -58,13 +58,10 @@ class Tally:
             batch = batch | _grouped(batch, _one_per_example("`group_by`", groups, batch))
         elif self._group_by:
             raise ConfigError("This tally was made with `group_by`, so `add` needs `groups`.")
-        per_example = {name: metric for name, metric in batch.items() if _size(metric) is not None}
         for key, values in (slices or {}).items():
             if key not in self._slicings:
                 self._slicings[key] = _Slicing(key)
-            self._slicings[key].add(
-                per_example, _one_per_example(f"Slicing by {key!r}", values, batch)
-            )
+            self._slicings[key].add(batch, _one_per_example(f"Slicing by {key!r}", values, batch))
         self._overall.add(batch, None)
 
     def result(self) -> dict[str, float]:
@@ -127,7 +124,7 @@ class _Slicing:
                 "values. Slice by a coarser feature, or use `group_by` for a mean AUC over them."
             )
         np.add.at(self._counts, slices, 1)
-        self._totals.add(batch, slices)
+        self._totals.add({k: v for k, v in batch.items() if _size(v) is not None}, slices)
 
     def result(self) -> dict[Any, dict[str, float]]:
         size = len(self._values)

@@ -24,19 +24,26 @@ class Numbering(dict[Any, int]):
 class MeanTotals:
     """The sums of weighted values and of weights."""
 
+    undefined_when = "no example counts towards it, or a value is NaN or out of range"
+
     def __init__(self, metric: Mean) -> None:
         self._finish = metric.finish
+        self._if_empty = 0.0 if metric.zero_if_empty else np.nan
         self._sums = np.zeros((2, 1))
-        self.undefined_when = f"{metric.undefined_when}, or a value is NaN or out of range"
 
     def add(self, metric: Mean, slices: np.ndarray | None) -> None:
         """Adds a batch, each example to its slice, or all to slice 0."""
-        values = np.atleast_2d(np.asarray(metric.values, np.float64))
+        values = np.array(metric.values, np.float64, ndmin=2)
+        if metric.weights is None and slices is None:
+            self._sums[0, 0] += values.sum()
+            self._sums[1, 0] += values.size
+            return
         weights = _weights(metric.weights, values.shape)
         # A weight of 0 masks a value, even one that is not finite.
         weighted = np.where(weights != 0, values, 0) * weights
         if slices is None:
-            self._sums[:, 0] += weighted.sum(), weights.sum()
+            self._sums[0, 0] += weighted.sum()
+            self._sums[1, 0] += weights.sum()
             return
         self._reserve(slices.max(initial=0) + 1)
         np.add.at(self._sums[0], slices, weighted.sum(axis=1))
@@ -44,7 +51,8 @@ class MeanTotals:
 
     def result(self, slice_count: int) -> np.ndarray:
         self._reserve(slice_count)
-        means = _divide(*self._sums[:, :slice_count])
+        weighted, weights = self._sums[:, :slice_count]
+        means = _divide(weighted, weights, self._if_empty)
         if self._finish == "majority":
             return np.maximum(means, 1 - means)
         return np.sqrt(means) if self._finish == "root" else means
@@ -118,6 +126,5 @@ def _weights(weights: Any, shape: tuple[int, ...]) -> np.ndarray:
     return np.full(shape, 1 if weights is None else np.asarray(weights), np.float64)
 
 
-def _divide(numerators: np.ndarray, denominators: np.ndarray) -> np.ndarray:
-    undefined = np.full(len(numerators), np.nan)
-    return np.divide(numerators, denominators, out=undefined, where=denominators != 0)
+def _divide(sums: np.ndarray, weights: np.ndarray, if_empty: float = np.nan) -> np.ndarray:
+    return np.divide(sums, weights, out=np.full(len(sums), if_empty), where=weights != 0)
