@@ -1,6 +1,7 @@
 """Reads one batch that is in memory: arrays, lists, sparse tensors and frames."""
 
 import functools
+import itertools
 import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -82,7 +83,8 @@ def _read_small_lists(
         Their arrays, their common size, and the fields that are left.
     """
     pools: tuple[list, ...] = ([], [], [])
-    places, rest, size = [], [], 0
+    owners: tuple[list[Field], ...] = ([], [], [])
+    rest, size = [], 0
     for field in fields:
         value: Any = None if field.label else features.get(field.key)
         if type(value) is np.ndarray and value.size <= _SMALL_BATCH and value.dtype.kind in "OUSif":
@@ -90,21 +92,24 @@ def _read_small_lists(
         pool = None
         if type(value) is list and 0 < len(value) <= _SMALL_BATCH and size in (0, len(value)):
             kind = type(value[0])
-            if len(value) == 1 or all(type(item) is kind for item in value):
+            if len(value) == 1 or len(set(map(type, value))) == 1:
                 pool = _POOL_OF[field.kind].get(kind)
         if pool is None:
             rest.append(field)
             continue
         size = len(value)
-        places.append((field, pool, len(pools[pool])))
+        owners[pool].append(field)
         pools[pool].extend(value)
-    try:
-        arrays = [
-            pool and pa.array(pool, kind) for pool, kind in zip(pools, _POOL_TYPES, strict=True)
-        ]
-    except (pa.ArrowException, OverflowError, UnicodeError):
-        return {}, 0, fields
-    return {field: arrays[pool].slice(start, size) for field, pool, start in places}, size, rest
+    columns: dict[Field, pa.Array] = {}
+    for values, owned, target in zip(pools, owners, _POOL_TYPES, strict=True):
+        try:
+            cut = pa.array(values, target).slice if values else None
+        except (pa.ArrowException, OverflowError, UnicodeError):
+            return {}, 0, fields
+        if cut:
+            slices = map(cut, range(0, len(values), size), itertools.repeat(size))
+            columns.update(zip(owned, slices, strict=True))
+    return columns, size, rest
 
 
 def is_frame(value: Any) -> bool:

@@ -161,8 +161,8 @@ def read_flat(array: pa.Array, field: Field, style: Style) -> pa.Array:
     kind = array.type
     if is_text(array):
         return _from_text(array, field, style)
-    if style.na_values and (pa.types.is_floating(kind) or pa.types.is_integer(kind)):
-        array = _without_sentinels(array, style.na_values)
+    if pa.types.is_floating(kind) or pa.types.is_integer(kind):
+        array = _without_sentinels(array, style)
     if pa.types.is_floating(kind):
         return _from_floats(array, field, style)
     if pa.types.is_integer(kind):
@@ -183,9 +183,9 @@ def read_flat(array: pa.Array, field: Field, style: Style) -> pa.Array:
     raise BadValue(0, f"has the type {kind}, which cannot be read as {field.kind}. Convert it.")
 
 
-def _without_sentinels(array: pa.Array, na_values: frozenset[str]) -> pa.Array:
+def _without_sentinels(array: pa.Array, style: Style) -> pa.Array:
     """Applies those of `na_values` that are numbers, such as -999, to a column of numbers."""
-    for word in na_values:
+    for word in style.na_values or ():
         if re.fullmatch(r"-?\d+(\.\d+)?", word):
             values = buffers.view(array, array.type.to_pandas_dtype())
             array = buffers.without(array, values == (float(word) if "." in word else int(word)))
@@ -202,9 +202,9 @@ def _from_text(array: pa.Array, field: Field, style: Style) -> pa.Array:
     if words := missing_words(field, style):
         array = text.mark_missing(array, words)
     if field.kind == "integer":
-        return text.to_integers(array, style.decimal)
+        return _without_sentinels(text.to_integers(array, style.decimal), style)
     if field.kind in ("float", "number"):
-        floats = text.to_floats(array, style.decimal)
+        floats = _without_sentinels(text.to_floats(array, style.decimal), style)
         return buffers.without(floats, np.isnan(buffers.view(floats, np.float64)))
     integers = text.canonical_integers(array) if field.kind == "any" and style.untyped else None
     return array if integers is None else integers

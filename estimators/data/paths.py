@@ -40,7 +40,7 @@ def _expand(source: str) -> list[Path]:
     matches = [Path(match) for match in sorted(glob.glob(source, recursive=True))]
     # `**` matches a folder and the files in it as well.
     files = dict.fromkeys(
-        file for match in matches if not match.name.startswith("_") for file in _files_at(match)
+        file for match in matches if is_data(PurePath(match.name)) for file in _files_at(match)
     )
     if not files:
         raise DataError(f"No file matches {source}, from the folder {Path.cwd()}.")

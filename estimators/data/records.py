@@ -36,6 +36,10 @@ class Field:
     optional: bool = False
     text_only: bool = False
 
+    def __hash__(self) -> int:
+        # Fields are looked up for every batch, and few share a key.
+        return hash(self.key)
+
 
 @dataclasses.dataclass(frozen=True)
 class Records:
