@@ -54,6 +54,7 @@ def settings(dataset: Any) -> Settings:
         labels=_keys("label", dataset.label),
         skip_rows=_count("skip_rows", dataset.skip_rows, 0),
         delimiter=_delimiter(dataset.delimiter),
+        separators=frozenset(_separators(dataset.separators).values()),
         quoting=bool(dataset.quoting),
         encoding=_encoding(dataset.encoding),
         decimal=dataset.decimal,
@@ -63,11 +64,6 @@ def settings(dataset: Any) -> Settings:
 
 def rules(dataset: Any) -> Rules:
     labels = _keys("label", dataset.label)
-    separators = dataset.separators or {}
-    holds = isinstance(separators, Mapping) and all(
-        isinstance(mark, str) and mark for mark in separators.values()
-    )
-    require(holds, "separators", "a mapping such as {'genres': '|'}", separators)
     maps, thresholds = _label_maps(dataset.label_map, labels), _thresholds(dataset, labels)
     if both := maps.keys() & thresholds.keys():
         raise ConfigError(
@@ -76,7 +72,7 @@ def rules(dataset: Any) -> Rules:
     return Rules(
         labels=labels,
         na_values=_na_values(dataset.na_values),
-        separators=dict(separators),
+        separators=_separators(dataset.separators),
         label_maps=maps,
         label_thresholds=thresholds,
         skip_missing_labels=bool(dataset.skip_missing_labels),
@@ -107,6 +103,14 @@ def _delimiter(value: Any) -> str | None:
     holds = isinstance(value, str) and value and not set(value) & set('"\r\n')
     require(holds, "delimiter", "text without quotes or line breaks, such as ';'", value)
     return value.replace("\\t", "\t").strip(" ") or " "
+
+
+def _separators(value: Any) -> dict[str, str]:
+    if value is None:
+        return {}
+    holds = isinstance(value, Mapping) and all(isinstance(m, str) and m for m in value.values())
+    require(holds, "separators", "a mapping such as {'genres': '|'}", value)
+    return dict(value)
 
 
 def _encoding(value: Any) -> str | None:

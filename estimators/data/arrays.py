@@ -17,7 +17,7 @@ from estimators.errors import DataError, suggest
 _PLAIN, _FRAME = Style(plain=True), Style()
 _SMALL_BATCH = 32
 _POOL_TYPES = (pa.binary(), pa.int64(), pa.float64())
-_POOL_OF = {
+_POOL_OF: dict[str, dict[type, int]] = {
     "string": {str: 0, bytes: 0},
     "any": {str: 0, bytes: 0, int: 1},
     "integer": {int: 1},
@@ -133,7 +133,8 @@ def is_plain(value: Any) -> bool:
 
 
 def _library(value: Any) -> str:
-    return _library_of_class(type(value))
+    kind: type = type(value)
+    return _library_of_class(kind)
 
 
 @functools.lru_cache(256)
@@ -233,7 +234,9 @@ def _to_arrow(value: Any) -> pa.Array | pa.ChunkedArray:
 
 def _from_numpy(array: np.ndarray) -> pa.Array:
     if not array.ndim:
-        raise ValueError("it needs a row per example, but is a scalar. For one, pass [value]")
+        raise ValueError(
+            "it needs a row per example, but is a scalar. Batch the input, or pass [value]"
+        )
     flat = array.reshape(-1) if type(array) is not np.matrix else np.asarray(array).reshape(-1)
     if flat.dtype.kind in "OST" or isinstance(flat, np.ma.MaskedArray):
         values = _from_list(flat.tolist())

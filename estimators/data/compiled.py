@@ -4,11 +4,16 @@ from typing import Any
 
 import numba
 import numpy as np
-from numba.extending import intrinsic, register_jitable
+from numba import extending
 
 # No kernel allocates, so none needs to count references, which would cost more than a short field.
-kernel = numba.njit(nogil=True, cache=True, no_cfunc_wrapper=True, forceinline=True, _nrt=False)
-helper = register_jitable(forceinline=True, no_cfunc_wrapper=True, _nrt=False)
+_OPTIONS: dict[str, Any] = {"_nrt": False, "forceinline": True, "no_cfunc_wrapper": True}
+kernel = numba.njit(nogil=True, cache=True, **_OPTIONS)
+helper = extending.register_jitable(**_OPTIONS)
+_intrinsic: Any = extending.intrinsic
+
+int64: Any = np.int64
+"""Widens a number within a kernel, where the result stands for any `int`."""
 
 
 def _word_pointer(context: Any, builder: Any, array_type: Any, array: Any, index: Any) -> Any:
@@ -17,7 +22,7 @@ def _word_pointer(context: Any, builder: Any, array_type: Any, array: Any, index
     return builder.bitcast(builder.gep(data, [index]), word.as_pointer())
 
 
-@intrinsic
+@_intrinsic
 def load_word(_: Any, data: Any, index: Any) -> Any:
     """Returns `data[index:index + 8]` as a little-endian `int64`."""
 
@@ -27,7 +32,7 @@ def load_word(_: Any, data: Any, index: Any) -> Any:
     return numba.int64(data, numba.int64), generate
 
 
-@intrinsic
+@_intrinsic
 def _store_word(_: Any, data: Any, index: Any, word: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         pointer = _word_pointer(context, builder, signature.args[0], *args[:2])

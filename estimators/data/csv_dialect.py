@@ -57,7 +57,7 @@ def detect_encoding(stream: Stream, encoding: str | None) -> Stream:
     for name, high, low in (("utf-16-le", 1, 0), ("utf-16-be", 0, 1)):
         if head[high::2].count(0) > len(head) // 4 + 4 * head[low::2].count(0):
             return dataclasses.replace(stream, encoding=name)
-    if 0 in head:
+    if head.count(0) > 2:
         raise DataError(
             f"{stream.name} is not text, Parquet or TFRecord, or its first bytes are damaged. "
             "If it is one of these, pass `format=` or `encoding=`."
@@ -125,7 +125,11 @@ def _usual_width(records: Sequence[_Record]) -> int:
 
 
 def _best_delimiter(head: bytes, start: int, whole: bool, likely: str, settings: Settings) -> str:
-    present = [mark for mark in _DELIMITERS if mark == likely or mark.encode() in head]
+    present = [
+        mark
+        for mark in _DELIMITERS
+        if mark == likely or (mark.encode() in head and mark not in settings.separators)
+    ]
     if len(present) == 1 or settings.format == "tsv" or len(settings.names or "..") == 1:
         return likely
 
@@ -136,7 +140,7 @@ def _best_delimiter(head: bytes, start: int, whole: bool, likely: str, settings:
             return (False, 0, 0, delimiter == likely)
         expected = len(settings.names or ())
         fits = not expected or width in (expected, expected - len(settings.labels))
-        # Under a header that it does not split, a mark is part of the values, as in `a|b`.
+        # A mark that cuts numbers out of the first line that it splits is less likely to be it.
         first = next(record for record in records if len(record.cells) > 1)
         headed = bool(expected) or not any(_is_number(cell) for cell in first.cells)
         regular = sum(len(record.cells) == width for record in records) / len(records)

@@ -10,7 +10,7 @@ import numpy as np
 from numpy import uint64
 
 from estimators.data import buffers
-from estimators.data.compiled import copy, helper, kernel, load_word
+from estimators.data.compiled import copy, helper, int64, kernel, load_word
 
 _ORDINARY, _BLANK, _QUOTE, _DELIMITER, _NEWLINE = range(5)
 OPEN_QUOTE, STRAY_QUOTE = -1, -2
@@ -36,7 +36,7 @@ def next_record(data: np.ndarray, start: int, classes: np.ndarray) -> int:
         kind = classes[data[uint64(i)]]
         if kind == _NEWLINE:
             start = i + 1
-        elif kind == _ORDINARY or kind == _QUOTE:
+        elif kind != _BLANK and kind != _DELIMITER:
             return start
     return len(data)
 
@@ -78,7 +78,7 @@ def cut(
     pieces: np.ndarray,
 ) -> int:
     """Writes the end and the row count of each whole piece, and returns their number."""
-    size, found, rows, piece_start, i = len(data), 0, 0, 0, np.int64(0)
+    size, found, rows, piece_start, i = len(data), 0, 0, 0, int64(0)
     while True:
         i = start = next_record(data, i, classes)
         while i < size:
@@ -171,7 +171,7 @@ def split_records(
     Returns:
         The number of good rows, and `split_record`'s verdict on the next.
     """
-    i = np.int64(0)
+    i = int64(0)
     for row in range(len(spans)):
         start = next_record(data, i, classes)
         i, fields = split_record(data, start, classes, delimiter, slots, spans[row])
@@ -179,7 +179,7 @@ def split_records(
             return row, fields
         for slot in range(len(sizes)):
             start = spans[row, slot, 0]
-            sizes[slot] += spans[row, slot, 1] - max(start, ~start)
+            sizes[slot] += spans[row, slot, 1] - (start if start >= 0 else ~start)
     return len(spans), len(slots)
 
 
@@ -194,7 +194,7 @@ def gather(
             base = bases[slot]
             target = base + offsets[slot, tile]
             for row in range(tile, min(tile + _TILE_ROWS, len(spans))):
-                i, stop = np.int64(spans[uint64(row), slot, 0]), spans[uint64(row), slot, 1]
+                i, stop = int64(spans[uint64(row), slot, 0]), spans[uint64(row), slot, 1]
                 if i >= 0:
                     copy(data, i, stop, out, target)
                     target += stop - i

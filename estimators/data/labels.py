@@ -37,7 +37,9 @@ def read_mapped(
             problem = f"is {text.show(word)}, which `label_map` lacks. {suggest(word, label_map)}"
             raise BadValue(coded.indices.to_pylist().index(code), problem)
         values.append(label_map[word] if word in label_map else by_number[_number(word)])
-    mapped = simplify(arrays.to_arrow(values, "the values of `label_map`")).take(coded.indices)
+    numeric = values and all(isinstance(value, int) for value in values)
+    table = arrays.to_arrow(np.array(values) if numeric else values, "the values of `label_map`")
+    mapped = simplify(table).take(coded.indices)
     return read_flat(mapped, dataclasses.replace(field, text_only=False), Style(plain=True))
 
 

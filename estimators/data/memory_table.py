@@ -13,7 +13,7 @@ from estimators.data.convert import Style, simplify
 from estimators.data.parts import Keys, Load, Part, Settings, even_counts, loaded
 from estimators.errors import DataError
 
-_DIGEST_ROWS = 4096
+_DIGEST_BYTES = 1 << 19
 
 
 class MemoryTable(Part):
@@ -80,9 +80,10 @@ class MemoryTable(Part):
     def digest(self) -> bytes:
         """Hashes the keys, the size and an even sample of the rows."""
         digest = hashlib.sha256(repr((self._rows, sorted(self._values))).encode())
-        sample = buffers.wrap(np.arange(0, self._rows, self._rows // _DIGEST_ROWS + 1))
+        stride = int(self._rows * self.row_bytes / _DIGEST_BYTES) + 1
+        sample = buffers.wrap(np.arange(0, self._rows, stride))
         for key in sorted(self._values):
             # A column that cannot be read is no part of the input.
-            with contextlib.suppress(DataError, pa.ArrowException):
+            with contextlib.suppress(ValueError, OverflowError, pa.ArrowException):
                 digest.update(repr(self._column(key).take(sample).to_pylist()).encode())
         return digest.digest()

@@ -23,7 +23,7 @@ Load = Callable[[], Any]
 
 _WINDOW_BYTES = 48 << 20
 _PIECES_PER_WINDOW = 128
-_SPILL_MEMORY_BYTES = 32 << 20
+_SPILL_MEMORY_BYTES = 8 << 20
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,6 +35,7 @@ class Settings:
     labels: tuple[str, ...]
     skip_rows: int
     delimiter: str | None
+    separators: frozenset[str]
     quoting: bool
     encoding: str | None
     decimal: str | None

@@ -10,7 +10,8 @@ import numpy as np
 
 from estimators.data.parts import Keys, Load, Part
 
-_BLOCK_ROWS, _BLOCK_BYTES, _BLOCK_PIECES = 16384, 4 << 20, 32
+# However long its records are, a block of this many pieces has offsets that fit in an int32.
+_BLOCK_ROWS, _BLOCK_BYTES, _BLOCK_PIECES = 16384, 4 << 20, 24
 
 
 class Piece(NamedTuple):

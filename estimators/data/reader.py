@@ -48,6 +48,7 @@ class Reader:
             alike = previous is not None and previous.layout == part.layout
             self._stored[part] = self._stored[previous] if previous and alike else self._find(part)
             previous = part
+        self._check_separators(source.parts[0])
 
     def keys(self, part: Part) -> Keys:
         """Returns the names under which a part stores the fields."""
@@ -66,6 +67,14 @@ class Reader:
         if field.key == SOLE_LABEL:
             raise DataError(f"The model takes one label, but `label` lists {list(known)}.")
         raise DataError(f"The model needs the label {field.key!r}, but `label` is {list(known)}.")
+
+    def _check_separators(self, part: Part) -> None:
+        known = {*self._keys.values(), *self.rules.labels, *part.keys()}
+        for key in self.rules.separators.keys() - known:
+            warnings.warn(
+                f"`separators` names {key!r}, which is no field. {suggest(key, part.keys())}",
+                stacklevel=2,
+            )
 
     def _find(self, part: Part) -> dict[Field, str]:
         stored = {}

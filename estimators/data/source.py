@@ -58,7 +58,7 @@ def open_table(table: Any, settings: Settings) -> Source:
 
 def open_files(source: Any, settings: Settings) -> Source:
     files = paths.find(source if isinstance(source, list | tuple) else [source])
-    stats = [(file.absolute(), file.stat()) for file in files]
+    stats = [((file, file.absolute()), file.stat()) for file in files]
     key = (settings, *((file, s.st_size, s.st_mtime_ns, s.st_ino) for file, s in stats))
     opened = _open_sources.get(key)
     if opened is None:

@@ -8,7 +8,7 @@ import numpy as np
 from numba.extending import register_jitable
 from numpy import uint64
 
-from estimators.data.compiled import copy, helper, kernel, load_word
+from estimators.data.compiled import copy, helper, int64, kernel, load_word
 
 HEADER, FOOTER = 12, 4
 FINE, BAD_LENGTH, TOO_LONG, CUT_OFF, BAD_CHECKSUM, MALFORMED, MIXED_KINDS = range(7)
@@ -36,7 +36,7 @@ _TABLES = _crc32c_tables()
 def _uint32(data: np.ndarray, i: int) -> int:
     value = 0
     for k in range(4):
-        value |= np.int64(data[uint64(i + k)]) << 8 * k
+        value |= int64(data[uint64(i + k)]) << 8 * k
     return value
 
 
@@ -80,7 +80,7 @@ def _varint(data: np.ndarray, i: int, stop: int) -> tuple[int, int]:
     """Returns the value and its end, which is past `stop` if it is malformed."""
     value, shift = 0, 0
     while i < stop and shift < 70:
-        byte = np.int64(data[uint64(i)])
+        byte = int64(data[uint64(i)])
         value |= (byte & 127) << shift
         i, shift = i + 1, shift + 7
         if byte < 128:
@@ -92,7 +92,7 @@ def _varint(data: np.ndarray, i: int, stop: int) -> tuple[int, int]:
 def _field(data: np.ndarray, i: int, stop: int) -> tuple[int, int, int]:
     """Returns the tag, which is negative if the field is malformed, and the span of its value."""
     if i + 2 <= stop:
-        tag, length = np.int64(data[uint64(i)]), np.int64(data[uint64(i + 1)])
+        tag, length = int64(data[uint64(i)]), int64(data[uint64(i + 1)])
         if tag & 0x87 == _DELIMITED and tag >= 8 and length < 128 and i + 2 + length <= stop:
             return tag, i + 2, i + 2 + length
     return _any_field(data, i, stop)
@@ -127,7 +127,9 @@ def entries(data: np.ndarray, i: int, stop: int, found: np.ndarray) -> int:
         section, j, i = _field(data, i, stop)
         if section < 0:
             return -1
-        while j < i and (section == _FIRST or section == _SECOND):
+        if section != _FIRST and section != _SECOND:
+            continue
+        while j < i:
             tag, k, j = _field(data, j, i)
             if tag < 0:
                 return -1
@@ -264,7 +266,7 @@ def read_values(
         for key in range(len(states)):
             state = states[key]
             for row in range(tile, min(tile + _TILE_ROWS, len(spans))):
-                end, last = np.int64(spans[row, key, 0]), np.int64(spans[row, key, 1])
+                end, last = int64(spans[row, key, 0]), int64(spans[row, key, 1])
                 while end < last:
                     if spans[row, key, 2]:
                         tag, start, end = _field(data, end, last)

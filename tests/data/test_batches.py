@@ -158,32 +158,40 @@ def test_closing_stops_the_threads(data):
     assert not set(threading.enumerate()) - before
 
 
-_PEAK = """
+def test_rows_can_be_counted_with_no_field(data):
+    assert sum(block.size for block in data.blocks([])) == ROWS
+
+
+_PEAKS = """
 import sys
 import numpy as np
 from estimators.data import Dataset, Field
-data = Dataset(sys.argv[1], shuffle=True, shuffle_buffer=8192)
 prepare = lambda records: {"x": np.ones((records.size, 100), np.float32)}
-batches = data.batches([Field("x", "string")], prepare, epochs=1)
-print(sum(len(rows["x"]) for rows, _ in batches))
-print(open("/proc/self/status").read().split("VmHWM:")[1].split()[0])
+for path in sys.argv[1:]:
+    data = Dataset(path, shuffle=True, shuffle_buffer=16384)
+    batches = data.batches([Field("x", "string")], prepare, epochs=1)
+    print(sum(len(rows["x"]) for rows, _ in batches))
+    print(open("/proc/self/status").read().split("VmHWM:")[1].split()[0])
+    del data
 """
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 @pytest.mark.parametrize("form", ["csv", "gzip", "parquet"])
 def test_peak_memory_does_not_grow_with_the_file(tmp_path, form):
-    def peak(rows):
-        path, word = tmp_path / "data", "a" * 400
+    paths, word = {rows: tmp_path / str(rows) for rows in (50_000, 500_000)}, "a" * 400
+    for rows, path in paths.items():
         if form == "parquet":
             pq.write_table(pa.table({"x": pa.repeat(word, rows)}), path, use_dictionary=False)
         else:
-            text = ("x\n" + f"{word}\n" * rows).encode()
-            path.write_bytes(gzip.compress(text, 1) if form == "gzip" else text)
-        next(Dataset(path).blocks([Field("x", "string")]))  # Compiles, which takes memory too.
-        output = subprocess.check_output([sys.executable, "-c", _PEAK, path]).split()
-        path.unlink()
-        assert int(output[0]) == rows
-        return int(output[1])
+            thousand = f"{word}\n".encode() * 1000
+            pack = gzip.compress if form == "gzip" else bytes
+            path.write_bytes(pack(b"x\n") + pack(thousand) * (rows // 1000))
+    next(Dataset(paths[50_000]).blocks([Field("x", "string")]))  # Compiling takes memory too.
 
-    assert peak(400_000) < 1.2 * peak(40_000)
+    output = subprocess.check_output([sys.executable, "-c", _PEAKS, *paths.values()])
+
+    paths[500_000].unlink()
+    short_rows, short_peak, long_rows, long_peak = map(int, output.split())
+    assert [short_rows, long_rows] == list(paths)
+    assert long_peak < 1.2 * short_peak

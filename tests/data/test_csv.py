@@ -138,6 +138,19 @@ def test_separators_make_lists(dataset):
     assert read(data, X, ID) == [[[b"a", b"b"], [], []], [[1, 2], [3], []]]
 
 
+def test_a_separator_is_not_taken_for_the_delimiter(dataset):
+    assert read(dataset("x\na|b\nc|d\n", separators={"x": "|"}), X) == [[b"a", b"b"], [b"c", b"d"]]
+
+
+def test_a_mistyped_key_in_separators_warns(dataset):
+    with pytest.warns(UserWarning, match="'idd', which is no field. Did you mean 'id'"):
+        read(dataset("id\n1\n", separators={"idd": "|"}), ID)
+
+
+def test_a_stray_nul_is_part_of_its_text(dataset):
+    assert read(dataset("id,x\n1,a\0b\n"), X) == [b"a\0b"]
+
+
 @pytest.mark.parametrize("content", ["1,0,a\n", "1,a\n", "x,ID\na,1\n", "id,y,x\n1,0,a\n"])
 def test_names_fit_a_file_with_or_without_its_label_or_header(dataset, content):
     assert read(dataset(content, "y", names=["id", "y", "x"]), ID, X) == [[1], [b"a"]]
