@@ -90,14 +90,14 @@ def _read_small_lists(
         if type(value) is np.ndarray and value.size <= _SMALL_BATCH and value.dtype.kind in "OUSif":
             value = value.tolist()
         pool = None
-        if type(value) is list and 0 < len(value) <= _SMALL_BATCH and size in (0, len(value)):
-            kind = type(value[0])
-            if len(value) == 1 or len(set(map(type, value))) == 1:
-                pool = _POOL_OF[field.kind].get(kind)
+        length = len(value) if type(value) is list else -1
+        fits = 0 < length <= _SMALL_BATCH and (length == size or not size)
+        if fits and (length == 1 or len(set(map(type, value))) == 1):
+            pool = _POOL_OF[field.kind].get(type(value[0]))
         if pool is None:
             rest.append(field)
             continue
-        size = len(value)
+        size = length
         owners[pool].append(field)
         pools[pool].extend(value)
     columns: dict[Field, pa.Array] = {}

@@ -92,7 +92,7 @@ def simplify(array: pa.Array) -> pa.Array:
     if isinstance(array, pa.DictionaryArray):
         array = simplify(array.dictionary).take(array.indices)
     if is_text(array) and array.type != pa.binary():
-        return array.cast(pa.binary())
+        return array.view(pa.binary()) if array.type == pa.string() else array.cast(pa.binary())
     return array
 
 
