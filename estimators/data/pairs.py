@@ -42,6 +42,12 @@ class Pairs:
         self._peeked = self._peeked or self._begin()
         return self._read(self._peeked[0], 0, fields)
 
+    def first_labels(self) -> Any:
+        """Returns the labels of the first batch as they came, if it has any."""
+        self._peeked = self._peeked or self._begin()
+        first = self._peeked[0]
+        return first[1] if _is_batch(first) and not _is_features(first) else None
+
     def _begin(self) -> tuple[Any, Iterator[Any]]:
         remade = self._remake() if self._one_shot and self._used and self._remake else None
         batches = iter(self._batches if remade is None else remade)

@@ -33,7 +33,7 @@ class Field:
     kind: Kind
     label: bool = False
     words: frozenset[str] = frozenset()
-    optional: bool = False
+    optional: bool = dataclasses.field(default=False, compare=False)
     text_only: bool = False
 
     def __hash__(self) -> int:

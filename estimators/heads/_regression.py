@@ -81,7 +81,7 @@ class RegressionHead(_Regressor):
     def _moments(self, features: Features) -> jax.Array:
         key = label_moments_key(self.name)
         try:
-            return jnp.asarray(features[key]).reshape(2, 1, self.label_dimension)
+            return jnp.asarray(features[key]).reshape(2, 1, -1)
         except KeyError:
             self._fail(
                 f"`label_normalizer` needs the labels' mean and standard deviation in "
