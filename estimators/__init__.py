@@ -1,1 +1,11 @@
-"""Feature columns, `train` and `evaluate`, in one sparse jitted JAX step."""
+"""Feature columns, `train` and `evaluate`, in one sparse jitted JAX step.
+
+The public names are those of `__init__.pyi`. Each is imported when it is first used, so that the
+command line starts without JAX.
+"""
+
+import lazy_loader
+
+__version__ = "0.1.0"
+
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

@@ -6,6 +6,9 @@ import pytest
 
 # `[batch]` against `[batch, 1]` ruins a loss without a word, so tests make it raise.
 jax.config.update("jax_numpy_rank_promotion", "raise")
+# Many tests compile the same small programs.
+jax.config.update("jax_compilation_cache_dir", str(Path(__file__).parents[1] / ".jax_cache"))
+jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
 
 SHARED_DATA = Path(__file__).parents[2] / "shared" / "data"
 

@@ -1,1 +1,1 @@
-"""."""
+"""Arrow to `Batch`, on the host: hash, look up, bucketize, cross and de-duplicate."""

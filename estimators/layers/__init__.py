@@ -1,1 +1,1 @@
-"""."""
+"""What a `model_fn` makes of its features, as pure functions on the device."""

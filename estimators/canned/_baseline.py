@@ -1,0 +1,75 @@
+"""Models that ignore the features, to compare others with."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from estimators import models
+from estimators.canned._shared import checked_head, classifier_head
+from estimators.estimator import Estimator, Path
+from estimators.feature_column import Column
+from estimators.heads import Head, RegressionHead
+from estimators.training.recipe import resolve_optimizer
+from estimators.training.run_config import RunConfig
+
+_TENSORFLOW_RATE = 0.3
+
+
+class BaselineEstimator(Estimator):
+    """A bias that learns the labels' average, under any head. `options` go to `Estimator`."""
+
+    def __init__(
+        self,
+        head: Head,
+        model_dir: Path | None = None,
+        optimizer: Any = None,
+        config: RunConfig | None = None,
+        **options: Any,
+    ) -> None:
+        super().__init__(
+            models.baseline_model_fn,
+            feature_columns=[],
+            params={"head": checked_head(head)},
+            optimizer=resolve_optimizer(optimizer, _TENSORFLOW_RATE),
+            model_dir=model_dir,
+            config=config,
+            **options,
+        )
+
+
+class BaselineClassifier(BaselineEstimator):
+    """A `BaselineEstimator` for classes: labels from 0, or words of `label_vocabulary`."""
+
+    def __init__(
+        self,
+        model_dir: Path | None = None,
+        n_classes: int = 2,
+        weight_column: str | Column | None = None,
+        label_vocabulary: Sequence[str] | None = None,
+        optimizer: Any = None,
+        config: RunConfig | None = None,
+        loss_reduction: str = "sum_over_batch_size",
+        **options: Any,
+    ) -> None:
+        head = classifier_head(n_classes, weight_column, label_vocabulary, loss_reduction)
+        super().__init__(head, model_dir, optimizer, config, **options)
+
+
+class BaselineRegressor(BaselineEstimator):
+    """A `BaselineEstimator` for numbers, trained on their squared error."""
+
+    def __init__(
+        self,
+        model_dir: Path | None = None,
+        label_dimension: int = 1,
+        weight_column: str | Column | None = None,
+        optimizer: Any = None,
+        config: RunConfig | None = None,
+        loss_reduction: str = "sum_over_batch_size",
+        *,
+        label_normalizer: str | None = None,
+        **options: Any,
+    ) -> None:
+        head = RegressionHead(
+            label_dimension, weight_column, loss_reduction, label_normalizer=label_normalizer
+        )
+        super().__init__(head, model_dir, optimizer, config, **options)

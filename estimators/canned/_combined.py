@@ -1,0 +1,155 @@
+"""Wide and deep models."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from estimators import models
+from estimators.canned._shared import checked_columns, checked_head, classifier_head, network
+from estimators.checkpoint import WarmStartSource
+from estimators.errors import ConfigError
+from estimators.estimator import Estimator, Path
+from estimators.feature_column import Column
+from estimators.heads import Head, RegressionHead
+from estimators.models.parts import Activation
+from estimators.training.recipe import resolve_optimizer
+from estimators.training.run_config import RunConfig
+
+_TENSORFLOW_LINEAR_RATE, _TENSORFLOW_DNN_RATE = 0.005, 0.001
+
+
+class DNNLinearCombinedEstimator(Estimator):
+    """A linear model plus a network, under any head. `options` go to `Estimator`."""
+
+    def __init__(
+        self,
+        head: Head,
+        model_dir: Path | None = None,
+        linear_feature_columns: Iterable[Column] | None = None,
+        linear_optimizer: Any = None,
+        dnn_feature_columns: Iterable[Column] | None = None,
+        dnn_optimizer: Any = None,
+        dnn_hidden_units: Sequence[int] | None = None,
+        dnn_activation_fn: Activation = "relu",
+        dnn_dropout: float | None = None,
+        config: RunConfig | None = None,
+        batch_norm: bool = False,
+        linear_sparse_combiner: str = "sum",
+        **options: Any,
+    ) -> None:
+        linear, dnn = list(linear_feature_columns or ()), list(dnn_feature_columns or ())
+        wide = checked_columns(linear, "linear_feature_columns") if linear or not dnn else []
+        deep = checked_columns(dnn, "dnn_feature_columns") if dnn else []
+        if deep and dnn_hidden_units is None:
+            raise ConfigError("`dnn_feature_columns` need `dnn_hidden_units`, such as [64, 32].")
+        params = {
+            "head": checked_head(head),
+            "linear_feature_columns": wide,
+            "dnn_feature_columns": deep,
+            "sparse_combiner": linear_sparse_combiner,
+            **network(dnn_hidden_units or (), dnn_activation_fn, dnn_dropout, batch_norm),
+        }
+        both = options.pop("optimizer", None)
+        wide_rate = min(_TENSORFLOW_LINEAR_RATE, max(len(wide), 1) ** -0.5)
+        wide_optimizer = resolve_optimizer(linear_optimizer or both, wide_rate)
+        deep_optimizer = resolve_optimizer(dnn_optimizer or both, _TENSORFLOW_DNN_RATE)
+        if wide and deep and (linear_optimizer or dnn_optimizer or isinstance(both, str)):
+            options["table_optimizers"] = {
+                "linear/*": wide_optimizer,
+                **(options.get("table_optimizers") or {}),
+            }
+        super().__init__(
+            models.dnn_linear_combined_model_fn,
+            feature_columns=[*wide, *deep],
+            params=params,
+            optimizer=deep_optimizer if deep else wide_optimizer,
+            model_dir=model_dir,
+            config=config,
+            **options,
+        )
+
+
+class DNNLinearCombinedClassifier(DNNLinearCombinedEstimator):
+    """A `DNNLinearCombinedEstimator` for classes: labels from 0, or words of `label_vocabulary`."""
+
+    def __init__(
+        self,
+        model_dir: Path | None = None,
+        linear_feature_columns: Iterable[Column] | None = None,
+        linear_optimizer: Any = None,
+        dnn_feature_columns: Iterable[Column] | None = None,
+        dnn_optimizer: Any = None,
+        dnn_hidden_units: Sequence[int] | None = None,
+        dnn_activation_fn: Activation = "relu",
+        dnn_dropout: float | None = None,
+        n_classes: int = 2,
+        weight_column: str | Column | None = None,
+        label_vocabulary: Sequence[str] | None = None,
+        config: RunConfig | None = None,
+        warm_start_from: WarmStartSource | None = None,
+        loss_reduction: str = "sum_over_batch_size",
+        batch_norm: bool = False,
+        linear_sparse_combiner: str = "sum",
+        **options: Any,
+    ) -> None:
+        head = classifier_head(n_classes, weight_column, label_vocabulary, loss_reduction)
+        super().__init__(
+            head,
+            model_dir,
+            linear_feature_columns,
+            linear_optimizer,
+            dnn_feature_columns,
+            dnn_optimizer,
+            dnn_hidden_units,
+            dnn_activation_fn,
+            dnn_dropout,
+            config,
+            batch_norm,
+            linear_sparse_combiner,
+            warm_start_from=warm_start_from,
+            **options,
+        )
+
+
+class DNNLinearCombinedRegressor(DNNLinearCombinedEstimator):
+    """A `DNNLinearCombinedEstimator` for numbers, trained on their squared error."""
+
+    def __init__(
+        self,
+        model_dir: Path | None = None,
+        linear_feature_columns: Iterable[Column] | None = None,
+        linear_optimizer: Any = None,
+        dnn_feature_columns: Iterable[Column] | None = None,
+        dnn_optimizer: Any = None,
+        dnn_hidden_units: Sequence[int] | None = None,
+        dnn_activation_fn: Activation = "relu",
+        dnn_dropout: float | None = None,
+        label_dimension: int = 1,
+        weight_column: str | Column | None = None,
+        config: RunConfig | None = None,
+        warm_start_from: WarmStartSource | None = None,
+        loss_reduction: str = "sum_over_batch_size",
+        batch_norm: bool = False,
+        linear_sparse_combiner: str = "sum",
+        *,
+        label_normalizer: str | None = None,
+        **options: Any,
+    ) -> None:
+        head = RegressionHead(
+            label_dimension, weight_column, loss_reduction, label_normalizer=label_normalizer
+        )
+        super().__init__(
+            head,
+            model_dir,
+            linear_feature_columns,
+            linear_optimizer,
+            dnn_feature_columns,
+            dnn_optimizer,
+            dnn_hidden_units,
+            dnn_activation_fn,
+            dnn_dropout,
+            config,
+            batch_norm,
+            linear_sparse_combiner,
+            warm_start_from=warm_start_from,
+            **options,
+        )

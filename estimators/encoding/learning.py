@@ -1,0 +1,263 @@
+"""What columns learn from data and files, and the columns that result.
+
+What was learned is plain JSON, by topic, so that it is stored with the model and learned once.
+"""
+
+import contextlib
+import dataclasses
+import itertools
+import logging
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, Protocol
+
+import numpy as np
+
+from estimators.data import Dataset, Field, Pairs, Records
+from estimators.encoding import values
+from estimators.encoding.ids import kind_of
+from estimators.encoding.numbers import normalize, number_field, read_with_gaps
+from estimators.encoding.statistics import Moments, Sample, WordCounts, quantile_boundaries
+from estimators.encoding.vocabulary_file import read_vocabulary
+from estimators.errors import ConfigError, DataError
+from estimators.feature_column import _kinds as kinds
+
+Learned = Mapping[str, Any]
+
+_logger = logging.getLogger(__name__)
+
+
+class Learner(Protocol):
+    """Learns one topic from the blocks that it is shown."""
+
+    fields: Sequence[Field]
+
+    def add(self, records: Records) -> None: ...
+
+    def result(self) -> Any: ...
+
+
+def topic(column: kinds.Column) -> str | None:
+    """Names what the column itself learns. Columns that would learn the same share the name."""
+    match column:
+        case kinds.NumericColumn() if column.normalizer_fn in kinds.LEARNED_NORMALIZERS:
+            return f"moments of {column.key}"
+        case kinds.BucketizedColumn(boundaries=None, source_column=source):
+            scaled = "function" if callable(source.normalizer_fn) else source.normalizer_fn
+            return f"{column.num_quantiles} quantiles of {source.key} (normalizer {scaled})"
+        case kinds.LearnedVocabularyColumn():
+            limits = f"{column.dtype}, max_size {column.max_size}, min_count {column.min_count}"
+            return f"vocabulary of {', '.join(column.counted_keys)} ({limits})"
+        case kinds.VocabularyFileColumn():
+            return f"vocabulary file of {column.key} ({column.dtype}, {column.vocabulary_size})"
+    return None
+
+
+def topics(columns: Iterable[kinds.Column]) -> dict[str, Any]:
+    """Returns each topic of these columns and their parts, with a column that learns it."""
+    parts = (part for column in columns for part in column.walk())
+    return {name: part for part in parts if (name := topic(part))}
+
+
+def learn_all(
+    columns: Sequence[kinds.Column],
+    known: Learned,
+    source: Dataset | Pairs | None,
+    *,
+    others: Mapping[str, Learner] | None = None,
+    batches: int | None = None,
+) -> dict[str, Any]:
+    """Returns `known` with all else that the columns need, from their files and one pass.
+
+    Args:
+        columns: The declared columns.
+        known: What not to learn again.
+        source: The training data. Without it, only files are read.
+        others: Further learners to run in the same pass.
+        batches: Where to stop in an iterable of batches, which may have no end.
+    """
+    learned, learners = dict(known), {k: v for k, v in (others or {}).items() if k not in known}
+    classes = {"numeric": _Moments, "bucketized": _Quantiles, "vocabulary": _Vocabulary}
+    for name, column in topics(columns).items():
+        if name not in known and column.kind in classes:
+            learners[name] = classes[column.kind](column)
+        elif name not in known:
+            learned[name] = read_vocabulary(column)
+    if learners:
+        learned |= _learn(learners, source, batches)
+    return learned if source is None else learned | learn_raw_types(columns, learned, source)
+
+
+def _learn(
+    learners: Mapping[str, Learner], source: Dataset | Pairs | None, batches: int | None
+) -> dict[str, Any]:
+    wanted = f"The {next(iter(learners))} must be learned from data"
+    if source is None:
+        raise ConfigError(f"{wanted}. Train first, or at the pure level pass `learn_from=`.")
+    if isinstance(source, Pairs) and not source.reiterable:
+        raise DataError(
+            f"{wanted} before training, but this iterator can be read only once. Pass a list, "
+            "or a function that returns a new iterator."
+        )
+    _logger.info("Learning the %s.", "; the ".join(learners))
+    fields = list(dict.fromkeys(f for learner in learners.values() for f in learner.fields))
+    with contextlib.closing(source.blocks(fields)) as blocks:
+        for records in itertools.islice(blocks, batches if isinstance(source, Pairs) else None):
+            for learner in learners.values():
+                learner.add(records)
+    return {name: learner.result() for name, learner in learners.items()}
+
+
+def learn_raw_types(
+    columns: Sequence[kinds.Column], known: Learned, source: Dataset | Pairs
+) -> dict[str, str]:
+    """Finds which raw keys of crosses hold nothing but integers, unless a column says so.
+
+    A cross hashes an integer and its digits differently, and a CSV file does not say which it
+    holds. Settling that once keeps a model's ids the same in every format.
+    """
+    crosses = [p for c in columns for p in c.walk() if isinstance(p, kinds.CrossedColumn)]
+    raw = {key for cross in crosses for key in cross.keys if isinstance(key, str)}
+    fields = [Field(key, "any") for key in sorted(raw - _raw_types(columns, known).keys())]
+    if not fields:
+        return {}
+    text: set[Field] = set()
+    for records in [source.peek(fields)] if isinstance(source, Pairs) else source.blocks(fields):
+        arrays = {field: values.flatten(records.columns[field])[0] for field in fields}
+        text |= {f for f, a in arrays.items() if values.is_text(a) and a.null_count < len(a)}
+        if len(text) == len(fields):
+            break
+    return {f"type of {field.key}": "string" if field in text else "digits" for field in fields}
+
+
+def _raw_types(columns: Sequence[kinds.Column], learned: Learned) -> dict[str, str]:
+    # `string` is also the default of columns that take integers, so it settles nothing.
+    parts = (part for column in columns for part in column.walk())
+    declared = [part.name for part in parts if getattr(part, "dtype", None) == "int64"]
+    prefix = "type of "
+    stored = {name[len(prefix) :]: t for name, t in learned.items() if name.startswith(prefix)}
+    return dict.fromkeys(declared, "int64") | stored
+
+
+def resolve(columns: Sequence[kinds.Column], learned: Learned) -> dict[kinds.Column, Any]:
+    """Maps each column to one that has what it learned written into it.
+
+    A topic that is not learned yet gets a stand-in, which serves to trace a model.
+    """
+    raw_types = _raw_types(columns, learned)
+    resolved: dict[Any, Any] = {}
+
+    def rebuild(column: Any) -> Any:
+        parts: dict[str, Any] = {
+            name: resolved[getattr(column, name)]
+            for name in ("source_column", "categorical_column")
+            if hasattr(column, name)
+        }
+        if isinstance(column, kinds.CrossedColumn):
+            parts["keys"] = tuple(resolved.get(key, key) for key in column.keys)
+            parts["raw_types"] = tuple((k, raw_types[k]) for k in column.keys if k in raw_types)
+        name = topic(column)
+        column = dataclasses.replace(column, **parts)
+        return _with_learned(column, learned.get(name)) if name else column
+
+    for part in (part for column in columns for part in column.walk()):
+        if part not in resolved:
+            resolved[part] = rebuild(part)
+    return {column: resolved[column] for column in columns}
+
+
+def _with_learned(column: Any, learned: Any) -> kinds.Column:
+    if isinstance(column, kinds.NumericColumn):
+        return _scaled(column, learned)
+    if isinstance(column, kinds.BucketizedColumn):
+        learned = learned or {"boundaries": [0.0], "mean": [0.0]}
+        source = dataclasses.replace(column.source_column, mean=tuple(learned["mean"]))
+        return kinds.BucketizedColumn(source, tuple(learned["boundaries"]))
+    stand_in = ["?" if column.dtype == "string" else 0]
+    return kinds.VocabularyListColumn(
+        column.key,
+        tuple(stand_in if learned is None else learned),
+        column.dtype,
+        getattr(column, "default_value", -1),
+        column.num_oov_buckets,
+    )
+
+
+def _scaled(column: kinds.NumericColumn, moments: Any) -> kinds.NumericColumn:
+    moments = moments or {name: [0.0] for name in ("mean", "deviation", "low", "high")}
+    if column.normalizer_fn == "standard":
+        shift, spread = moments["mean"], np.array(moments["deviation"])
+    else:
+        shift, spread = moments["low"], np.subtract(moments["high"], moments["low"])
+    # A field that was constant in training taught the model nothing, so it always gives 0.
+    scale = np.divide(1.0, spread, out=np.zeros_like(spread), where=spread > 0)
+    return dataclasses.replace(
+        column, mean=tuple(moments["mean"]), shift=tuple(shift), scale=tuple(scale.tolist())
+    )
+
+
+def _rounded(numbers: np.ndarray) -> list[float]:
+    return numbers.astype(np.float32).tolist()
+
+
+class _Moments:
+    def __init__(self, column: kinds.NumericColumn) -> None:
+        self._column, self._moments = column, Moments(column.width)
+        self.fields: Sequence[Field] = [number_field(column)]
+
+    def read(self, records: Records) -> np.ndarray:
+        numbers, missing = read_with_gaps(self._column, records)
+        return numbers if missing is None else np.where(missing, np.nan, numbers)
+
+    def add(self, records: Records) -> None:
+        self._moments.add(self.read(records))
+
+    def result(self) -> dict[str, list[float]]:
+        if not self._moments.count.all():
+            raise DataError(
+                f"The number {self._column.key!r} is missing in every training row, so there is "
+                "nothing to learn from it. Check its name, or drop the column."
+            )
+        names = ("mean", "deviation", "low", "high")
+        return {name: _rounded(getattr(self._moments, name)) for name in names}
+
+
+class _Quantiles:
+    def __init__(self, column: kinds.BucketizedColumn) -> None:
+        self._column, self._sample = column, Sample()
+        self._moments = _Moments(column.source_column)
+        self.fields = self._moments.fields
+
+    def add(self, records: Records) -> None:
+        self._moments.add(records)
+        self._sample.add(self._moments.read(records))
+
+    def result(self) -> dict[str, list[float]]:
+        moments, source = self._moments.result(), self._column.source_column
+        if topic(source):
+            source = _scaled(source, moments)
+        numbers = normalize(source, self._sample.rows())
+        edges = quantile_boundaries(numbers[np.isfinite(numbers)], self._column.num_quantiles or 2)
+        return {"boundaries": _rounded(edges), "mean": moments["mean"]}
+
+
+class _Vocabulary:
+    def __init__(self, column: kinds.LearnedVocabularyColumn) -> None:
+        self._column, self._counts = column, WordCounts()
+        self.fields: Sequence[Field] = [
+            Field(key, kind_of(column.dtype)) for key in column.counted_keys
+        ]
+
+    def add(self, records: Records) -> None:
+        for field in self.fields:
+            words, _ = values.flatten(records.columns[field])
+            self._counts.add(words.filter(~values.codes(words)[1]))
+
+    def result(self) -> list[Any]:
+        column = self._column
+        words = self._counts.most_frequent(column.max_size, column.min_count)
+        if not words and not column.num_oov_buckets:
+            raise DataError(
+                f"No value of {column.key!r} occurs {column.min_count} times in the training "
+                "data, so its vocabulary is empty. Lower `min_count`, or drop the column."
+            )
+        return [w.decode("utf-8", "surrogateescape") if isinstance(w, bytes) else w for w in words]

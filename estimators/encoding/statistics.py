@@ -1,0 +1,103 @@
+"""Summaries of a stream of blocks, none of which depends on where the blocks were cut."""
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+_SAMPLE_SIZE = 500_000
+
+
+class Moments:
+    """The mean, deviation and range of each element of `[rows, width]` blocks, NaN aside."""
+
+    def __init__(self, width: int) -> None:
+        self.count, self.mean, self._squares = np.zeros((3, width))
+        self.low, self.high = np.full(width, np.inf), np.full(width, -np.inf)
+
+    def add(self, block: np.ndarray) -> None:
+        block = block.astype(np.float64)
+        present = np.isfinite(block)
+        count = present.sum(axis=0)
+        mean = block.sum(axis=0, where=present) / np.maximum(count, 1)
+        share = count / np.maximum(self.count + count, 1)
+        gap = mean - self.mean
+        self._squares += np.square(block - mean).sum(axis=0, where=present)
+        self._squares += gap**2 * self.count * share
+        self.mean += gap * share
+        self.count += count
+        self.low = np.minimum(self.low, block.min(axis=0, where=present, initial=np.inf))
+        self.high = np.maximum(self.high, block.max(axis=0, where=present, initial=-np.inf))
+
+    @property
+    def deviation(self) -> np.ndarray:
+        deviation = np.sqrt(self._squares / np.maximum(self.count, 1))
+        return np.where(self.high > self.low, deviation, 0.0)
+
+
+class Sample:
+    """A uniform sample of at most half a million rows: those that drew the lowest lots."""
+
+    def __init__(self) -> None:
+        self._random = np.random.default_rng(0)
+        self._blocks: list[np.ndarray] = []
+        self._lots: list[np.ndarray] = []
+        self._size = 0
+
+    def add(self, block: np.ndarray) -> None:
+        self._blocks.append(block.copy())
+        self._lots.append(self._random.random(len(block)))
+        self._size += len(block)
+        if self._size > 2 * _SAMPLE_SIZE:
+            self.rows()
+
+    def rows(self) -> np.ndarray:
+        rows, lots = np.concatenate(self._blocks), np.concatenate(self._lots)
+        if len(rows) > _SAMPLE_SIZE:
+            lowest = np.argpartition(lots, _SAMPLE_SIZE)[:_SAMPLE_SIZE]
+            rows, lots = rows[lowest], lots[lowest]
+        self._blocks, self._lots, self._size = [rows], [lots], len(rows)
+        return rows
+
+
+def quantile_boundaries(values: np.ndarray, count: int) -> np.ndarray:
+    """Returns up to `count - 1` boundaries, each just above a quantile.
+
+    A value that fills several quantiles thus keeps a bucket apart from the larger ones.
+
+    >>> quantile_boundaries(np.array([0, 0, 0, 0, 0, 0, 5, 9.0]), 4)
+    array([5.])
+    """
+    distinct = np.unique(values)
+    quantiles = np.quantile(values, np.arange(1, count) / count, method="inverted_cdf")
+    above = np.searchsorted(distinct, quantiles, side="right")
+    return distinct[np.unique(np.minimum(above, len(distinct) - 1))]
+
+
+class WordCounts:
+    """Exact counts of words or integers. Memory follows the number of distinct ones."""
+
+    def __init__(self) -> None:
+        self._tables: list[pa.Table] = []
+        self._merged = self._pending = 0
+
+    def add(self, words: pa.Array) -> None:
+        counted = pc.value_counts(words)
+        distinct = counted.field("values")
+        if pa.types.is_binary(distinct.type):
+            distinct = distinct.cast(pa.large_binary())
+        self._tables.append(pa.table({"word": distinct, "count": counted.field("counts")}))
+        self._pending += len(counted)
+        if self._pending > max(self._merged, 1_000_000):
+            self._merge()
+
+    def _merge(self) -> pa.Table:
+        table = pa.concat_tables(self._tables).group_by("word").aggregate([("count", "sum")])
+        table = pa.table({"word": table["word"], "count": table["count_sum"]})
+        self._tables, self._merged, self._pending = [table], len(table), 0
+        return table
+
+    def most_frequent(self, limit: int | None, min_count: int) -> list[bytes] | list[int]:
+        """Returns words by falling count, and ties in their own order."""
+        table = self._merge().filter(pc.field("count") >= min_count)
+        table = table.sort_by([("count", "descending"), ("word", "ascending")])
+        return table["word"][:limit].to_pylist()

@@ -1,0 +1,96 @@
+"""Opens Arrow arrays as NumPy ones, and hashes their words."""
+
+import functools
+
+import numpy as np
+import pyarrow as pa
+
+from estimators.data.rows import Ragged
+from estimators.encoding.farmhash import fingerprints, kernel
+
+_NO_BYTES = np.frombuffer(b"", np.uint8)
+
+
+@functools.lru_cache(maxsize=8)
+def one_each(size: int) -> np.ndarray:
+    """Returns the offsets of rows that hold one value each. They are shared: do not write."""
+    return np.arange(size + 1, dtype=np.int64)
+
+
+def flatten(array: pa.Array) -> tuple[pa.Array, np.ndarray]:
+    """Returns the values of a flat or list array, and each row's offset in them."""
+    if not isinstance(array, pa.ListArray):
+        return array, one_each(len(array))
+    offsets = np.zeros(len(array) + 1, np.int64)
+    np.cumsum(array.value_lengths().fill_null(0).to_numpy(), out=offsets[1:])
+    return array.flatten(), offsets
+
+
+def keep(bags: Ragged, wanted: np.ndarray) -> Ragged:
+    """Returns the rows with only the values where `wanted` is true."""
+    if wanted.all():
+        return bags
+    before = np.concatenate([[0], np.cumsum(wanted)])
+    return Ragged(bags.values[wanted], before[bags.offsets])
+
+
+def integers(values: pa.Array) -> np.ndarray:
+    """Returns `int64` values, with -1 for a missing one."""
+    return (values.fill_null(-1) if values.null_count else values).to_numpy()
+
+
+def is_text(values: pa.Array) -> bool:
+    return not isinstance(values, pa.Int64Array)
+
+
+def hash_words(values: pa.Array) -> tuple[np.ndarray, np.ndarray]:
+    """Returns each value's fingerprint, and whether it is missing. Integers hash as digits."""
+    if is_text(values):
+        data, offsets = _bytes(values)
+        return fingerprints(data, offsets), offsets[1:] == offsets[:-1]
+    return fingerprints(*_bytes(values.cast(pa.string()))), integers(values) == -1
+
+
+def codes(values: pa.Array, *, digits_are_integers: bool = False) -> tuple[np.ndarray, np.ndarray]:
+    """Returns a `uint64` for each value, and whether it is missing.
+
+    An integer stands for itself and a word for its fingerprint.
+    """
+    if not is_text(values):
+        numbers = integers(values)
+        return numbers.view(np.uint64), numbers == -1
+    hashes, missing = hash_words(values)
+    if digits_are_integers:
+        _overwrite_integers(*_bytes(values), hashes.view(np.int64))
+        missing |= hashes.view(np.int64) == -1
+    return hashes, missing
+
+
+def _bytes(values: pa.Array) -> tuple[np.ndarray, np.ndarray]:
+    if values.null_count:
+        values = values.fill_null("")
+    _, offsets, data = values.buffers()
+    starts = np.frombuffer(offsets, np.int32, len(values) + 1, 4 * values.offset)
+    characters = np.frombuffer(data, np.uint8) if data else _NO_BYTES
+    # Numba compiles once for arrays that may be written and again for those that may not.
+    starts.flags.writeable = characters.flags.writeable = False
+    return characters, starts
+
+
+@kernel
+def _overwrite_integers(data: np.ndarray, offsets: np.ndarray, out: np.ndarray) -> None:
+    """Sets `out[i]` for each word that is an `int64` as Python would write it."""
+    for i in range(len(out)):
+        start, stop = offsets[i], offsets[i + 1]
+        negative = stop > start and data[start] == ord("-")
+        digits = data[start + negative : stop]
+        if not 0 < len(digits) <= 19 or (digits[0] == ord("0") and stop - start > 1):
+            continue
+        value = np.uint64(0)
+        for digit in digits:
+            if not ord("0") <= digit <= ord("9"):
+                break
+            value = value * np.uint64(10) + np.uint64(digit - ord("0"))
+        else:
+            if value - np.uint64(negative) < np.uint64(2**63) or value == 0:
+                out[i] = -np.int64(value) if negative else np.int64(value)

@@ -1,0 +1,109 @@
+"""`train_and_evaluate`: training with evaluations along the way."""
+
+import dataclasses
+import time
+import weakref
+from collections.abc import Sequence
+from typing import Any
+
+from estimators.estimator import Estimator
+from estimators.training.hooks import Hook
+from estimators.training.run import Run
+from estimators.training.run_config import check_count
+
+
+@dataclasses.dataclass(frozen=True)
+class TrainSpec:
+    """The arguments of `Estimator.train`."""
+
+    input_fn: Any
+    max_steps: int | None = None
+    hooks: Sequence[Hook] | None = None
+    resume: bool | None = dataclasses.field(default=None, kw_only=True)
+
+
+@dataclasses.dataclass(frozen=True)
+class EvalSpec:
+    """What to evaluate on, and when. There is always an evaluation at the end.
+
+    Attributes:
+        input_fn: The input, as `Estimator.evaluate` takes it.
+        steps: The most batches to evaluate; all of them if `None`.
+        name: Keeps the logs of several evaluation sets apart.
+        hooks: They get `after_evaluation`, as the training hooks do.
+        start_delay_secs: The time before the first evaluation.
+        throttle_secs: The least time between the starts of two.
+        every_steps: Evaluates after every so many steps, in place of by the clock.
+        every_epochs: Evaluates after every so many passes over a `Dataset`, likewise.
+    """
+
+    input_fn: Any
+    steps: int | None = 100
+    name: str | None = None
+    hooks: Sequence[Hook] | None = None
+    _: dataclasses.KW_ONLY
+    start_delay_secs: float = 120
+    throttle_secs: float = 600
+    every_steps: int | None = None
+    every_epochs: int | None = None
+
+    def __post_init__(self) -> None:
+        for name in ("steps", "every_steps", "every_epochs"):
+            if getattr(self, name) is not None:
+                check_count(name, getattr(self, name))
+
+
+def train_and_evaluate(
+    estimator: Estimator, train_spec: TrainSpec, eval_spec: EvalSpec
+) -> tuple[dict[str, Any], list[Any]]:
+    """Trains and evaluates. Returns the final model's metrics and, as TensorFlow does, a list."""
+    evaluator = _Evaluator(estimator, eval_spec)
+    hooks = [evaluator, *(train_spec.hooks or ()), *(eval_spec.hooks or ())]
+    estimator.train(
+        train_spec.input_fn, hooks, max_steps=train_spec.max_steps, resume=train_spec.resume
+    )
+    return evaluator.final_metrics(), []
+
+
+class _Evaluator(Hook):
+    def __init__(self, estimator: Estimator, spec: EvalSpec) -> None:
+        self._estimator, self._spec = estimator, spec
+        self._metrics: dict[str, Any] = {}
+        self._evaluated: Any = None
+
+    def begin(self, run: Run) -> None:
+        self._due, self._epoch = time.monotonic() + self._spec.start_delay_secs, run.epoch
+
+    def after_step(self, run: Run) -> None:
+        spec, new_epoch, self._epoch = self._spec, run.epoch != self._epoch, run.epoch
+        if spec.every_steps or spec.every_epochs:
+            by_epoch = spec.every_epochs and new_epoch and run.epoch % spec.every_epochs == 0
+            due = by_epoch or (spec.every_steps and run.step % spec.every_steps == 0)
+        else:
+            due = time.monotonic() >= self._due
+        if due:
+            self._evaluate(run)
+
+    def end(self, run: Run) -> None:
+        if run.step > run.first_step and self._metrics.get("global_step") != run.step:
+            self._evaluate(run)
+
+    def _evaluate(self, run: Run) -> None:
+        self._due = time.monotonic() + self._spec.throttle_secs
+        run._check_losses(0)
+        run._tell_hooks("after_evaluation", self._measure())
+
+    def _measure(self) -> dict[str, Any]:
+        spec = self._spec
+        self._metrics = self._estimator.evaluate(spec.input_fn, spec.steps, name=spec.name)
+        self._evaluated = weakref.ref(self._a_variable())
+        return self._metrics
+
+    def _a_variable(self) -> Any:
+        state = self._estimator._session.state
+        return next(iter(state.variables.values()), state.step)
+
+    def final_metrics(self) -> dict[str, Any]:
+        """Returns the last metrics, unless a hook has changed the variables since."""
+        unchanged = self._evaluated is not None and self._evaluated() is self._a_variable()
+        return self._metrics if unchanged else self._measure()

@@ -1,0 +1,58 @@
+"""Describes the `tf.Example` features that columns read, for programs that parse their own."""
+
+import math
+import sys
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
+
+from estimators.errors import ConfigError
+from estimators.feature_column._base import Column
+from estimators.feature_column._composite import CrossedColumn, WeightedColumn
+from estimators.feature_column._numeric import NumericColumn
+
+
+class FixedLenFeature(NamedTuple):
+    shape: tuple[int, ...]
+    dtype: str
+    default_value: tuple[float, ...] | None
+
+
+class VarLenFeature(NamedTuple):
+    dtype: str
+
+
+def make_parse_example_spec(feature_columns: Iterable[Column]) -> dict[str, Any]:
+    """Returns each key's `FixedLenFeature` or `VarLenFeature`.
+
+    They are `tf.io`'s own if the program has imported TensorFlow. `Dataset` needs no such spec.
+    """
+    spec: dict[str, Any] = {}
+    raw_keys: list[str] = []
+    for part in (part for column in feature_columns for part in column.walk()):
+        if isinstance(part, CrossedColumn):
+            raw_keys += [key for key in part.keys if isinstance(key, str)]
+        for key, feature in _features(part):
+            if spec.setdefault(key, feature) != feature:
+                raise ConfigError(f"Columns read {key!r} both as {spec[key]} and as {feature}.")
+    spec = {key: VarLenFeature("string") for key in raw_keys} | spec
+    if (tf := sys.modules.get("tensorflow")) is None:
+        return spec
+    return {
+        key: getattr(tf.io, type(feature).__name__)(
+            *feature._replace(dtype=tf.as_dtype(feature.dtype))
+        )
+        for key, feature in spec.items()
+    }
+
+
+def _features(column: Any) -> Iterator[tuple[str, FixedLenFeature | VarLenFeature]]:
+    if isinstance(column, NumericColumn) and not column.is_sequence:
+        default = column.default_value
+        if default is not None:
+            default = default * (math.prod(column.shape) // len(default))
+            default = tuple(map(int, default)) if column.dtype == "int64" else default
+        yield column.key, FixedLenFeature(column.shape, column.dtype, default)
+    elif isinstance(column, WeightedColumn):
+        yield column.weight_feature_key, VarLenFeature("float32")
+    elif hasattr(column, "key"):
+        yield column.key, VarLenFeature(column.dtype)

@@ -1,0 +1,136 @@
+"""Looks a batch's positions up in tables, and combines the rows into one matrix."""
+
+import collections
+import functools
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from estimators.encoding.batch import BAG, DENSE
+from estimators.feature_column._kinds import COMBINERS
+from estimators.layers.platforms import kernel_or_plain
+from estimators.layers.rows import take
+
+
+class Part(NamedTuple):
+    """One term of `combine`.
+
+    Attributes:
+        kind: `SINGLE` or `BAG` for a lookup; `DENSE` for a table with one row per example.
+        place: The lookup's place in the batch's `singles` or `bags`.
+        table: Which table it reads.
+        offset: The first column of the result that it adds to.
+        combiner: A place in `COMBINERS`, for a bag.
+    """
+
+    kind: int
+    place: int
+    table: int
+    offset: int
+    combiner: int = 0
+
+
+def clip_rows(rows: jax.Array, max_norm: float | None) -> jax.Array:
+    if max_norm is None:
+        return rows
+    squares = jnp.square(rows).sum(axis=-1, keepdims=True)
+    return rows * (max_norm / jnp.sqrt(jnp.maximum(squares, max_norm**2)))
+
+
+def pool(rows: jax.Array, examples: Any, weights: Any, combiner: str, size: int) -> jax.Array:
+    """Combines `[capacity, width]` rows by example. An empty bag gives zeros."""
+    total = functools.partial(
+        jax.ops.segment_sum, segment_ids=examples, num_segments=size, indices_are_sorted=True
+    )
+    if weights is None:
+        divisor = jnp.diff(jnp.searchsorted(examples, jnp.arange(size + 1))).astype(rows.dtype)
+    else:
+        weights = weights if combiner == "sum" else jnp.maximum(weights, 0)
+        rows, divisor = rows * weights[:, None], total(weights ** (2 if combiner == "sqrtn" else 1))
+    if combiner == "sum":
+        return total(rows)
+    divisor = jnp.where(divisor > 0, divisor, 1)
+    return total(rows) / (jnp.sqrt(divisor) if combiner == "sqrtn" else divisor)[:, None]
+
+
+def combine(
+    parts: Sequence[Part], tables: Sequence[Any], singles: Any, bags: Any, *, buffered: bool
+) -> jax.Array:
+    """Returns `float32[batch, width]`: the parts side by side, and summed where they coincide.
+
+    `buffered` says that the tables are row buffers, and so small enough to copy.
+    """
+    tables = [jnp.asarray(table, jnp.float32) for table in tables]
+    bags = np.zeros((1, 2, 1), np.int32) if bags is None else bags
+    shapes = tuple(table.shape for table in tables)
+    if not buffered:
+        return _plain(tuple(parts), False, singles, bags, *tables)
+    return _combine(tuple(parts), shapes, singles, bags, tables)
+
+
+def _plain(parts: tuple[Part, ...], buffered: bool, singles: Any, bags: Any, *tables: Any) -> Any:
+    found: dict[Part, jax.Array] = {}
+    groups = collections.defaultdict(list)
+    for part in parts:
+        table = tables[part.table]
+        if part.kind == DENSE:
+            found[part] = table
+        elif part.kind == BAG:
+            positions, examples = bags[part.place]
+            combiner = COMBINERS[part.combiner]
+            found[part] = pool(take(table, positions), examples, None, combiner, singles.shape[0])
+        else:
+            groups[table.shape[1] if buffered else part].append(part)
+    for group in groups.values():
+        found.update(zip(group, _take_together(group, singles, tables), strict=True))
+    by_offset = collections.defaultdict(list)
+    for part in parts:
+        by_offset[part.offset].append(found[part])
+    return jnp.concatenate([functools.reduce(jnp.add, terms) for terms in by_offset.values()], 1)
+
+
+def _take_together(group: list[Part], singles: Any, tables: Sequence[Any]) -> list[jax.Array]:
+    """Looks up tables of one width in one gather, whose gradient is then one scatter."""
+    if len(group) == 1:
+        return [take(tables[group[0].table], singles[:, group[0].place])]
+    own = [tables[part.table] for part in group]
+    starts = np.cumsum([0, *(table.shape[0] for table in own[:-1])], dtype=np.int32)
+    positions = jnp.asarray(singles)[:, np.array([part.place for part in group])]
+    rows = take(jnp.concatenate(own), jnp.where(positions < 0, -1, positions + starts[None]))
+    return list(jnp.unstack(rows, axis=1))
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
+def _combine(parts: tuple[Part, ...], shapes: Any, singles: Any, bags: Any, tables: Any) -> Any:
+    width = max(part.offset + shapes[part.table][1] for part in parts)
+    out = jax.ShapeDtypeStruct((singles.shape[0], width), jnp.float32)
+
+    def plain(_: Any, *operands: Any) -> list[jax.Array]:
+        return [_plain(parts, True, *operands)]
+
+    return kernel_or_plain("combine", plain, [_plan(parts), singles, bags, *tables], [out])[0]
+
+
+def _forward(parts: Any, shapes: Any, singles: Any, bags: Any, tables: Any) -> tuple[Any, Any]:
+    return _combine(parts, shapes, singles, bags, tables), (singles, bags)
+
+
+def _backward(parts: Any, shapes: Any, positions: Any, gradient: Any) -> tuple[None, None, Any]:
+    tables = [jax.ShapeDtypeStruct(shape, jnp.float32) for shape in shapes]
+
+    def plain(_: Any, singles: Any, bags: Any, gradient: Any) -> Any:
+        forward = functools.partial(_plain, parts, True, singles, bags)
+        return jax.vjp(forward, *(jnp.zeros(shape, jnp.float32) for shape in shapes))[1](gradient)
+
+    operands = [_plan(parts), *positions, gradient]
+    return None, None, kernel_or_plain("combine_transposed", plain, operands, tables)
+
+
+def _plan(parts: tuple[Part, ...]) -> np.ndarray:
+    return np.array(parts, np.int32)
+
+
+_combine.defvjp(_forward, _backward)

@@ -1,0 +1,75 @@
+"""What the ready-made `model_fn`s share."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+import flax.linen as nn
+import jax
+
+from estimators.errors import ConfigError, suggest
+from estimators.heads import ModeKeys
+
+Params = Mapping[str, Any]
+Activation = str | Callable[[jax.Array], jax.Array] | None
+
+ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
+    **{
+        name: getattr(jax.nn, name)
+        for name in ("elu", "gelu", "leaky_relu", "relu", "relu6", "selu", "sigmoid", "silu")
+    },
+    "softplus": jax.nn.softplus,
+    "swish": jax.nn.silu,
+    "tanh": jax.nn.tanh,
+}
+
+
+def require(params: Params, *keys: str) -> list[Any]:
+    for key in keys:
+        if key not in params:
+            raise ConfigError(f"This `model_fn` needs `params[{key!r}]`. Given: {sorted(params)}.")
+    return [params[key] for key in keys]
+
+
+def activation(given: Activation) -> Callable[[jax.Array], jax.Array]:
+    """Returns the JAX function for a name, a function, TensorFlow's function, or `None`."""
+    if getattr(given, "__module__", "").startswith(("tensorflow", "keras")):
+        given = given.__name__  # type: ignore[union-attr]
+    if given is None or callable(given):
+        return given or (lambda x: x)
+    if given not in ACTIVATIONS:
+        raise ConfigError(f"There is no activation {given!r}. {suggest(given, ACTIVATIONS)}")
+    return ACTIVATIONS[given]
+
+
+def check_layers(hidden_units: Iterable[int], dropout: float | None) -> Sequence[int]:
+    units = list(hidden_units) if isinstance(hidden_units, Iterable) else None
+    if units is None or not all(hasattr(size, "__index__") and size > 0 for size in units):
+        raise ConfigError(f"`hidden_units` must be a list of layer sizes, not {hidden_units!r}.")
+    if dropout is not None and not 0 <= dropout < 1:
+        raise ConfigError(f"`dropout` is the share to drop, from 0 to below 1, not {dropout!r}.")
+    return [int(size) for size in units]
+
+
+def dense(x: jax.Array, units: int, name: str) -> jax.Array:
+    return nn.Dense(units, kernel_init=nn.initializers.glorot_uniform(), name=name)(x)
+
+
+def hidden_layers(x: jax.Array, mode: ModeKeys, params: Params, name: str = "dnn") -> jax.Array:
+    """Applies `hidden_units`, each followed by `activation_fn`, `dropout` and `batch_norm`."""
+    (hidden_units,) = require(params, "hidden_units")
+    activate, dropout = activation(params.get("activation_fn", "relu")), params.get("dropout")
+    training = mode == ModeKeys.TRAIN
+    for i, units in enumerate(check_layers(hidden_units, dropout)):
+        layer = f"{name}/hiddenlayer_{i}"
+        x = activate(dense(x, units, layer))
+        if dropout:
+            x = nn.Dropout(dropout, deterministic=not training, name=f"{layer}/dropout")(x)
+        if params.get("batch_norm"):
+            x = nn.BatchNorm(
+                use_running_average=not training,
+                momentum=0.999,
+                epsilon=0.001,
+                use_fast_variance=False,
+                name=f"{layer}/batchnorm_{i}",
+            )(x)
+    return x

@@ -1,0 +1,133 @@
+"""Refuses a checkpoint that was trained under another declaration, and says where they differ."""
+
+import os
+import warnings
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from estimators.encoding import learning
+from estimators.encoding.vocabulary_file import read_vocabulary
+from estimators.errors import CheckpointError
+from estimators.feature_column import _kinds as kinds
+from estimators.feature_column._stored import PYTHON, from_json, to_json
+from estimators.heads import Head, MultiHead
+from estimators.models.parts import ACTIVATIONS, activation
+from estimators.training.model import Model
+
+_ADVICE = "Restore that setting, or use a new `model_dir` and `warm_start_from` this one."
+_MAY_CHANGE = {
+    "initializer",
+    "trainable",
+    "ckpt_to_load_from",
+    "tensor_name_in_ckpt",
+    "vocabulary_file",
+    PYTHON,
+}
+_LABEL_SETTINGS = ("n_classes", "label_dimension", "label_vocabulary", "label_normalizer")
+
+
+def meaning(model: Model) -> dict[str, Any]:
+    """Returns, as JSON, all besides their shapes that gives a model's variables their meaning."""
+    params, columns = model.recipe.params, model.recipe.columns
+    settings = {"sparse_combiner": params.get("sparse_combiner")}
+    if getattr(model.recipe.model_fn, "__module__", "").startswith("estimators."):
+        function = activation(given := params.get("activation_fn", "relu"))
+        names = [name for name, known in ACTIVATIONS.items() if known is function]
+        settings["activation_fn"] = names[0] if names else None if given is None else PYTHON
+    return {"columns": to_json(columns), "head": _labels(model.head), "settings": settings}
+
+
+def check(model: Model, metadata: Mapping[str, Any], where: object) -> None:
+    """Compares a model with the metadata of a checkpoint, if that declares one."""
+    if "columns" not in metadata:
+        return
+    declared = meaning(model)
+    problems = [
+        *_column_differences(metadata["columns"], model.recipe.columns),
+        *_differences(metadata["head"], declared["head"], "the head's "),
+        *_differences(metadata["settings"], declared["settings"], ""),
+        *_changed_files(model, metadata),
+    ]
+    if problems:
+        raise CheckpointError(
+            f"The model does not fit the checkpoint {where}: {'; '.join(problems[:5])}. {_ADVICE}"
+        )
+
+
+def check_label_mapping(stored: Mapping[str, Any], given: Mapping[str, Any]) -> None:
+    """Compares two datasets' `options()`. A new spelling is fine; a new meaning is not."""
+    for label, mapping in given.get("label_map", {}).items():
+        for word, value in mapping.items():
+            if (old := stored.get("label_map", {}).get(label, {}).get(word, value)) != value:
+                raise CheckpointError(
+                    f"`label_map` takes {word!r} to {value!r}, but the model was trained with "
+                    f"{old!r}. {_ADVICE}"
+                )
+    for label, value in given.get("label_threshold", {}).items():
+        if (old := stored.get("label_threshold", {}).get(label, value)) != value:
+            raise CheckpointError(
+                f"`label_threshold` is {value}, but the model was trained with {old}. {_ADVICE}"
+            )
+
+
+def _labels(head: Head | None) -> Any:
+    if isinstance(head, MultiHead):
+        return {str(part.name): _labels(part) for part in head.heads} | {
+            "order": [part.name for part in head.heads]
+        }
+    settings = {name: to_json(getattr(head, name, None)) for name in _LABEL_SETTINGS}
+    return {"kind": head and type(head).__name__, **settings}
+
+
+def _column_differences(stored: list[Any], columns: tuple[kinds.Column, ...]) -> Iterator[str]:
+    old = [(from_json(column, need_code=False).name, column) for column in stored]
+    new = [(column.name, to_json(column)) for column in columns]
+
+    def lacking(these: Any, those: Any) -> dict[str, Any]:
+        return {
+            name: own
+            for name, own in these
+            if all(any(_differences(own, other, "")) for n, other in those if n == name)
+        }
+
+    dropped, added = lacking(old, new), lacking(new, old)
+    for name in sorted(dropped | added):
+        if name in dropped and name in added:
+            yield from _differences(dropped[name], added[name], f"column {name!r}: ")
+        else:
+            yield f"column {name!r} is " + ("new" if name in added else "no longer declared")
+
+
+def _differences(old: Any, new: Any, owner: str, field: str = "") -> Iterator[str]:
+    if isinstance(old, dict) and isinstance(new, dict):
+        same_kind = old.get("kind") == new.get("kind")
+        for key in sorted((old.keys() | new.keys()) - _MAY_CHANGE) if same_kind else ["kind"]:
+            yield from _differences(old.get(key), new.get(key), owner, key)
+    elif isinstance(old, list) and isinstance(new, list) and len(old) == len(new):
+        for i, (was, now) in enumerate(zip(old, new, strict=True) if old != new else ()):
+            if found := list(_differences(was, now, owner, f"{field}[{i}]")):
+                yield found[0]
+                return
+    elif old != new and (old == old or new == new):  # NaN is a legitimate `default_value`.
+        yield f"{owner}`{field}` was {old!r:.80} and is now {new!r:.80}"
+
+
+def _changed_files(model: Model, metadata: Mapping[str, Any]) -> Iterator[str]:
+    """The stored words always hold. Naming another file, with other words, asks for a change."""
+    stored = learning.topics(from_json(metadata["columns"], need_code=False))
+    for topic, column in learning.topics(model.recipe.columns).items():
+        if not isinstance(column, kinds.VocabularyFileColumn) or topic not in stored:
+            continue
+        try:
+            changed = read_vocabulary(column) != metadata["learned"][topic]
+        except ValueError:
+            changed = os.path.exists(column.vocabulary_file)
+        if changed and column.vocabulary_file != stored[topic].vocabulary_file:
+            yield f"column {column.key!r}: `vocabulary_file` has other words than in training"
+        elif changed:
+            warnings.warn(
+                f"{column.vocabulary_file} has changed since training. The model keeps the words "
+                "that it was trained with. To take the new ones, use a new `model_dir` and "
+                "`warm_start_from` this one.",
+                stacklevel=2,
+            )

@@ -1,0 +1,137 @@
+"""The loops of `evaluate` and `predict`."""
+
+import collections
+import contextlib
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from estimators.data import Dataset, Rows, rows
+from estimators.encoding.batch import Batch
+from estimators.encoding.packer import check_equal_lengths
+from estimators.errors import ConfigError, suggest
+from estimators.heads import ModeKeys
+from estimators.metrics import Tally
+from estimators.training.prefetch import prefetch
+from estimators.training.reading import Reading, Source, raw_text
+from estimators.training.run_config import check_count
+from estimators.training.session import Session
+
+Predictions = dict[Any, np.ndarray]
+
+
+def evaluate(
+    session: Session,
+    source: Source,
+    steps: int | None = None,
+    slice_by: Sequence[str] = (),
+    group_by: str | None = None,
+    tally: Tally | None = None,
+) -> dict[str, Any]:
+    """Returns the metrics. Pass a `tally` to look at its histograms afterwards."""
+    if steps is not None:
+        check_count("steps", steps)
+    elif isinstance(source, Dataset) and source.epochs is None:
+        raise ConfigError("With `epochs=None` evaluation would never end. Give `steps`.")
+    session.open(ModeKeys.EVAL, source)
+    raw_keys = [*slice_by, *([group_by] if group_by else [])]
+    reading = Reading(session.steps.model, source, labelled=True, raw_keys=raw_keys)
+    options = {"ordered": steps is None} if isinstance(source, Dataset) else {}
+    if isinstance(source, Dataset) and source.epochs is not None:
+        options["epochs"] = 1
+    repeat = not isinstance(source, Dataset)
+    encoded = reading.rows(
+        limit=steps, repeat=repeat, cache=session.cache(ModeKeys.EVAL, reading), **options
+    )
+    tally, total, count = tally or Tally(group_by=group_by is not None), 0.0, 0
+    for (loss, metrics), own in _results(
+        session, ModeKeys.EVAL, reading, encoded, session.steps.evaluate
+    ):
+        text = raw_text(own)
+        slices = {key: text[key] for key in slice_by}
+        tally.add(metrics, slices=slices, groups=text[group_by] if group_by else None)
+        total, count = total + float(loss), count + 1
+    reading.report(finished=True)
+    result = {**tally.result(), "loss": total / count, "global_step": int(session.state.step)}
+    return result | ({"slices": tally.sliced()} if slice_by else {})
+
+
+def predict(
+    session: Session, source: Source, keys: Sequence[Any] | None = None, keep: Sequence[str] = ()
+) -> Iterator[Predictions]:
+    """Returns an iterator over batches of predictions, in the order of the input."""
+    session.open(ModeKeys.PREDICT, source)
+    reading = Reading(session.steps.model, source, labelled=False, raw_keys=keep)
+    options = {"ordered": True, "epochs": 1} if isinstance(source, Dataset) else {}
+
+    def batches() -> Iterator[Predictions]:
+        encoded = reading.rows(**options)
+        for spec, own in _results(
+            session, ModeKeys.PREDICT, reading, encoded, session.steps.predict
+        ):
+            size = rows.count(own)
+            found = {key: value[:size] for key, value in spec.predictions.items()}
+            found = spec.head.decode_predictions(found) if spec.head else found
+            yield with_kept(select(found, keys), raw_text(own))
+
+    return batches()
+
+
+def select(predictions: Predictions, keys: Sequence[Any] | None) -> Predictions:
+    for key in keys or ():
+        if key not in predictions:
+            raise ConfigError(f"There is no prediction {key!r}. {suggest(key, predictions)}")
+    return predictions if keys is None else {key: predictions[key] for key in keys}
+
+
+def with_kept(predictions: Predictions, kept: Mapping[str, np.ndarray]) -> Predictions:
+    if clash := [key for key in kept if key in predictions]:
+        raise ConfigError(f"The kept field {clash[0]!r} has the name of a prediction. Rename it.")
+    return {**kept, **predictions}
+
+
+def examples(batches: Iterator[Predictions]) -> Iterator[dict[Any, Any]]:
+    for batch in batches:
+        for values in zip(*batch.values(), strict=True):
+            yield dict(zip(batch, values, strict=True))
+
+
+def _results(
+    session: Session,
+    mode: ModeKeys,
+    reading: Reading,
+    encoded: Generator[tuple[Rows, Any], None, None],
+    step: Callable[..., Any],
+) -> Iterator[tuple[Any, Rows]]:
+    """Yields each batch's result on the host, with its rows, while the next is computed."""
+    steps, pack = session.steps, session.packer(mode)
+
+    def batches() -> Generator[tuple[Batch, Rows], None, None]:
+        size = 1
+        with contextlib.closing(encoded):
+            for own, _ in encoded:
+                count = rows.count(own)
+                # Copies of a real row pad predictions to a power of two, which spares compiles.
+                size = (
+                    max(size, 1 << (count - 1).bit_length()) if mode == ModeKeys.PREDICT else count
+                )
+                padded = (
+                    own if size == count else rows.take(own, np.arange(size).clip(max=count - 1))
+                )
+                check_equal_lengths(batch := pack(padded), steps.structure.sequence_groups)
+                yield steps.placement.put_batch(batch), own
+
+    single = getattr(reading.source, "single", False)
+    started: collections.deque[tuple[Any, Rows]] = collections.deque()
+    with contextlib.closing(batches() if single else prefetch(batches())) as ready:
+        for batch, own in ready:
+            started.append((step(session.state.variables, batch), own))
+            reading.report()
+            # A stream of the user's may wait for the answer to one batch before it gives the next.
+            if len(started) > isinstance(reading.source, Dataset):
+                result, own = started.popleft()
+                yield jax.tree.map(np.asarray, result), own
+    for result, own in started:
+        yield jax.tree.map(np.asarray, result), own

@@ -1,0 +1,159 @@
+"""The training loop."""
+
+import contextlib
+import math
+import time
+import warnings
+from collections.abc import Callable, Generator, Sequence
+from typing import Any
+
+import jax
+
+from estimators.data import Dataset, Position
+from estimators.encoding.batch import Batch
+from estimators.encoding.packer import check_equal_lengths
+from estimators.errors import ConfigError, NanLossError
+from estimators.heads import ModeKeys
+from estimators.training.hooks import Hook
+from estimators.training.prefetch import prefetch
+from estimators.training.reading import Reading, Source
+from estimators.training.run import Run
+from estimators.training.run_config import RunConfig, check_count
+from estimators.training.session import Session
+from estimators.training.signals import deferred_signals
+
+_DEFAULT_SAVE_SECONDS = 600
+
+
+def train(
+    session: Session,
+    source: Source,
+    hooks: Sequence[Hook],
+    steps: int | None,
+    max_steps: int | None,
+    resume: bool | None,
+) -> None:
+    """Trains, and saves at the end: also when the input or a hook fails, or a signal comes."""
+    if steps is not None and max_steps is not None:
+        raise ConfigError("Give `steps`, which adds, or `max_steps`, which is a total; not both.")
+    if (given := max_steps if steps is None else steps) is not None:
+        check_count("max_steps" if steps is None else "steps", given)
+    with contextlib.ExitStack() as signals, session.training():
+        session.open(ModeKeys.TRAIN, source, given)
+        run = Run(session, hooks)
+        limit = steps if max_steps is None else max(max_steps - run.step, 0)
+        loop = _Loop(session, source, run, limit, resume)
+        received = signals.enter_context(deferred_signals())
+        try:
+            loop.run(lambda: bool(received))
+        except NanLossError:
+            session.forget()
+            raise
+        except Exception:
+            loop.rescue()
+            raise
+        except BaseException:
+            session.forget()  # It may have come between a step and the note of its place.
+            raise
+
+
+class _Loop:
+    def __init__(
+        self, session: Session, source: Source, run: Run, limit: int | None, resume: bool | None
+    ) -> None:
+        self._session, self._run, self._limit = session, run, limit
+        self._reading = Reading(session.steps.model, source, labelled=True)
+        self._timer = _SaveTimer(session.config)
+        self._place: dict[str, Any] = {}
+        if isinstance(source, Dataset):
+            earlier, fingerprint = session.notes.get("place", {}), source.fingerprint()
+            wanted = not earlier.get("finished") if resume is None else resume
+            run.resumed = wanted and earlier.get("dataset") == fingerprint
+            start = {"dataset": fingerprint, "salt": run.step, "position": {}}
+            self._place = dict(earlier if run.resumed else start)
+            run.epoch = Position(**self._place["position"]).epoch
+        run.last_step = self._estimate_last_step(source)
+
+    def run(self, interrupted: Callable[[], bool]) -> None:
+        run = self._run
+        run._tell_hooks("begin")
+        with contextlib.closing(prefetch(self._batches(), give_up=interrupted)) as batches:
+            while not (run.stop_requested or interrupted()) and (item := next(batches, None)):
+                # Saving waits for the next batch, so that the last step is not saved twice.
+                if run.step > run.first_step and self._timer.is_due(run.step):
+                    run.save()
+                self._step(*item)
+                run._tell_hooks("after_step")
+        taken, stopped = run.step - run.first_step, run.stop_requested or interrupted()
+        self._reading.report(finished=True)
+        if self._limit is not None and taken < self._limit and not stopped:
+            warnings.warn(
+                f"The input ended after {taken} steps, of the {self._limit} that were asked for. "
+                "Raise `epochs`, or leave it out.",
+                stacklevel=4,
+            )
+        if not interrupted():
+            run._tell_hooks("end")
+        place = self._session.notes.get("place", {})
+        if taken or (run.resumed and not stopped and not place.get("finished")):
+            place["finished"] = not stopped
+            run.save()
+
+    def rescue(self) -> None:
+        """Saves the steps taken before an error, if the state has come through it."""
+        if any(leaf.is_deleted() for leaf in jax.tree.leaves(self._session.state)):
+            self._session.forget()
+        elif self._run.step > self._run.first_step:
+            try:
+                self._run.save()
+            except NanLossError:
+                self._session.forget()
+                raise
+
+    def _step(self, batch: Batch, position: Position | None) -> None:
+        session, run, notes = self._session, self._run, self._session.notes
+        session.state, info = session.steps.train(session.state, batch)
+        if run.step == run.first_step and isinstance(self._reading.source, Dataset):
+            notes["dataset"] = self._reading.source.options()
+        notes["layout"] = batch.layout.to_json()
+        notes["place"] = self._place | {"finished": False, "position": position and vars(position)}
+        run.epoch = position.epoch if position else 0
+        run._took_step(info.loss, batch.size)
+        self._reading.report()
+
+    def _batches(self) -> Generator[tuple[Batch, Position | None], None, None]:
+        session, place = self._session, self._place
+        pack, groups = session.packer(ModeKeys.TRAIN), session.steps.structure.sequence_groups
+        options = {"start": Position(**place["position"]), "salt": place["salt"]} if place else {}
+        cache = session.cache(ModeKeys.TRAIN, self._reading)
+        rows = self._reading.rows(limit=self._limit, repeat=True, cache=cache, **options)
+        with contextlib.closing(rows):
+            for encoded, position in rows:
+                check_equal_lengths(batch := pack(encoded), groups)
+                yield session.steps.placement.put_batch(batch), position
+
+    def _estimate_last_step(self, source: Source) -> int | None:
+        left = math.inf if self._limit is None else self._limit
+        if isinstance(source, Dataset):
+            epochs = (None if self._limit else 1) if source.epochs == "auto" else source.epochs
+            if epochs is not None and (rows := source.estimated_rows()):
+                start = Position(**self._place["position"])
+                per_epoch = math.ceil(rows / source.batch_size)
+                steps = (epochs - start.epoch) * per_epoch - start.row // source.batch_size
+                left = min(left, max(steps, 0))
+        return None if left == math.inf else self._run.step + int(left)
+
+
+class _SaveTimer:
+    def __init__(self, config: RunConfig) -> None:
+        self._steps, self._seconds = config.save_checkpoints_steps, config.save_checkpoints_secs
+        if self._steps is None and self._seconds is None:
+            self._seconds = _DEFAULT_SAVE_SECONDS
+        self._last = time.monotonic()
+
+    def is_due(self, step: int) -> bool:
+        by_time = self._seconds is not None and time.monotonic() - self._last >= self._seconds
+        due = by_time or (self._steps is not None and step % self._steps == 0)
+        if due:
+            self._last = time.monotonic()
+        return due

@@ -1,0 +1,153 @@
+"""All that the user declares about a model and its training."""
+
+import dataclasses
+import inspect
+from collections.abc import Callable, Collection, Iterable, Mapping
+from typing import Any, NamedTuple
+
+import optax
+
+from estimators.encoding.encoder import check_columns
+from estimators.errors import ConfigError, suggest
+from estimators.feature_column import _kinds as kinds
+from estimators.optimizers import tensorflow_optimizer
+
+VariableKey = kinds.Column | str
+
+
+class Declared(NamedTuple):
+    """An optimizer or a schedule, with the config that makes it again when a model is loaded."""
+
+    value: Any
+    config: Any
+
+
+class Unavailable(NamedTuple):
+    """Stands for Python code that a loaded model needs only to train on."""
+
+    advice: str
+
+
+@dataclasses.dataclass(frozen=True)
+class Recipe:
+    """The arguments of `Estimator` that decide what a step computes."""
+
+    model_fn: Callable[..., Any]
+    columns: tuple[kinds.Column, ...]
+    params: Mapping[str, Any]
+    optimizer: Any
+    table_optimizers: Mapping[str, Any]
+    embedding_lr_multipliers: Mapping[str, Any]
+    gradient_multipliers: Mapping[str, Any]
+    gradient_clip_norm: float | None
+    sparse_updates: bool
+
+    @classmethod
+    def of(
+        cls,
+        model_fn: Callable[..., Any],
+        feature_columns: Iterable[kinds.Column],
+        params: Mapping[str, Any] | None = None,
+        optimizer: Any = None,
+        *,
+        table_optimizers: Mapping[Any, Any] | None = None,
+        embedding_lr_multipliers: Mapping[Any, Any] | None = None,
+        gradient_multipliers: Mapping[Any, Any] | None = None,
+        gradient_clip_norm: float | None = None,
+        sparse_updates: bool = True,
+    ) -> "Recipe":
+        """Takes the arguments as users give them."""
+        tables = by_name(table_optimizers, "table_optimizers")
+        return cls(
+            model_fn,
+            check_columns(feature_columns),
+            dict(params or {}),
+            resolve_optimizer(optimizer),
+            {name: resolve_optimizer(own) for name, own in tables.items()},
+            by_name(embedding_lr_multipliers, "embedding_lr_multipliers"),
+            by_name(gradient_multipliers, "gradient_multipliers"),
+            gradient_clip_norm,
+            bool(sparse_updates),
+        )
+
+    def __post_init__(self) -> None:
+        try:
+            inspect.signature(self.model_fn).bind(*range(4))
+        except TypeError:
+            raise ConfigError(
+                "`model_fn` must be a function of `(features, labels, mode, params)`, not "
+                f"{self.model_fn!r}."
+            ) from None
+        tables = {variable_name(c) for c in self.columns if kinds.ids_of(c) is not None}
+        for key in self.embedding_lr_multipliers:
+            if key.startswith("embeddings/") or "/" not in key:
+                find_variable(key, tables, self.columns, "`embedding_lr_multipliers`", "table")
+
+
+def resolve_optimizer(optimizer: Any, rate: float | None = None) -> Any:
+    """Gives `None`, TensorFlow's names and functions of no arguments their meaning.
+
+    `rate` is the learning rate that the estimator at hand gives one of TensorFlow's names.
+    """
+    if optimizer is None:
+        return Declared(optax.adam(0.01), {"type": "optax.adam", "learning_rate": 0.01})
+    if isinstance(optimizer, str):
+        rate = rate or (0.01 if optimizer.upper() == "SGD" else 0.001)
+        config = {"type": "tensorflow_optimizer", "name": optimizer, "learning_rate": rate}
+        return Declared(tensorflow_optimizer(optimizer, rate), config)
+    if isinstance(optimizer, Declared | Unavailable) or hasattr(optimizer, "update"):
+        return optimizer
+    if callable(optimizer) and not any(
+        parameter.default is parameter.empty
+        for parameter in inspect.signature(optimizer).parameters.values()
+    ):
+        return resolve_optimizer(optimizer(), rate)
+    raise ConfigError(
+        "An optimizer must be an optax transformation, such as `optax.adagrad(0.05)`, or one of "
+        f"TensorFlow's names, such as 'Adagrad', not {optimizer!r:.200}."
+    )
+
+
+def unwrap(value: Any) -> Any:
+    if isinstance(value, Unavailable):
+        raise ConfigError(value.advice)
+    return value.value if isinstance(value, Declared) else value
+
+
+def variable_name(key: VariableKey) -> str:
+    """Returns the name of a column's table or linear weights, and any name as it is."""
+    if isinstance(key, kinds.EmbeddingColumn):
+        return key.table_name
+    if isinstance(key, kinds.Column):
+        return f"linear/{key.name}"
+    if not isinstance(key, str):
+        raise ConfigError(f"Expected a column or the name of a variable, not {key!r:.200}.")
+    return key
+
+
+def by_name(settings: Mapping[Any, Any] | None, argument: str) -> dict[str, Any]:
+    if settings is not None and not isinstance(settings, Mapping):
+        raise ConfigError(f"`{argument}` must map columns or names to values, not {settings!r}.")
+    named: dict[str, Any] = {}
+    for key, value in (settings or {}).items():
+        if named.setdefault(variable_name(key), value) not in [value]:
+            raise ConfigError(f"`{argument}` gives {variable_name(key)!r} two different values.")
+    return named
+
+
+def find_variable(
+    key: VariableKey,
+    names: Collection[str],
+    columns: Collection[kinds.Column],
+    asker: str,
+    noun: str = "variable",
+) -> str:
+    """Returns which of `names` a column, a column's name or a variable's name stands for."""
+    name = variable_name(key)
+    guesses = [variable_name(column) for column in columns if column.name == name]
+    for guess in (name, *guesses, f"embeddings/{name}"):
+        if guess in names:
+            return guess
+    listed = ", ".join(map(repr, sorted(names))) or "none"
+    hint = suggest(name, names) if len(names) > 20 else f"Its {noun}s are: {listed}."
+    raise ConfigError(f"{asker} names {name!r}, but the model has no such {noun}. {hint}")

@@ -1,0 +1,256 @@
+"""A model's state in memory, and its traffic with checkpoints."""
+
+import contextlib
+import copy
+import functools
+import logging
+import os
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import jax
+
+from estimators.checkpoint import Checkpoint, LazyArray, Store, WarmStartSource
+from estimators.data import Cache, Dataset
+from estimators.encoding import learning
+from estimators.encoding.batch import Layout
+from estimators.encoding.packer import Packer
+from estimators.errors import CheckpointError
+from estimators.heads import ModeKeys
+from estimators.training import compatibility, reading, state_arrays, warm_start
+from estimators.training.model import Model
+from estimators.training.reading import Reading, Source
+from estimators.training.recipe import Recipe
+from estimators.training.run_config import RunConfig
+from estimators.training.steps import Steps, TrainState
+
+_logger = logging.getLogger(__name__)
+
+
+class Session:
+    """Makes the state when it is first needed, from the best source that there is.
+
+    That is the newest checkpoint in `model_dir`, else `origin`, else the warm start, and for
+    training alone, else the initializers.
+
+    Attributes:
+        origin: A checkpoint to go on from while `model_dir` has none.
+        describe: Returns further metadata for each checkpoint: what `load` needs.
+        notes: JSON that is saved and restored with the state: the place in the data, how that was
+            read, and whatever hooks want to remember.
+    """
+
+    def __init__(
+        self,
+        recipe: Recipe,
+        config: RunConfig,
+        model_dir: str | os.PathLike[str] | None = None,
+        warm_start_from: WarmStartSource | None = None,
+    ) -> None:
+        self.recipe, self.config, self._warm_start_from = recipe, config, warm_start_from
+        self.store = None if model_dir is None else Store(model_dir, config.keep_checkpoint_max)
+        self.origin: Checkpoint | None = None
+        self.describe: Callable[[Recipe], dict[str, Any]] = lambda recipe: {}
+        self.notes: dict[str, Any] = {}
+        self.steps = Steps(Model(recipe, {}, config.precision), config)
+        self._state: TrainState | None = None
+        self._opened: Checkpoint | None = None
+        self._saved_step: int | None = None
+        self._training = False
+        self._packers: dict[ModeKeys, Packer] = {}
+        self._caches: dict[ModeKeys, tuple[Any, Cache]] = {}
+
+    @property
+    def state(self) -> TrainState:
+        assert self._state is not None, "`open` comes first."
+        return self._state
+
+    @state.setter
+    def state(self, state: TrainState) -> None:
+        self._state = state
+
+    def forget(self) -> None:
+        """Drops the state, so that the next call starts from the last checkpoint."""
+        self._state, self._opened, self._saved_step = None, None, None
+
+    def open(self, mode: ModeKeys, source: Source | None, batches: int | None = None) -> None:
+        """Makes sure of a state that serves `mode`. `batches` bounds any learning from `source`."""
+        if not self._is_current(mode):
+            self.forget()
+            restore = functools.partial(self._restore, mode=mode, source=source)
+            restored = self.store and self.store.restore(restore)
+            if not (restored or (self.origin and restore(self.origin))):
+                self._start(mode, source, batches)
+        if isinstance(source, Dataset) and mode != ModeKeys.PREDICT:
+            compatibility.check_label_mapping(self.notes.get("dataset", {}), source.options())
+
+    def at(self, checkpoint: Checkpoint) -> "Session":
+        """Returns a session over one checkpoint, which reuses the compiled steps if it can."""
+        other = Session(self.recipe, self.config)
+        other.origin, other.steps = checkpoint, self.steps
+        return other
+
+    def change(self, recipe: Recipe) -> None:
+        """Changes how the model trains, keeping its variables and the slots that still apply."""
+        if self._state is not None and self._opened is None and self.store is None:
+            arrays, step = state_arrays.to_arrays(self.steps, self._state), int(self._state.step)
+            self.origin = Checkpoint(arrays, self._metadata(), step, Path("(in memory)"))
+        self.recipe, self.steps = (
+            recipe,
+            Steps(Model(recipe, {}, self.config.precision), self.config),
+        )
+        self._packers.clear()
+        self.forget()
+
+    def arrays(self) -> dict[str, LazyArray]:
+        """Returns the variables and slots by name, without loading any that are not in memory."""
+        if not self._is_current(ModeKeys.PREDICT):
+            found = self.store.restore(lambda c: c) if self.store else None
+            if found := found or self.origin:
+                compatibility.check(self.steps.model, found.metadata, found.path)
+                return dict(found.arrays)
+            self.open(ModeKeys.PREDICT, None)
+        stored = {} if self._opened is None or self.state.slots is not None else self._opened.arrays
+        return {**stored, **state_arrays.to_arrays(self.steps, self.state)}
+
+    @contextlib.contextmanager
+    def training(self) -> Iterator[None]:
+        """Holds the model folder as its only writer."""
+        if self._training:
+            raise CheckpointError("This estimator is already training.")
+        with self.store.writing() if self.store else contextlib.nullcontext():
+            self._training = True
+            try:
+                yield
+            finally:
+                self._training = False
+
+    def save(self) -> None:
+        self._opened = None
+        if self.store:
+            step = int(self.state.step)
+            self.store.save(step, state_arrays.to_arrays(self.steps, self.state), self._metadata())
+            self._saved_step = step
+
+    def packer(self, mode: ModeKeys) -> Packer:
+        """Returns a packer for one mode.
+
+        Training goes on from the layout of its last step, whatever was packed ahead of that, so
+        that a run which was stopped takes the very steps of one that was not.
+        """
+        encoder = self.steps.model.encoder
+        if mode == ModeKeys.TRAIN:
+            stored = self.notes.get("layout")
+            return Packer(encoder, deduplicate=True, layout=stored and Layout.from_json(stored))
+        if mode not in self._packers:
+            self._packers[mode] = Packer(encoder, deduplicate=self.steps.placement.devices > 1)
+        return self._packers[mode]
+
+    def cache(self, mode: ModeKeys, read: Reading) -> Cache | None:
+        """Returns the encoded rows that are kept for the dataset last read in this mode."""
+        if not isinstance(read.source, Dataset):
+            return None
+        key = (read.source, read.fields)
+        if self._caches.get(mode, (None,))[0] != key:
+            self._caches[mode] = (key, Cache(read.source.cache_bytes))
+        return self._caches[mode][1]
+
+    def _is_current(self, mode: ModeKeys) -> bool:
+        if self._state is None or (mode == ModeKeys.TRAIN and self._state.slots is None):
+            return False
+        if not self.steps.has_surveyed(mode):
+            return False
+        if self._training and mode != ModeKeys.TRAIN:
+            return True
+        # Another process may have trained on since.
+        saved = self.store.steps() if self.store else []
+        return not saved or saved[-1] == self._saved_step
+
+    def _use(self, learned: learning.Learned, mode: ModeKeys, source: Source | None) -> None:
+        """Fits the steps to what was learned, and traces the model."""
+        if source is not None:
+            learned = {**learned, **learning.learn_raw_types(self.recipe.columns, learned, source)}
+        if learned != self.steps.model.learned:
+            self.steps = Steps(Model(self.recipe, learned, self.config.precision), self.config)
+            self._caches.clear()
+        self._packers.clear()
+        self.steps.model.check_learned()
+        if source is not None and not self.steps.has_surveyed(mode):
+            read = Reading(self.steps.model, source, labelled=mode != ModeKeys.PREDICT)
+            self.steps.survey(read.sample(), mode)
+
+    def _start(self, mode: ModeKeys, source: Source | None, batches: int | None) -> None:
+        if mode != ModeKeys.TRAIN and self._warm_start_from is None:
+            where = (
+                f"{self.store.model_dir} holds no checkpoint"
+                if self.store
+                else "it has no `model_dir`"
+            )
+            raise CheckpointError(
+                f"The model has not been trained, and {where}. Call `train` first, or give "
+                "`model_dir` or `warm_start_from` a trained model."
+            )
+        learned = warm_start.inherited(self.recipe, self._warm_start_from)
+        if mode == ModeKeys.TRAIN and source is not None:
+            learned = reading.learn(
+                Model(self.recipe, learned, self.config.precision), source, batches
+            )
+        self._use(learning.learn_all(self.recipe.columns, learned, None), mode, source)
+        self.notes = {}
+        self._state = warm_start.start(
+            self.steps, jax.random.key(self.config.seed), self._warm_start_from
+        )
+
+    def _restore(self, checkpoint: Checkpoint, mode: ModeKeys, source: Source | None) -> bool:
+        if checkpoint.format != "estimators":
+            raise CheckpointError(
+                f"{checkpoint.path} is TensorFlow's checkpoint. Give it as `warm_start_from`."
+            )
+        metadata, arrays = checkpoint.metadata, checkpoint.arrays
+        compatibility.check(self.steps.model, metadata, checkpoint.path)
+        self._use(
+            learning.learn_all(self.recipe.columns, metadata.get("learned", {}), None), mode, source
+        )
+        steps, training = self.steps, mode == ModeKeys.TRAIN
+        shapes = steps.structure.shapes
+        state_arrays.check_shapes(shapes, arrays)
+        stored = {key for key in arrays if not state_arrays.is_slot(key)} - {state_arrays.STEP}
+        lacking, spare = shapes.keys() - stored, stored - shapes.keys() if training else set()
+        if lacking or spare:
+            raise CheckpointError(
+                f"The model does not fit the checkpoint {checkpoint.path}: only the model has "
+                f"{sorted(lacking)}, and only the checkpoint has {sorted(spare)}. Use a new "
+                "`model_dir`, and `warm_start_from` this one."
+            )
+        fresh = {
+            name: steps.placement.load(
+                arrays[name], like, steps.is_striped(name, training=training)
+            )
+            for name, like in shapes.items()
+        }
+        state = steps.start(jax.random.key(self.config.seed), {}, () if training else None)
+        if training:
+            fresh |= state_arrays.flat_slots(steps, steps.create_slots(fresh))
+        rest = {key: array for key, array in arrays.items() if key not in shapes}
+        self._state, report = state_arrays.assemble(steps, fresh, state, rest)
+        if training and (afresh := [key for key in report.missing if state_arrays.is_slot(key)]):
+            _logger.warning(
+                "Starting afresh, as the checkpoint lacks them: %s.", state_arrays.describe(afresh)
+            )
+        if training and (unused := [key for key in report.unused if state_arrays.is_slot(key)]):
+            _logger.warning(
+                "The optimizer has no use for the saved %s.", state_arrays.describe(unused)
+            )
+        self.notes = copy.deepcopy(metadata.get("notes", {}))
+        self._opened, self._saved_step = checkpoint, checkpoint.step
+        return True
+
+    def _metadata(self) -> dict[str, Any]:
+        model = self.steps.model
+        return {
+            **compatibility.meaning(model),
+            "learned": model.learned,
+            "notes": copy.deepcopy(self.notes),
+            **self.describe(self.recipe),
+        }

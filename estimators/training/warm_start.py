@@ -1,0 +1,140 @@
+"""Starts a new model from another's variables, and from what its columns learned."""
+
+import dataclasses
+import re
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import jax
+
+from estimators import checkpoint
+from estimators.checkpoint import InputColumn, VocabInfo, WarmStartSettings, WarmStartSource
+from estimators.checkpoint.sources import as_settings
+from estimators.encoding import learning
+from estimators.feature_column import _kinds as kinds
+from estimators.feature_column._stored import from_json
+from estimators.training import state_arrays
+from estimators.training.model import Model
+from estimators.training.recipe import Recipe, variable_name
+from estimators.training.steps import Steps, TrainState
+
+_CONTRIB_KINDS = ("crossed", "identity", "vocabulary_list", "vocabulary_file", "weighted")
+
+
+def inherited(recipe: Recipe, source: WarmStartSource | None) -> dict[str, Any]:
+    """Returns what the source learned from data, for the columns whose weights it brings.
+
+    Vocabulary files are read anew, and the rows of their words are moved to their new places.
+    """
+    learned = {} if source is None else checkpoint.source_metadata(source).get("learned", {})
+    if source is None or not learned:
+        return {}
+    settings = as_settings(source)
+    dropped = set()
+    for column in recipe.columns:
+        if isinstance(column, kinds.EmbeddingColumn) and not checkpoint.selects(
+            settings, column.table_name
+        ):
+            dropped |= learning.topics([column]).keys()
+    for column in recipe.columns:
+        if kinds.ids_of(column) and checkpoint.selects(settings, variable_name(column)):
+            dropped -= learning.topics([column]).keys()
+    return {
+        k: v for k, v in learned.items() if k not in dropped and not k.startswith("vocabulary file")
+    }
+
+
+def start(steps: Steps, key: jax.Array, source: WarmStartSource | None) -> TrainState:
+    """Returns a new state, with the tables that columns name and then `source` written over it."""
+    state = steps.init(key)
+    for settings in _sources(steps.model, source):
+        state, slots = _overwrite_variables(steps, state, settings)
+        # Slots start from the new variables, which some optimizers copy.
+        fresh = state.variables | state_arrays.flat_slots(
+            steps, steps.create_slots(state.variables)
+        )
+        state, _ = state_arrays.assemble(steps, fresh, state, slots)
+    return state
+
+
+def _overwrite_variables(
+    steps: Steps, state: TrainState, source: WarmStartSource
+) -> tuple[TrainState, dict[str, Any]]:
+    """Replaces one variable at a time, in `state.variables`. Returns the arrays that are left."""
+    fresh = state_arrays.to_arrays(steps, state)
+    del fresh[state_arrays.KEY]
+    arrays = dict(checkpoint.plan_warm_start(source, fresh, _dense_inputs(steps.model)).arrays)
+    del fresh
+    for name, like in steps.structure.shapes.items():
+        if name in arrays:
+            state.variables[name] = steps.placement.load(
+                arrays.pop(name), like, steps.is_striped(name)
+            )
+    return state._replace(slots=()), arrays
+
+
+def _sources(model: Model, source: WarmStartSource | None) -> Iterator[WarmStartSource]:
+    tables = {
+        c.table_name: c
+        for c in model.recipe.columns
+        if getattr(c, "ckpt_to_load_from", None) and isinstance(c, kinds.EmbeddingColumn)
+    }
+    for name, column in tables.items():
+        renamed = {name: str(column.tensor_name_in_ckpt)}
+        yield WarmStartSettings(
+            str(column.ckpt_to_load_from), [re.escape(name) + "$"], None, renamed
+        )
+    if isinstance(source, Mapping):
+        yield source
+    elif source is not None:
+        yield _with_vocabulary_changes(model, as_settings(source))
+
+
+def _with_vocabulary_changes(model: Model, settings: WarmStartSettings) -> WarmStartSettings:
+    """One of our own checkpoints says which words it had, so no `VocabInfo` need be given."""
+    metadata = checkpoint.source_metadata(settings)
+    stored = from_json(metadata.get("columns", []), need_code=False)
+    old = _vocabularies(learning.resolve(stored, metadata.get("learned", {})))
+    given = dict(settings.var_name_to_vocab_info or {})
+    taken = {*given, *(settings.var_name_to_prev_var_name or {})}
+    for name, new in _vocabularies(model.resolved).items():
+        changed = name in old and old[name] != new
+        if (
+            changed
+            and not any(name.partition("/")[2] in other for other in taken)
+            and checkpoint.selects(settings, name)
+        ):
+            given[name] = VocabInfo(
+                new.vocabulary_list, -1, new.num_oov_buckets, old[name].vocabulary_list
+            )
+    return dataclasses.replace(settings, var_name_to_vocab_info=given or None)
+
+
+def _vocabularies(resolved: Mapping[Any, kinds.Column]) -> dict[str, kinds.VocabularyListColumn]:
+    """Returns the vocabulary that orders the rows of each table, by the table's name."""
+    found = {}
+    for column in resolved.values():
+        ids = kinds.ids_of(column)
+        while isinstance(ids, kinds.WeightedColumn | kinds.SequenceColumn):
+            ids = ids.categorical_column
+        if isinstance(ids, kinds.VocabularyListColumn):
+            found[variable_name(column)] = ids
+    return found
+
+
+def _dense_inputs(model: Model) -> list[InputColumn]:
+    params = model.recipe.params
+    declared = params.get(
+        "dnn_feature_columns", params.get("feature_columns", model.recipe.columns)
+    )
+    inputs, declared_as = [], {resolved: own for own, resolved in model.resolved.items()}
+    for column in sorted(
+        (model.resolved[c] for c in declared if c in model.resolved), key=lambda c: c.name
+    ):
+        if column.kind in ("embedding", "indicator", "bucketized", "numeric"):
+            ids = kinds.ids_of(column)
+            width = getattr(column, "dimension", None) or (ids.num_buckets if ids else column.width)
+            inner = kinds.ids_of(declared_as[column])
+            wraps = inner.kind if inner and inner.kind in _CONTRIB_KINDS else "hash_bucket"
+            inputs.append(InputColumn(column.name, column.kind, width, wraps))
+    return inputs
