@@ -1,0 +1,8 @@
+"""Folders that predict from raw features, without the code that made the model.
+
+Its functions import JAX only when they need it, so that `is_export` is cheap.
+"""
+
+import lazy_loader
+
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

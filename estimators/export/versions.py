@@ -1,0 +1,46 @@
+"""The numbered folders under an export's path, as TensorFlow Serving lays them out."""
+
+import contextlib
+import os
+import shutil
+import uuid
+from collections.abc import Callable
+from pathlib import Path
+
+from estimators.errors import CheckpointError
+
+MANIFEST = "export.json"
+
+
+def is_export(path: str | os.PathLike[str]) -> bool:
+    """Tells whether `path` is one version of an export, or a folder of versions."""
+    return (Path(path) / MANIFEST).is_file() or any(
+        (folder / MANIFEST).is_file() for folder in versions(path).values()
+    )
+
+
+def versions(path: str | os.PathLike[str]) -> dict[int, Path]:
+    """Returns the numbered folders under `path`, oldest first."""
+    with contextlib.suppress(FileNotFoundError, NotADirectoryError):
+        named = [f for f in Path(path).iterdir() if f.name.isascii() and f.name.isdigit()]
+        return dict(sorted((int(folder.name), folder) for folder in named if folder.is_dir()))
+    return {}
+
+
+def add_version(path: str | os.PathLike[str], write: Callable[[Path], None]) -> Path:
+    """Lets `write` fill a hidden folder, then gives that the next number in one rename."""
+    draft = Path(path) / f".draft-{uuid.uuid4().hex}"
+    try:
+        draft.mkdir(parents=True)
+        write(draft)
+        while True:
+            final = Path(path) / str(max(versions(path), default=0) + 1)
+            try:
+                return draft.rename(final)
+            except OSError:
+                if not final.is_dir():  # Otherwise another process has just taken the number.
+                    raise
+    except OSError as error:
+        raise CheckpointError(f"Cannot export to {path}: {error}.") from error
+    finally:
+        shutil.rmtree(draft, ignore_errors=True)
