@@ -45,6 +45,7 @@ from .layers.inputs import input_layer as input_layer
 from .layers.inputs import linear_model as linear_model
 from .layers.inputs import sequence_input_layer as sequence_input_layer
 from .models import dnn_model_fn as dnn_model_fn
+from .training.cluster import join_cluster as join_cluster
 from .training.hooks import EarlyStopping as EarlyStopping
 from .training.hooks import Hook as Hook
 from .training.hooks import ReduceRateOnPlateau as ReduceRateOnPlateau

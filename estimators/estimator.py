@@ -13,7 +13,7 @@ from estimators.checkpoint import WarmStartSource, open_checkpoint, slot_key, sp
 from estimators.data import as_input
 from estimators.errors import ConfigError, suggest
 from estimators.feature_column import Column
-from estimators.training import inference, loop, state_arrays
+from estimators.training import hosts, inference, loop, state_arrays
 from estimators.training.hooks import Hook, LoggingHook
 from estimators.training.recipe import Recipe, VariableKey, find_variable, resolve_optimizer
 from estimators.training.run_config import RunConfig
@@ -115,7 +115,7 @@ class Estimator:
         hooks = list(hooks or ())
         if strangers := [hook for hook in hooks if not isinstance(hook, Hook)]:
             raise ConfigError(f"`hooks` must hold subclasses of `Hook`, not {strangers[0]!r:.200}.")
-        if self.config.log_step_count_steps:
+        if self.config.log_step_count_steps and hosts.index() == 0:
             hooks.append(LoggingHook(self.config.log_step_count_steps))
         loop.train(self._session, as_input(input_fn), hooks, steps, max_steps, resume)
         return self
@@ -225,7 +225,7 @@ def _describe(kind: str, config: RunConfig, recipe: Recipe) -> dict[str, Any]:
     arguments = {
         name: declarations.describe(value, recipe.columns) for name, value in given.items()
     }
-    run = dataclasses.asdict(config.replace(model_dir=None))
+    run = dataclasses.asdict(config.replace(model_dir=None, devices=1))
     return {"estimator": {"class": kind, "arguments": arguments, "run": run}}
 
 

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from estimators.estimator import Estimator
+from estimators.training import hosts
 from estimators.training.hooks import Hook
 from estimators.training.run import Run
 from estimators.training.run_config import check_count
@@ -80,7 +81,7 @@ class _Evaluator(Hook):
             by_epoch = spec.every_epochs and new_epoch and run.epoch % spec.every_epochs == 0
             due = by_epoch or (spec.every_steps and run.step % spec.every_steps == 0)
         else:
-            due = time.monotonic() >= self._due
+            due = hosts.anywhere(time.monotonic() >= self._due)
         if due:
             self._evaluate(run)
 

@@ -14,6 +14,7 @@ from estimators.encoding.packer import check_equal_lengths
 from estimators.errors import ConfigError, suggest
 from estimators.heads import ModeKeys
 from estimators.metrics import Tally
+from estimators.training import hosts, shares, watchdog
 from estimators.training.prefetch import prefetch
 from estimators.training.reading import Reading, Source, raw_text
 from estimators.training.run_config import check_count
@@ -22,6 +23,7 @@ from estimators.training.session import Session
 Predictions = dict[Any, np.ndarray]
 
 
+@watchdog.needing_others()
 def evaluate(
     session: Session,
     source: Source,
@@ -41,10 +43,13 @@ def evaluate(
     options = {"ordered": steps is None} if isinstance(source, Dataset) else {}
     if isinstance(source, Dataset) and source.epochs is not None:
         options["epochs"] = 1
+    options |= shares.share_of(source)
     repeat = not isinstance(source, Dataset)
     encoded = reading.rows(
         limit=steps, repeat=repeat, cache=session.cache(ModeKeys.EVAL, reading), **options
     )
+    if hosts.count() > 1:
+        encoded = shares.pooled(encoded, steps, ahead=isinstance(source, Dataset))
     tally, total, count = tally or Tally(group_by=group_by is not None), 0.0, 0
     for (loss, metrics), own in _results(
         session, ModeKeys.EVAL, reading, encoded, session.steps.evaluate
@@ -58,6 +63,7 @@ def evaluate(
     return result | ({"slices": tally.sliced()} if slice_by else {})
 
 
+@watchdog.needing_others()
 def predict(
     session: Session, source: Source, keys: Sequence[Any] | None = None, keep: Sequence[str] = ()
 ) -> Iterator[Predictions]:
@@ -68,13 +74,16 @@ def predict(
 
     def batches() -> Iterator[Predictions]:
         encoded = reading.rows(**options)
+        if hosts.count() > 1:  # Each process reads all of a `Dataset`, which keeps its order.
+            ahead = isinstance(source, Dataset)
+            encoded = prefetch(encoded) if ahead else shares.pooled(encoded, None, ahead=False)
         for spec, own in _results(
             session, ModeKeys.PREDICT, reading, encoded, session.steps.predict
         ):
             size = rows.count(own)
             found = {key: value[:size] for key, value in spec.predictions.items()}
             found = spec.head.decode_predictions(found) if spec.head else found
-            yield with_kept(select(found, keys), raw_text(own))
+            yield from shares.own_part(with_kept(select(found, keys), raw_text(own)), own)
 
     return batches()
 
@@ -125,7 +134,9 @@ def _results(
 
     single = getattr(reading.source, "single", False)
     started: collections.deque[tuple[Any, Rows]] = collections.deque()
-    with contextlib.closing(batches() if single else prefetch(batches())) as ready:
+    # Processes trade rows on the main thread, in the order of their steps.
+    ready = batches() if single or hosts.count() > 1 else prefetch(batches())
+    with watchdog.needing_others(), contextlib.closing(ready):
         for batch, own in ready:
             started.append((step(session.state.variables, batch), own))
             reading.report()

@@ -2,27 +2,24 @@
 
 import contextlib
 import math
-import time
 import warnings
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
 
-from estimators.data import Dataset, Position
+from estimators.data import Dataset, Position, Rows
 from estimators.encoding.batch import Batch
 from estimators.encoding.packer import check_equal_lengths
 from estimators.errors import ConfigError, NanLossError
 from estimators.heads import ModeKeys
+from estimators.training import hosts, pace, shares, watchdog
 from estimators.training.hooks import Hook
-from estimators.training.prefetch import prefetch
 from estimators.training.reading import Reading, Source
 from estimators.training.run import Run
-from estimators.training.run_config import RunConfig, check_count
+from estimators.training.run_config import check_count
 from estimators.training.session import Session
 from estimators.training.signals import deferred_signals
-
-_DEFAULT_SAVE_SECONDS = 600
 
 
 def train(
@@ -38,19 +35,23 @@ def train(
         raise ConfigError("Give `steps`, which adds, or `max_steps`, which is a total; not both.")
     if (given := max_steps if steps is None else steps) is not None:
         check_count("max_steps" if steps is None else "steps", given)
-    with contextlib.ExitStack() as signals, session.training():
+    with contextlib.ExitStack() as signals, watchdog.needing_others(), session.training():
         session.open(ModeKeys.TRAIN, source, given)
         run = Run(session, hooks)
         limit = steps if max_steps is None else max(max_steps - run.step, 0)
         loop = _Loop(session, source, run, limit, resume)
         received = signals.enter_context(deferred_signals())
         try:
-            loop.run(lambda: bool(received))
+            loop.run(pace.choose(run, session.config, received))
         except NanLossError:
             session.forget()
             raise
-        except Exception:
-            loop.rescue()
+        except Exception as error:
+            # A save takes every process, and the others may know nothing of this error.
+            if shares.is_shared(error):
+                loop.rescue()
+            else:
+                session.forget()
             raise
         except BaseException:
             session.forget()  # It may have come between a step and the note of its place.
@@ -63,28 +64,28 @@ class _Loop:
     ) -> None:
         self._session, self._run, self._limit = session, run, limit
         self._reading = Reading(session.steps.model, source, labelled=True)
-        self._timer = _SaveTimer(session.config)
         self._place: dict[str, Any] = {}
         if isinstance(source, Dataset):
             earlier, fingerprint = session.notes.get("place", {}), source.fingerprint()
             wanted = not earlier.get("finished") if resume is None else resume
             run.resumed = wanted and earlier.get("dataset") == fingerprint
             start = {"dataset": fingerprint, "salt": run.step, "position": {}}
-            self._place = dict(earlier if run.resumed else start)
+            self._place = pace.adapted(earlier) if run.resumed else start
             run.epoch = Position(**self._place["position"]).epoch
+        hosts.require_same({"their place in the data": self._place, "their `steps`": limit})
         run.last_step = self._estimate_last_step(source)
 
-    def run(self, interrupted: Callable[[], bool]) -> None:
+    def run(self, tempo: pace.Pace) -> None:
         run = self._run
         run._tell_hooks("begin")
-        with contextlib.closing(prefetch(self._batches(), give_up=interrupted)) as batches:
-            while not (run.stop_requested or interrupted()) and (item := next(batches, None)):
+        with contextlib.closing(self._batches(tempo)) as batches:
+            for item in batches:
                 # Saving waits for the next batch, so that the last step is not saved twice.
-                if run.step > run.first_step and self._timer.is_due(run.step):
+                if run.step > run.first_step and tempo.save_is_due():
                     run.save()
                 self._step(*item)
                 run._tell_hooks("after_step")
-        taken, stopped = run.step - run.first_step, run.stop_requested or interrupted()
+        taken, stopped = run.step - run.first_step, tempo.stopped()
         self._reading.report(finished=True)
         if self._limit is not None and taken < self._limit and not stopped:
             warnings.warn(
@@ -92,7 +93,7 @@ class _Loop:
                 "Raise `epochs`, or leave it out.",
                 stacklevel=4,
             )
-        if not interrupted():
+        if not tempo.interrupted():
             run._tell_hooks("end")
         place = self._session.notes.get("place", {})
         if taken or (run.resumed and not stopped and not place.get("finished")):
@@ -110,27 +111,30 @@ class _Loop:
                 self._session.forget()
                 raise
 
-    def _step(self, batch: Batch, position: Position | None) -> None:
+    def _step(self, batch: Batch, place: dict[str, Any]) -> None:
         session, run, notes = self._session, self._run, self._session.notes
         session.state, info = session.steps.train(session.state, batch)
         if run.step == run.first_step and isinstance(self._reading.source, Dataset):
             notes["dataset"] = self._reading.source.options()
         notes["layout"] = batch.layout.to_json()
-        notes["place"] = self._place | {"finished": False, "position": position and vars(position)}
-        run.epoch = position.epoch if position else 0
+        notes["place"] = self._place | {"finished": False} | place
+        run.epoch = place["position"]["epoch"] if place["position"] else 0
         run._took_step(info.loss, batch.size)
         self._reading.report()
 
-    def _batches(self) -> Generator[tuple[Batch, Position | None], None, None]:
-        session, place = self._session, self._place
-        pack, groups = session.packer(ModeKeys.TRAIN), session.steps.structure.sequence_groups
-        options = {"start": Position(**place["position"]), "salt": place["salt"]} if place else {}
+    def _batches(self, tempo: pace.Pace) -> pace.Paced:
+        session, place, starts = self._session, self._place, pace.starts(self._place)
+        packer, groups = session.packer(ModeKeys.TRAIN), session.steps.structure.sequence_groups
+        options = {"start": starts[hosts.index()], "salt": place["salt"]} if place else {}
+        options |= shares.share_of(self._reading.source)
         cache = session.cache(ModeKeys.TRAIN, self._reading)
         rows = self._reading.rows(limit=self._limit, repeat=True, cache=cache, **options)
-        with contextlib.closing(rows):
-            for encoded, position in rows:
-                check_equal_lengths(batch := pack(encoded), groups)
-                yield session.steps.placement.put_batch(batch), position
+
+        def pack(encoded: Rows) -> Batch:
+            check_equal_lengths(batch := packer(encoded), groups)
+            return session.steps.placement.put_batch(batch)
+
+        return tempo.batches(rows, pack, self._limit, starts)
 
     def _estimate_last_step(self, source: Source) -> int | None:
         left = math.inf if self._limit is None else self._limit
@@ -142,18 +146,3 @@ class _Loop:
                 steps = (epochs - start.epoch) * per_epoch - start.row // source.batch_size
                 left = min(left, max(steps, 0))
         return None if left == math.inf else self._run.step + int(left)
-
-
-class _SaveTimer:
-    def __init__(self, config: RunConfig) -> None:
-        self._steps, self._seconds = config.save_checkpoints_steps, config.save_checkpoints_secs
-        if self._steps is None and self._seconds is None:
-            self._seconds = _DEFAULT_SAVE_SECONDS
-        self._last = time.monotonic()
-
-    def is_due(self, step: int) -> bool:
-        by_time = self._seconds is not None and time.monotonic() - self._last >= self._seconds
-        due = by_time or (self._steps is not None and step % self._steps == 0)
-        if due:
-            self._last = time.monotonic()
-        return due

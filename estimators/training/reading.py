@@ -16,6 +16,7 @@ from estimators.encoding.batch import Batch
 from estimators.encoding.packer import Packer
 from estimators.encoding.values import flatten
 from estimators.errors import DataError
+from estimators.training import hosts, shares
 from estimators.training.labels import LabelReader, shapes_in
 from estimators.training.model import Model
 
@@ -28,6 +29,8 @@ def learn(model: Model, source: Source, batches: int | None = None) -> dict[str,
     """Returns what the model has learned, with all else that it needs from the training data."""
     others = LabelReader(model.head, shapes_in(source)).learners()
     columns = model.recipe.columns
+    if isinstance(source, Pairs) and hosts.count() > 1:
+        source, batches = shares.PooledPairs(source, batches), None
     return learning.learn_all(columns, model.learned, source, others=others, batches=batches)
 
 

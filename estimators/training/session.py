@@ -16,9 +16,9 @@ from estimators.data import Cache, Dataset
 from estimators.encoding import learning
 from estimators.encoding.batch import Layout
 from estimators.encoding.packer import Packer
-from estimators.errors import CheckpointError
+from estimators.errors import CheckpointError, ConfigError
 from estimators.heads import ModeKeys
-from estimators.training import compatibility, reading, state_arrays, warm_start
+from estimators.training import compatibility, hosts, reading, state_arrays, warm_start
 from estimators.training.model import Model
 from estimators.training.reading import Reading, Source
 from estimators.training.recipe import Recipe
@@ -49,7 +49,11 @@ class Session:
         warm_start_from: WarmStartSource | None = None,
     ) -> None:
         self.recipe, self.config, self._warm_start_from = recipe, config, warm_start_from
-        self.store = None if model_dir is None else Store(model_dir, config.keep_checkpoint_max)
+        self.store = (
+            None
+            if model_dir is None
+            else Store(model_dir, config.keep_checkpoint_max, hosts.team())
+        )
         self.origin: Checkpoint | None = None
         self.describe: Callable[[Recipe], dict[str, Any]] = lambda recipe: {}
         self.notes: dict[str, Any] = {}
@@ -82,6 +86,8 @@ class Session:
             restored = self.store and self.store.restore(restore)
             if not (restored or (self.origin and restore(self.origin))):
                 self._start(mode, source, batches)
+        if hosts.count() > 1:
+            self._check_others_agree(mode, source)
         if isinstance(source, Dataset) and mode != ModeKeys.PREDICT:
             compatibility.check_label_mapping(self.notes.get("dataset", {}), source.options())
 
@@ -155,6 +161,20 @@ class Session:
         if self._caches.get(mode, (None,))[0] != key:
             self._caches[mode] = (key, Cache(read.source.cache_bytes))
         return self._caches[mode][1]
+
+    def _check_others_agree(self, mode: ModeKeys, source: Source | None) -> None:
+        if self.steps.placement.devices == 1:
+            raise ConfigError("This estimator was made before `join_cluster`. Join first.")
+        hosts.require_same(
+            {
+                "the method that they call": mode.name,
+                "the step that they start from": int(self.state.step),
+                "their `RunConfig`": repr(self.config.replace(model_dir=None)),
+                "their variables": repr(self.steps.structure.shapes),
+                "their input": source.fingerprint() if isinstance(source, Dataset) else None,
+                "what their columns learned": self.steps.model.learned,
+            }
+        )
 
     def _is_current(self, mode: ModeKeys) -> bool:
         if self._state is None or (mode == ModeKeys.TRAIN and self._state.slots is None):

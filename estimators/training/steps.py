@@ -1,6 +1,7 @@
 """The pure steps: train, evaluate and predict."""
 
 import functools
+import logging
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -14,10 +15,12 @@ from estimators.errors import ConfigError
 from estimators.heads import EstimatorSpec, ModeKeys
 from estimators.layers import rows
 from estimators.optimizers.loss_scale import current_scale, last_step_finite
-from estimators.training import placement
+from estimators.training import mesh
 from estimators.training.model import Model, Structure, Variables
 from estimators.training.run_config import RunConfig
 from estimators.training.updates import Updates
+
+_logger = logging.getLogger(__name__)
 
 
 class TrainState(NamedTuple):
@@ -52,7 +55,7 @@ class Steps:
 
     def __init__(self, model: Model, config: RunConfig) -> None:
         self.model, self._precision = model, config.precision
-        self.placement = placement.choose(config.devices, config.min_sharded_rows)
+        self.placement = mesh.choose(config.devices, config.min_sharded_rows)
         self._surveyed: Structure | None = None
         self.train = jax.jit(self.train_step, donate_argnums=0)
         self.evaluate, self.predict = jax.jit(self.eval_step), jax.jit(self.predict_step)
@@ -157,7 +160,14 @@ class Steps:
 
     @functools.cached_property
     def updates(self) -> Updates:
-        return Updates(self.model.recipe, self.structure, loss_scaling=self._precision == "float16")
+        scaling, shapes = self._precision == "float16", self.structure.shapes
+        updates = Updates(self.model.recipe, self.structure, loss_scaling=scaling)
+        if whole := [n for n in updates.dense if self.placement.stripes(shapes[n].shape[0])]:
+            _logger.warning(
+                "Tables with dense updates are not sharded, so each device holds all of: %s.",
+                ", ".join(whole),
+            )
+        return updates
 
     def is_striped(self, name: str | None, *, training: bool = True) -> bool:
         """A table with dense updates stays whole, since its gradient is whole anyway."""

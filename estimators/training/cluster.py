@@ -1,0 +1,114 @@
+"""Joins this process to the others of a run, through `jax.distributed`."""
+
+import logging
+import math
+import numbers
+import re
+from collections.abc import Sequence
+
+import jax
+
+from estimators.errors import ConfigError
+from estimators.training import hosts, watchdog
+from estimators.training.run_config import check_count
+
+_ADDRESS = re.compile(r"(?P<host>\[[^\]]+\]|[^:/\s]+):(?P<port>\d{1,5})")
+_LOOPBACK = re.compile(r"localhost|127(\.\d+){3}|\[::1\]")
+
+
+def join_cluster(
+    coordinator: str | None = None,
+    processes: int | None = None,
+    process_id: int | None = None,
+    *,
+    timeout_secs: float = 60,
+    join_timeout_secs: int = 300,
+    local_device_ids: Sequence[int] | None = None,
+) -> None:
+    """Makes this process one of several that train one model. Call it before anything else.
+
+    Give the first three arguments, or none: then JAX finds them in the environment of Slurm,
+    Open MPI, Kubernetes or a TPU pod.
+
+    Args:
+        coordinator: `HOST:PORT`, at which process 0 listens.
+        processes: How many there are.
+        process_id: This one's number, from 0.
+        timeout_secs: How long a process may be silent before the others exit.
+        join_timeout_secs: How long to wait for all to start.
+        local_device_ids: Which of this machine's GPUs to use, if processes share it.
+    """
+    where = _settings(coordinator, processes, process_id)
+    if not (isinstance(timeout_secs, numbers.Real) and 0 < timeout_secs < math.inf):
+        raise ConfigError(f"`timeout_secs` must be a positive number, not {timeout_secs!r}.")
+    check_count("join_timeout_secs", join_timeout_secs)
+    if jax.distributed.is_initialized():
+        raise ConfigError("This process has joined a cluster already. Join once.")
+    jax.config.update("jax_cpu_collectives_implementation", "gloo")
+    # That service would swallow SIGTERM, on which training saves and ends.
+    jax.config.update("jax_enable_preemption_service", False)
+    try:
+        jax.distributed.initialize(
+            **where,
+            local_device_ids=local_device_ids,
+            initialization_timeout=join_timeout_secs,
+            # JAX ends with an abort, so our watchdog must come first.
+            heartbeat_timeout_seconds=math.ceil(2 * timeout_secs) + 10,
+        )
+    except (ValueError, RuntimeError) as error:
+        raise ConfigError(
+            f"Cannot join the cluster: {error} Join before any other use of JAX. Outside Slurm, "
+            "Open MPI, Kubernetes and TPU pods, give the coordinator, the number of processes and "
+            "this one's id."
+        ) from error
+    if not jax.distributed.is_initialized():
+        return
+    if coordinator and _LOOPBACK.fullmatch(host := coordinator.rpartition(":")[0]):
+        _keep_gloo_on(host.strip("[]"))
+    if hosts.count() > 1:
+        watchdog.start(hosts.client(), hosts.index(), hosts.count(), timeout_secs)
+    if hosts.index():
+        logging.getLogger("estimators").setLevel(logging.WARNING)
+
+
+join = join_cluster
+
+
+def _settings(coordinator: str | None, processes: int | None, process_id: int | None) -> dict:
+    given = {"coordinator": coordinator, "processes": processes, "process_id": process_id}
+    lacking = [f"`{name}`" for name, value in given.items() if value is None]
+    if len(lacking) == len(given):
+        return {}
+    if lacking:
+        raise ConfigError(
+            f"Joining a cluster by address needs {' and '.join(lacking)} too. To take them from "
+            "the cluster's environment, give none of the three."
+        )
+    address = _ADDRESS.fullmatch(str(coordinator))
+    if not address or not 0 < int(address["port"]) < 2**16:
+        raise ConfigError(f"`coordinator` must be `HOST:PORT`, not {coordinator!r}.")
+    check_count("processes", processes)
+    check_count("process_id", process_id, 0)
+    if process_id not in range(processes or 0):
+        raise ConfigError(
+            f"`process_id` counts from 0, so it must be below {processes}, not {process_id}."
+        )
+    return {
+        "coordinator_address": coordinator,
+        "coordinator_bind_address": coordinator,
+        "num_processes": processes,
+        "process_id": process_id,
+        "cluster_detection_method": "deactivate",
+    }
+
+
+def _keep_gloo_on(host: str) -> None:
+    """Gloo would listen at the machine's name, which opens a run on loopback to the network."""
+    from jax._src import xla_bridge
+    from jaxlib import _jax
+
+    def make_client() -> object:
+        collectives = _jax.make_gloo_tcp_collectives(hosts.client(), hostname=host)
+        return xla_bridge.make_cpu_client(collectives)
+
+    xla_bridge.register_backend_factory("cpu", make_client, priority=0, fail_quietly=False)

@@ -1,0 +1,113 @@
+"""Ends this process, with a message, when another process of its cluster is gone.
+
+A collective that has lost a member may wait for ever, and cannot be interrupted. So each process
+counts up in the coordinator's key-value store, and a thread watches the counts of the others.
+"""
+
+import atexit
+import contextlib
+import ctypes
+import itertools
+import os
+import signal
+import threading
+import time
+from collections.abc import Iterator
+from typing import Any, NoReturn
+
+import jax
+
+EXIT_STATUS = 3
+_FOLDER, _ENDED = "estimators/pulse/", "ended"
+_LOOKS_PER_TIMEOUT = 10
+_COORDINATOR_GONE = "Process 0, which coordinates the cluster, no longer answers"
+
+_calls_in_progress: list[None] = []
+
+
+@contextlib.contextmanager
+def needing_others() -> Iterator[None]:
+    """Marks a block that a process which has ended in good order would leave waiting."""
+    _calls_in_progress.append(None)
+    try:
+        yield
+    finally:
+        _calls_in_progress.pop()
+
+
+def start(client: Any, index: int, count: int, timeout: float) -> None:
+    watchdog = _Watchdog(client, index, count, timeout)
+    watchdog.start()
+    # Handlers run last to first, so this one comes before JAX disconnects.
+    atexit.register(watchdog.leave)
+
+
+class _Watchdog(threading.Thread):
+    def __init__(self, client: Any, index: int, count: int, timeout: float) -> None:
+        super().__init__(name="estimators-watchdog", daemon=True)
+        self._client, self._index, self._timeout = client, index, timeout
+        self._heard = {i: ("", time.monotonic()) for i in range(count) if i != index}
+        self._leaving, self._exiting = threading.Event(), threading.Lock()
+        self._abort_handler = ctypes.CFUNCTYPE(None, ctypes.c_int)(self._on_abort)
+        if index and os.name == "posix":
+            ctypes.CDLL(None).signal(signal.SIGABRT, self._abort_handler)
+
+    def leave(self) -> None:
+        """Waits, still watching, until every process has come to its end."""
+        self._leaving.set()
+        self.join()
+        if self._index and os.name == "posix":
+            ctypes.CDLL(None).signal(signal.SIGABRT, None)
+
+    def run(self) -> None:
+        for beat in itertools.count():
+            leaving = self._leaving.is_set()
+            pulses = self._trade(f"{_ENDED} {beat}" if leaving else str(beat))
+            if leaving and all(pulses.get(i, "").startswith(_ENDED) for i in self._heard):
+                return
+            for other in self._heard:
+                self._check(other, pulses.get(other, ""))
+            pause = min(self._timeout / _LOOKS_PER_TIMEOUT, 1)
+            (time.sleep if leaving else self._leaving.wait)(pause)
+
+    def _trade(self, pulse: str) -> dict[int, str]:
+        """Returns every process's pulse, after giving this one's."""
+        # The call has no deadline of its own, and a coordinator may be frozen or cut off.
+        deadline = threading.Timer(self._timeout, self._exit, [_COORDINATOR_GONE])
+        with contextlib.suppress(RuntimeError):  # No thread starts while Python shuts down.
+            deadline.start()
+        try:
+            self._client.key_value_set(f"{_FOLDER}{self._index}", pulse, allow_overwrite=True)
+            found = self._client.key_value_dir_get(_FOLDER)
+        except jax.errors.JaxRuntimeError:
+            self._exit(_COORDINATOR_GONE)
+        finally:
+            deadline.cancel()
+        return {int(key.rpartition("/")[2]): value for key, value in found}
+
+    def _check(self, other: int, pulse: str) -> None:
+        last, since = self._heard[other]
+        missed = pulse.startswith(_ENDED) and bool(_calls_in_progress)
+        if pulse != last and not missed:
+            self._heard[other] = (pulse, time.monotonic())
+        elif time.monotonic() - since >= self._timeout:
+            self._exit(
+                f"Process {other} has ended while this one still needs it"
+                if missed
+                else f"Process {other} has been silent for {self._timeout:g} seconds"
+            )
+
+    def _on_abort(self, _: int) -> None:
+        """JAX aborts as soon as it loses the coordinator, before Python's handlers could run."""
+        self._trade("aborted")
+
+    def _exit(self, reason: str) -> NoReturn:
+        with self._exiting:
+            message = (
+                f"\nestimators: {reason}, so process {self._index} stops. Its log may say why. "
+                "Start all processes again, and they resume from the last checkpoint.\n"
+            )
+            try:
+                os.write(2, message.encode())
+            finally:
+                os._exit(EXIT_STATUS)

@@ -1,0 +1,102 @@
+"""Takes a large table through its life on 8 devices, and records every program that is compiled."""
+
+import json
+import math
+import re
+import sys
+import tracemalloc
+from pathlib import Path
+
+import jax
+import numpy as np
+import optax
+from jax._src import compiler
+
+import estimators as es
+from estimators import feature_column as fc
+from estimators.checkpoint import arrays, writer
+
+ROWS, WIDTH, DEVICES, BATCH, BLOCK_BYTES = 1_000_003, 16, 8, 512, 2**20
+COLLECTIVE = re.compile(
+    r"= (.*?) (?:all-reduce|all-gather|all-to-all|reduce-scatter|collective-permute)(?:-start)?\("
+)
+programs = []
+
+
+def traffic(text):
+    """Returns the bytes that a program's collectives deliver to one device."""
+    shapes = re.findall(r"[a-z]+(\d*)\[([\d,]*)\]", " ".join(COLLECTIVE.findall(text)))
+    return sum(
+        int(bits or 8) // 8 * math.prod(int(size) for size in sizes.split(",") if size)
+        for bits, sizes in shapes
+    )
+
+
+def recording(compile_program):
+    def record(*arguments, **options):
+        executable = compile_program(*arguments, **options)
+        stats, [module] = executable.get_compiled_memory_stats(), executable.hlo_modules()
+        held = stats.argument_size_in_bytes + stats.output_size_in_bytes - stats.alias_size_in_bytes
+        programs.append(
+            {
+                "name": module.name,
+                "held": held,
+                "temporary": stats.temp_size_in_bytes,
+                "traffic": traffic(module.to_string()),
+            }
+        )
+        return executable
+
+    return record
+
+
+def model(rows, model_dir=None, initializer=None, **options):
+    ids = fc.categorical_column_with_identity("id", rows)
+    return es.DNNRegressor(
+        hidden_units=[8],
+        feature_columns=[fc.embedding_column(ids, WIDTH, initializer=initializer)],
+        model_dir=model_dir,
+        optimizer=optax.adagrad(0.1),
+        config=es.RunConfig(devices=DEVICES),
+        **options,
+    )
+
+
+def batch(size):
+    # A vocabulary's first rows, which are its most frequent.
+    return {"id": np.arange(size)}, np.ones(size, np.float32)
+
+
+def step_of(estimator, size):
+    estimator.train(batch(size))
+    [capacity] = estimator._session.notes["layout"]["capacities"]
+    return [p for p in programs if p["name"] == "jit_train_step"][-1] | {"capacity": capacity}
+
+
+def main(folder, name):
+    compiler.compile_or_get_cached = recording(compiler.compile_or_get_cached)
+    arrays.BLOCK_BYTES = writer.BLOCK_BYTES = BLOCK_BYTES
+    first = model(ROWS, folder / "model")
+    found = {"step": step_of(first, BATCH), "larger batch": step_of(first, 4 * BATCH)}
+    slot = jax.tree.leaves(first._session.state.slots)[-1]
+    found["touched"] = [int((s.data != s.data[-1]).any(-1).sum()) for s in slot.addressable_shards]
+    found["smaller table"] = step_of(model(ROWS // 8), BATCH)
+
+    tracemalloc.start()
+    list(model(ROWS, folder / "model").predict(batch(BATCH)))
+    model(ROWS, folder / "model").train(batch(4 * BATCH))
+    model(ROWS, warm_start_from=folder / "model").evaluate(batch(BATCH))
+    found["host peak"] = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    found["programs"], programs[:] = list(programs), []
+
+    model(ROWS, initializer=jax.nn.initializers.truncated_normal(0.1)).train(batch(BATCH))
+    found["custom"] = next(p for p in programs if "initial" in p["name"])
+    dense = model(ROWS // 8, sparse_updates=False).train(batch(BATCH))
+    table = dense._session.state.variables["embeddings/id_embedding"]
+    found["dense rows"] = table.addressable_data(0).shape[0]
+    (folder / f"{name}.json").write_text(json.dumps(found))
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]), sys.argv[2])

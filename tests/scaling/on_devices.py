@@ -1,0 +1,66 @@
+"""Trains one model on 1, 2, 4 and 8 simulated devices."""
+
+import json
+import sys
+from pathlib import Path
+
+import estimators as es
+from tests.scaling.models import BATCH, logits_of, mixed, pair, state_of, table
+
+# 20 steps, of which the last has 7 rows.
+DATA = table(19 * BATCH + 7)
+TRAIN = es.Dataset(DATA, "y", batch_size=BATCH)
+
+
+class Start(es.Hook):
+    def __init__(self, estimator):
+        self.estimator = estimator
+
+    def begin(self, run):
+        self.state = state_of(self.estimator)
+        self.layouts = set()
+
+    def after_step(self, run):
+        self.layouts.add(json.dumps(run._session.notes["layout"]))
+
+
+def train(folder, devices):
+    estimator = mixed(folder / str(devices), devices=devices)
+    estimator.train(TRAIN, [start := Start(estimator)])
+    session = estimator._session
+    return {
+        "start": start.state,
+        "end": state_of(estimator),
+        "metrics": estimator.evaluate(pair(DATA, 0, 40), slice_by="shop"),
+        "logits": logits_of(estimator, pair(DATA, 0, 13)),
+        "compiles": session.steps.train._cache_size(),
+        "layouts": len(start.layouts),
+        "shards": {
+            name: [shard.data.shape[0] for shard in array.addressable_shards]
+            for name, array in session.state.variables.items()
+        },
+    }
+
+
+def reopen(folder, written_on, devices):
+    estimator = mixed(folder / str(written_on), devices=devices)
+    estimator.train(TRAIN, [start := Start(estimator)], max_steps=20)
+    return start.state
+
+
+def warm_start(folder):
+    source = es.WarmStartSettings(str(folder / "2"), include_slots=True)
+    estimator = mixed(warm_start_from=source, devices=8)
+    estimator.train(TRAIN, [start := Start(estimator)], max_steps=20)
+    return start.state
+
+
+def main(folder, name):
+    found = {devices: train(folder, devices) for devices in (1, 2, 4, 8)}
+    found["reopened"] = [[a, reopen(folder, a, b)] for a, b in [(8, 1), (1, 4), (4, 8)]]
+    found["warm"] = warm_start(folder)
+    (folder / f"{name}.json").write_text(json.dumps(found))
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]), sys.argv[2])

@@ -1,0 +1,74 @@
+"""The result does not depend on how many devices there are."""
+
+import pytest
+
+import estimators as es
+from tests.scaling import launch
+from tests.scaling.models import assert_close, logits_of, mixed, pair
+from tests.scaling.on_devices import DATA
+
+several = pytest.mark.parametrize("devices", ["2", "4", "8"])
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return tmp_path_factory.mktemp("devices")
+
+
+@pytest.fixture(scope="module")
+def runs(folder):
+    launch.finish([launch.start("on_devices", folder, "runs", devices=8)])
+    return launch.found(folder, "runs")
+
+
+@several
+def test_initial_values_are_the_same(runs, devices):
+    assert runs[devices]["start"] == runs["1"]["start"]
+
+
+@several
+def test_variables_and_slots_agree_after_20_steps(runs, devices):
+    start, end = runs["1"]["start"], runs["1"]["end"]
+
+    assert end["global_step"] == 20
+    assert [name for name in end if end[name] == start[name]] == []
+    assert_close(runs[devices]["end"], end)
+
+
+@several
+def test_metrics_and_predictions_agree(runs, devices):
+    assert_close(runs[devices]["metrics"], runs["1"]["metrics"])
+    assert runs[devices]["logits"] == pytest.approx(runs["1"]["logits"], abs=1e-5)
+
+
+def test_large_tables_are_split_and_small_ones_copied(runs):
+    shards = runs["8"]["shards"]
+
+    assert shards["embeddings/user_embedding"] == shards["linear/user"] == [13] * 8
+    assert shards["embeddings/shop_embedding"] == [5] * 8
+
+
+@several
+def test_the_step_compiles_as_often_as_on_one_device(runs, devices):
+    assert runs[devices]["compiles"] == runs["1"]["compiles"] <= runs["1"]["layouts"] + 1
+
+
+def test_a_checkpoint_opens_on_another_layout_with_its_slots(runs):
+    assert len(runs["reopened"]) == 3
+    for written_on, state in runs["reopened"]:
+        assert state == runs[str(written_on)]["end"]
+
+
+def test_a_warm_start_fills_sharded_tables_and_slots(runs):
+    assert runs["warm"] == runs["2"]["end"]
+
+
+def test_a_checkpoint_of_eight_devices_predicts_on_one(runs, folder):
+    logits = logits_of(mixed(folder / "8"), pair(DATA, 0, 13))
+
+    assert logits == pytest.approx(runs["8"]["logits"], abs=1e-5)
+
+
+def test_more_devices_than_there_are_is_refused():
+    with pytest.raises(es.ConfigError, match="`devices` is 999, but JAX finds"):
+        mixed(devices=999)
