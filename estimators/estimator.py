@@ -13,6 +13,8 @@ from estimators.checkpoint import WarmStartSource, open_checkpoint, slot_key, sp
 from estimators.data import as_input
 from estimators.errors import ConfigError, suggest
 from estimators.feature_column import Column
+from estimators.summaries import ColumnTableHook, Recorder
+from estimators.summaries.logs import evaluation_folder
 from estimators.training import inference, loop, state_arrays
 from estimators.training.hooks import Hook, LoggingHook
 from estimators.training.recipe import Recipe, VariableKey, find_variable, resolve_optimizer
@@ -77,6 +79,7 @@ class Estimator:
             raise ConfigError(f"`config` must be a `RunConfig`, not {config!r:.200}.")
         self._session = Session(recipe, config, model_dir or config.model_dir, warm_start_from)
         self._session.describe = functools.partial(_describe, type(self).__name__, config)
+        self._recorder = Recorder(self._session)
 
     @property
     def model_dir(self) -> str | None:
@@ -117,7 +120,9 @@ class Estimator:
             raise ConfigError(f"`hooks` must hold subclasses of `Hook`, not {strangers[0]!r:.200}.")
         if self.config.log_step_count_steps:
             hooks.append(LoggingHook(self.config.log_step_count_steps))
-        loop.train(self._session, as_input(input_fn), hooks, steps, max_steps, resume)
+        with self._recorder.training() as recording:
+            hooks = [ColumnTableHook(), *recording, *hooks]
+            loop.train(self._session, as_input(input_fn), hooks, steps, max_steps, resume)
         return self
 
     def evaluate(
@@ -137,10 +142,12 @@ class Estimator:
             slice_by: Fields by whose values to give the metrics too, under `"slices"`.
             group_by: A field, such as the user, within whose values to take AUC too.
         """
-        slices = _listed(slice_by) or []
-        return inference.evaluate(
+        slices, folder = _listed(slice_by) or [], evaluation_folder(name)
+        metrics = inference.evaluate(
             self._at(checkpoint_path), as_input(input_fn), steps, slices, group_by
         )
+        self._recorder.evaluation(folder, metrics)
+        return metrics
 
     def predict(
         self,

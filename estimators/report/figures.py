@@ -1,0 +1,119 @@
+"""What the report shows of a model's training, and of each kind of head."""
+
+import collections
+import dataclasses
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from estimators.report.charts import Chart, Series, chart
+from estimators.summaries import logs
+
+MAX_CLASSES = 30
+_MAX_POINTS, _MAX_DOTS, _CALIBRATION_BINS = 400, 1500, 10
+_DIAGONAL = Series("guide", [0, 1], [0, 1])
+
+
+@dataclasses.dataclass(frozen=True)
+class Confusion:
+    """The weight of each label (a row) and predicted class, and its share of the row."""
+
+    classes: list[str]
+    weights: list[list[float]]
+    shares: list[list[float]]
+
+    kind = "confusion"
+
+
+def training_curves(model_dir: Path) -> list[Chart]:
+    """Training and evaluation get a chart each, since `label_normalizer` parts their units."""
+    trained = logs.read_log(model_dir)
+    evaluated = [
+        _curve(logs.read_log(folder), "loss", folder.name)
+        for folder in logs.evaluation_folders(model_dir)
+    ]
+    rate = _curve(trained, "learning_rate")
+    curves = [
+        ("Training loss", "loss of a batch", [_curve(trained, "loss")]),
+        ("Evaluation loss", "loss", evaluated if any(len(c.x) > 1 for c in evaluated) else []),
+        ("Learning rate", "rate", [rate] if len(set(rate.y)) > 1 else []),
+    ]
+    return [
+        chart(title, "step", label, series, whole_x=True)
+        for title, label, series in curves
+        if any(len(own.x) for own in series)
+    ]
+
+
+def roc(positives: np.ndarray, negatives: np.ndarray, area: float) -> Chart:
+    """Takes the weight of each class by falling score."""
+    x, y = (np.append(0, np.cumsum(own)) / own.sum() for own in (negatives, positives))
+    # Points at even distances along the curve, with those before them, so that corners stay.
+    after = np.searchsorted(x + y, np.linspace(0, 2, _MAX_POINTS))
+    shown = np.unique(np.clip([*after, *(after - 1), len(x)], 0, len(x) - 1))
+    series = [_DIAGONAL, Series("line", x[shown], y[shown])]
+    note = f"The area under it is {area:.4f}."
+    return chart("ROC curve", "false positive rate", "true positive rate", series, note)
+
+
+def calibration(scores: np.ndarray, positives: np.ndarray, negatives: np.ndarray) -> Chart:
+    weights = positives + negatives
+    middles = (np.cumsum(weights) - weights / 2) / weights.sum()
+    bins = (middles * _CALIBRATION_BINS).astype(int).clip(0, _CALIBRATION_BINS - 1)
+    totals = np.bincount(bins, weights)
+    x, y = (
+        np.bincount(bins, v)[totals > 0] / totals[totals > 0] for v in (scores * weights, positives)
+    )
+    top = max(x.max(), y.max())
+    series = [Series("guide", [0, top], [0, top]), Series("marked", x, y)]
+    note = "Each point is about a tenth of the examples. On the diagonal, probabilities are right."
+    return chart("Calibration", "mean predicted probability", "share of positives", series, note)
+
+
+def residuals(
+    labels: np.ndarray, predictions: np.ndarray, weights: np.ndarray, note: str
+) -> list[Chart]:
+    """Takes examples in random order."""
+    errors = labels.astype(float) - predictions
+    shown = np.isfinite(errors) & (weights > 0)
+    if not shown.any():
+        return []
+    errors, predictions, weights = errors[shown], predictions[shown], weights[shown]
+    dots = Series("dots", predictions[:_MAX_DOTS], errors[:_MAX_DOTS])
+    zero = Series("guide", [dots.x.min(), dots.x.max()], [0, 0])
+    totals, edges = np.histogram(errors, 40, weights=weights)
+    bars = Series("bars", (edges[1:] + edges[:-1]) / 2, 100 * totals / totals.sum())
+    base = Series("guide", edges[[0, -1]], [0, 0])
+    drawn = f"{len(dots.x):,} values, drawn at random." if len(errors) > _MAX_DOTS else note
+    return [
+        chart("Residuals", "prediction", "label minus prediction", [dots, zero], drawn),
+        chart("Spread of residuals", "label minus prediction", "% of examples", [bars, base], note),
+    ]
+
+
+def confusion(pairs: Mapping[tuple[int, int], float], names: Sequence[str] | None) -> Confusion:
+    """Past `MAX_CLASSES`, the rarest classes share the last row and column."""
+    totals: dict[int, float] = collections.defaultdict(float)
+    for (label, predicted), weight in pairs.items():
+        totals[label] += weight
+        totals[predicted] += 0
+    shown = sorted(sorted(totals, key=lambda i: (-totals[i], i))[:MAX_CLASSES])
+    places = {class_id: place for place, class_id in enumerate(shown)}
+    classes = [names[i] if names else str(i) for i in shown]
+    if others := len(totals) - len(shown):
+        classes.append(f"{others:,} more")
+    weights = np.zeros((len(classes), len(classes)))
+    for (label, predicted), weight in pairs.items():
+        weights[places.get(label, -1), places.get(predicted, -1)] += weight
+    sums = weights.sum(axis=1, keepdims=True)
+    return Confusion(classes, weights.tolist(), (weights / np.where(sums, sums, 1)).tolist())
+
+
+def _curve(records: Sequence[Mapping[str, Any]], key: str, name: str = "") -> Series:
+    """Returns a logged number by step; of a long log, the means of runs of records."""
+    points = [(r["global_step"], r[key]) for r in records if isinstance(r.get(key), int | float)]
+    runs = np.array_split(np.array(points), min(len(points), _MAX_POINTS)) if points else []
+    x, y = np.reshape([own.mean(axis=0) for own in runs], (-1, 2)).T
+    return Series("marked" if len(x) <= 30 else "line", x, y, name)

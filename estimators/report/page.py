@@ -1,0 +1,140 @@
+"""`write_report`: evaluates a model, and fills in the page."""
+
+import importlib.resources
+import math
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import jinja2
+
+from estimators.data import Dataset, as_input, rows
+from estimators.errors import ConfigError, DataError
+from estimators.estimator import Estimator
+from estimators.heads import BinaryClassHead, MultiClassHead, MultiLabelHead
+from estimators.heads._single_head import SingleHead
+from estimators.metrics import Tally
+from estimators.report import charts, figures, importance, sample
+from estimators.training import inference
+from estimators.training.session import Session
+
+MAX_SLICES = 50
+_HEADLINES = ("auc", "accuracy", "average_loss", "label/mean", "prediction/mean")
+
+
+def write_report(
+    estimator: Estimator,
+    dataset: Any,
+    path: str | os.PathLike[str],
+    *,
+    slice_by: str | Sequence[str] = (),
+) -> dict[str, Any]:
+    """Writes an HTML page that needs no network and no script. Returns what `evaluate` would.
+
+    Args:
+        estimator: A trained model. The training curve comes from the logs in its `model_dir`.
+        dataset: Input as `evaluate` takes it. It is read twice.
+        path: The file to write, or to replace.
+        slice_by: Fields by whose values to give the metrics too.
+    """
+    session, source, tally = estimator._session, as_input(dataset), Tally()
+    if not isinstance(source, Dataset) and not source.reiterable:
+        raise DataError(
+            "A report reads its input twice, and an iterator cannot be. Pass a `Dataset`, a list, "
+            "or a function that makes a new iterator."
+        )
+    keys = [slice_by] if isinstance(slice_by, str) else list(slice_by or ())
+    metrics = inference.evaluate(session, source, slice_by=keys, tally=tally)
+    survey = sample.survey(session, source)
+    numbers = {k: v for k, v in sorted(metrics.items()) if k not in ("slices", "global_step")}
+    page = _template().render(
+        model=type(estimator).__name__,
+        folder=estimator.model_dir and Path(estimator.model_dir).name,
+        step=metrics["global_step"],
+        count=survey.count,
+        sampled=_sampled(survey),
+        metrics=numbers,
+        headlines=[k for start in _HEADLINES for k in numbers if f"{k}/".startswith(f"{start}/")],
+        training=figures.training_curves(Path(estimator.model_dir)) if estimator.model_dir else [],
+        heads=_head_figures(session, survey, tally, metrics),
+        slices=metrics.get("slices", {}),
+        importances=importance.importances(session, survey.sample),
+    )
+    _write(Path(path), page)
+    return metrics
+
+
+def _head_figures(
+    session: Session, survey: sample.Survey, tally: Tally, metrics: Mapping[str, Any]
+) -> dict[str | None, list[Any]]:
+    def ranking(key: str, *, probabilities: bool) -> list[Any]:
+        if math.isnan(metrics.get(key, math.nan)):
+            return []
+        try:
+            scores, positives, negatives = tally.histogram(key)
+        except ConfigError:  # A `model_fn` may give any metric that name.
+            return []
+        curve = figures.roc(positives, negatives, metrics[key])
+        return (
+            [curve, figures.calibration(scores, positives, negatives)] if probabilities else [curve]
+        )
+
+    def of(head: SingleHead) -> list[Any]:
+        if isinstance(head, BinaryClassHead | MultiLabelHead):
+            return ranking(head._metric_key("auc"), probabilities=True)
+        if isinstance(head, MultiClassHead):
+            pairs = survey.confusions[head.name]
+            return [figures.confusion(pairs, head.label_vocabulary)] if pairs else []
+        predictions = sample.predict(session, survey.sample)
+        found = sample.outcomes(head, survey.sample, predictions, "predictions")
+        return figures.residuals(*found, f"On {_sampled(survey)}.") if found else []
+
+    by_head = {head.name: of(head) for head in sample.heads_of(session)}
+    return by_head or {None: ranking("auc", probabilities=False)}
+
+
+def _sampled(survey: sample.Survey) -> str:
+    size = rows.count(survey.sample)
+    if size == survey.count:
+        return f"all {size:,} examples"
+    return f"a random sample of {size:,} of the {survey.count:,} examples"
+
+
+def _template() -> jinja2.Template:
+    environment = jinja2.Environment(
+        autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
+    )
+    environment.filters |= {"number": _number, "amount": _count}
+    environment.globals |= {
+        "frame": charts,
+        "zip": zip,
+        "max_slices": MAX_SLICES,
+        "shuffles": importance.SHUFFLES,
+    }
+    source = importlib.resources.files(__package__) / "page.html"
+    return environment.from_string(source.read_text("utf-8"))
+
+
+def _number(value: float) -> str:
+    if not math.isfinite(value):
+        return "undefined" if math.isnan(value) else str(value)
+    if value == 0 or 0.001 <= abs(value) < 10:
+        return f"{value:.4f}"
+    if 10 <= abs(value) < 1e12:
+        return f"{value:,.2f}" if abs(value) < 1e4 else f"{value:,.0f}"
+    return f"{value:.2e}"
+
+
+def _count(value: float) -> str:
+    return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
+
+
+def _write(path: Path, page: str) -> None:
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(page, "utf-8", "backslashreplace")
+    except OSError as error:
+        raise ConfigError(
+            f"The report cannot be written to {path}: {error.strerror}. Choose another path."
+        ) from error

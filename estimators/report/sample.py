@@ -1,0 +1,110 @@
+"""A second look at the evaluation data: labels beside predictions, and a bounded sample."""
+
+import collections
+import contextlib
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from estimators.data import SOLE_LABEL, Dataset, Rows, rows
+from estimators.encoding.packer import EXTRAS, LABELS
+from estimators.heads import ModeKeys, MultiClassHead, MultiHead
+from estimators.heads._single_head import SingleHead
+from estimators.training.reading import Reading, Source
+from estimators.training.session import Session
+
+SAMPLE_ROWS = 10_000
+_BATCH_SIZE = 1000
+
+
+class Survey(NamedTuple):
+    """What a pass over the data leaves.
+
+    Attributes:
+        count: The number of rows.
+        sample: At most `SAMPLE_ROWS` of them, encoded, drawn evenly and in random order.
+        confusions: For each multi-class head's name, the weight of each label and predicted class.
+    """
+
+    count: int
+    sample: Rows
+    confusions: dict[str | None, collections.Counter[tuple[int, int]]]
+
+
+def heads_of(session: Session) -> list[SingleHead]:
+    head = session.steps.model.head
+    if isinstance(head, MultiHead):
+        return list(head.heads)
+    return [head] if isinstance(head, SingleHead) else []
+
+
+def survey(session: Session, source: Source) -> Survey:
+    reading = Reading(session.steps.model, source, labelled=True)
+    options: dict[str, Any] = {"ordered": True, "epochs": 1} if isinstance(source, Dataset) else {}
+    classifiers = [head for head in heads_of(session) if isinstance(head, MultiClassHead)]
+    confusions: dict[Any, Any] = {head.name: collections.Counter() for head in classifiers}
+    reservoir, count = _Reservoir(), 0
+    with contextlib.closing(reading.rows(**options)) as batches:
+        for batch, _ in batches:
+            reservoir.add(batch)
+            count += rows.count(batch)
+            predictions = predict(session, batch) if classifiers else {}
+            for head in classifiers:
+                if found := outcomes(head, batch, predictions, "class_ids"):
+                    _count_pairs(confusions[head.name], *found)
+    return Survey(count, reservoir.sample(), confusions)
+
+
+def run(session: Session, step: Any, encoded: Rows) -> list[Any]:
+    """Returns a step's result, on the host, for each batch of some rows."""
+    pack, results = session.packer(ModeKeys.EVAL), []
+    for start in range(0, rows.count(encoded), _BATCH_SIZE):
+        batch = pack(rows.take(encoded, slice(start, start + _BATCH_SIZE)))
+        results.append(step(session.state.variables, session.steps.placement.put_batch(batch)))
+    return jax.tree.map(np.asarray, results)
+
+
+def predict(session: Session, encoded: Rows) -> dict[Any, np.ndarray]:
+    batches = [spec.predictions for spec in run(session, session.steps.predict, encoded)]
+    return {key: np.concatenate([batch[key] for batch in batches]) for key in batches[0]}
+
+
+def outcomes(
+    head: SingleHead, encoded: Rows, predictions: dict[Any, np.ndarray], key: str
+) -> tuple[np.ndarray, np.ndarray, np.ndarray] | None:
+    """Returns a head's flat labels, predictions and weights, if the model predicts `key`."""
+    predicted = predictions.get((head.name, key), predictions.get(key))
+    labels = encoded.get(f"{LABELS}{head.name}", encoded.get(LABELS + SOLE_LABEL))
+    if predicted is None or labels is None or predicted.size != labels.size:
+        return None
+    size = rows.count(encoded)
+    features = {field.key: encoded[EXTRAS + field.key] for field in head.weight_fields()}
+    weights = head._weights(features, size)
+    weights = np.broadcast_to(1.0 if weights is None else weights, (size, labels.size // size))
+    return labels.ravel(), predicted.ravel(), weights.ravel()
+
+
+def _count_pairs(counter: Any, labels: np.ndarray, classes: np.ndarray, weights: Any) -> None:
+    pairs, places = np.unique(labels.astype(np.int64) << 32 | classes, return_inverse=True)
+    for pair, weight in zip(pairs.tolist(), np.bincount(places, weights).tolist(), strict=True):
+        counter[divmod(pair, 1 << 32)] += weight
+
+
+class _Reservoir:
+    """Gives each row a random number, and keeps the rows with the lowest."""
+
+    def __init__(self) -> None:
+        self._random = np.random.default_rng(0)
+        self._parts: list[Rows] = []
+        self._held = 0
+
+    def add(self, batch: Rows) -> None:
+        self._parts.append({**batch, "lot": self._random.random(rows.count(batch))})
+        self._held += rows.count(batch)
+        if self._held > 2 * SAMPLE_ROWS:
+            self._parts, self._held = [self.sample()], SAMPLE_ROWS
+
+    def sample(self) -> Rows:
+        held = rows.concatenate(self._parts)
+        return rows.take(held, np.argsort(held["lot"])[:SAMPLE_ROWS])

@@ -1,0 +1,127 @@
+"""Numbers by step in a folder, both as TensorBoard's events and as JSON lines."""
+
+import json
+import logging
+import math
+import os
+import time
+import weakref
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+from estimators.errors import ConfigError
+
+LINES = "metrics.jsonl"
+
+_logger = logging.getLogger(__name__)
+
+
+class Log:
+    """Writes to one folder. If it cannot, it says so once and writes no more."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder, self._failed = folder, False
+        self._events: Any = None
+
+    def write(self, step: int, values: Mapping[str, float]) -> None:
+        self._attempt(self._write, step, values)
+
+    def rewind(self, step: int) -> None:
+        """Takes back what is logged after `step`: work that no checkpoint holds."""
+        self._attempt(self._rewind, step)
+
+    def close(self) -> None:
+        if self._events is not None:
+            self._close()
+            self._events = None
+
+    def _attempt(self, action: Callable[..., None], *arguments: Any) -> None:
+        try:
+            if not self._failed:
+                action(*arguments)
+        except OSError as error:
+            self._failed = True
+            _logger.warning("No summaries are written to %s: %s", self._folder, error)
+
+    def _write(self, step: int, values: Mapping[str, float]) -> None:
+        finite = {name: value if math.isfinite(value) else None for name, value in values.items()}
+        line = json.dumps(finite | {"global_step": step, "wall_time": time.time()})
+        self._folder.mkdir(parents=True, exist_ok=True)
+        with open(self._folder / LINES, "a+b") as file:
+            # A crash may have cut the last line short.
+            file.seek(max(file.tell() - 1, 0))
+            file.write(b"\n" * (file.read(1) not in b"\n") + line.encode() + b"\n")
+        scalars = [{"tag": _tag(name), "simple_value": value} for name, value in values.items()]
+        self._add_event(step=step, summary={"value": scalars})
+
+    def _rewind(self, step: int) -> None:
+        lines = _lines(self._folder)
+        kept = [line for line in lines if (own := _parse(line)) and own["global_step"] <= step]
+        if kept != lines:
+            draft = self._folder / f"{LINES}.partial"
+            draft.write_bytes(b"".join(line + b"\n" for line in kept))
+            draft.replace(self._folder / LINES)
+            # TensorBoard drops the steps from this one on, at any start but the first that it sees.
+            self._add_event(step=step + 1, session_log={"status": "START"})
+
+    def _add_event(self, **fields: Any) -> None:
+        from tensorboardX.event_file_writer import EventsWriter
+        from tensorboardX.proto.event_pb2 import Event
+
+        if self._events is None:
+            first = not any(self._folder.glob("events.out.tfevents.*"))
+            suffix = f".{time.time_ns()}.{os.getpid()}"
+            self._events = EventsWriter(os.fspath(self._folder / "events"), suffix)
+            self._close = weakref.finalize(self, self._attempt_close, self._events)
+            if first:
+                self._add_event(step=0, session_log={"status": "START"})
+        self._events.write_event(Event(wall_time=time.time(), **fields))
+        self._events.flush()
+
+    @staticmethod
+    def _attempt_close(events: Any) -> None:
+        try:
+            events.close()
+        except OSError as error:
+            _logger.debug("An event file did not close: %s", error)
+
+
+def read_log(folder: Path) -> list[dict[str, Any]]:
+    """Returns the last record of each step, in order, without any that a crash cut short."""
+    by_step = {record["global_step"]: record for record in map(_parse, _lines(folder)) if record}
+    return [by_step[step] for step in sorted(by_step)]
+
+
+def evaluation_folder(name: str | None) -> str:
+    """Returns TensorFlow's name for the folder of an evaluation's logs."""
+    if name is not None and (not isinstance(name, str) or set(name) & set("/\\\0")):
+        raise ConfigError(
+            f"An evaluation's `name` becomes part of a folder's, so it must be a string with no "
+            f"slash, not {name!r}."
+        )
+    return f"eval_{name}" if name else "eval"
+
+
+def evaluation_folders(model_dir: Path) -> list[Path]:
+    found = [*model_dir.glob(f"eval/{LINES}"), *sorted(model_dir.glob(f"eval_*/{LINES}"))]
+    return [path.parent for path in found]
+
+
+def _lines(folder: Path) -> list[bytes]:
+    try:
+        return (folder / LINES).read_bytes().splitlines()
+    except FileNotFoundError:
+        return []
+
+
+def _parse(line: bytes) -> dict[str, Any] | None:
+    try:
+        record = json.loads(line)
+    except ValueError:
+        return None
+    return record if isinstance(record, dict) and type(record.get("global_step")) is int else None
+
+
+def _tag(name: str) -> bytes:
+    return name.encode("utf-8", "backslashreplace")

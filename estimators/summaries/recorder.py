@@ -1,0 +1,123 @@
+"""Decides what goes into a model folder's logs, and when."""
+
+import contextlib
+import importlib
+import numbers
+import time
+from collections.abc import Iterator, Mapping
+from concurrent import futures
+from pathlib import Path
+from typing import Any
+
+import jax
+
+from estimators.optimizers.partition import DEFAULT
+from estimators.optimizers.rate import learning_rate
+from estimators.summaries import logs
+from estimators.training.hooks import Hook
+from estimators.training.run import Run
+from estimators.training.session import Session
+
+_SCHEDULE_CLOCKS = ("ScaleBySchedule/count", f"ScaleBySchedule/count@{DEFAULT}")
+
+
+class Recorder:
+    """Logs training in `model_dir`, and evaluations in its `eval` and `eval_<name>`."""
+
+    def __init__(self, session: Session) -> None:
+        self._session = session
+        self._logs: dict[Path, logs.Log] = {}
+
+    @contextlib.contextmanager
+    def training(self) -> Iterator[list[Hook]]:
+        """Gives the hooks that log one call to `train`. Leaving waits for what they write."""
+        if (folder := self._folder()) is None:
+            yield []
+            return
+        with futures.ThreadPoolExecutor(1, "summaries") as background:
+            hook = _TrainingHook(self, folder, background)
+            yield [hook]
+        hook.check()
+
+    def evaluation(self, subfolder: str, metrics: Mapping[str, Any]) -> None:
+        if (folder := self._folder()) is not None and jax.process_index() == 0:
+            values = {k: float(v) for k, v in metrics.items() if isinstance(v, numbers.Real)}
+            step = int(values.pop("global_step"))
+            self.log(folder / subfolder).write(step, values)
+
+    def log(self, folder: Path) -> logs.Log:
+        return self._logs.setdefault(folder, logs.Log(folder))
+
+    def rewind(self, model_dir: Path, step: int) -> None:
+        """Readies all logs to go on from `step`, in new event files."""
+        while self._logs:
+            self._logs.popitem()[1].close()
+        for folder in (model_dir, *logs.evaluation_folders(model_dir)):
+            self.log(folder).rewind(step)
+
+    def _folder(self) -> Path | None:
+        store, every = self._session.store, self._session.config.save_summary_steps
+        return store.model_dir if store and every else None
+
+
+class _TrainingHook(Hook):
+    """Measures in every process, so that all meet a NaN at one step, and writes in the first."""
+
+    def __init__(self, recorder: Recorder, folder: Path, background: futures.Executor) -> None:
+        self._recorder, self._folder, self._background = recorder, folder, background
+        self._writes = jax.process_index() == 0
+        self._pending: list[futures.Future[Any]] = []
+
+    def begin(self, run: Run) -> None:
+        self._recorded = run.step
+        self._start_clock(run)
+        if self._writes:
+            self._recorder.rewind(self._folder, run.step)
+            # This overlaps with the compiling of the first step.
+            self._pending.append(self._background.submit(importlib.import_module, "tensorboardX"))
+
+    def after_step(self, run: Run) -> None:
+        if run.step == run.first_step + 1:
+            self._start_clock(run)  # That step was compiled, which is no part of the speed.
+        if run.step == 1 or run.step % (run._session.config.save_summary_steps or 1) == 0:
+            self._record(run)
+
+    def after_evaluation(self, run: Run, metrics: Mapping[str, Any]) -> None:
+        self._start_clock(run)
+
+    def end(self, run: Run) -> None:
+        if run.step > self._recorded:
+            self._record(run)
+
+    def check(self) -> None:
+        """Raises the error of any write that has ended in one."""
+        while self._pending and self._pending[0].done():
+            self._pending.pop(0).result()
+
+    def _start_clock(self, run: Run) -> None:
+        self._time, self._examples = time.perf_counter(), run.examples
+
+    def _record(self, run: Run) -> None:
+        values = {"loss": run.loss}
+        if examples := run.examples - self._examples:
+            values["examples_per_second"] = examples / (time.perf_counter() - self._time)
+        self._start_clock(run)
+        self._recorded = run.step
+        if self._writes:
+            self.check()
+            rate = (run._session.steps.updates.optimizer, _schedule_step(run), run.rate_scale)
+            self._pending.append(self._background.submit(self._write, run.step, values, *rate))
+
+    def _write(
+        self, step: int, values: dict[str, float], optimizer: Any, count: int, scale: float
+    ) -> None:
+        if (rate := learning_rate(optimizer, count - 1)) is not None:
+            values["learning_rate"] = rate * scale
+        self._recorder.log(self._folder).write(step, values)
+
+
+def _schedule_step(run: Run) -> int:
+    """Returns a schedule's own count, which a new optimizer sets apart from the global step."""
+    session = run._session
+    leaves = zip(session.steps.updates.slots, jax.tree.leaves(session.state.slots), strict=True)
+    return next((int(leaf) for slot, leaf in leaves if slot.name in _SCHEDULE_CLOCKS), run.step)
