@@ -17,6 +17,8 @@ from .canned import LinearRegressor as LinearRegressor
 from .checkpoint import VocabInfo as VocabInfo
 from .checkpoint import WarmStartSettings as WarmStartSettings
 from .checkpoint import open_checkpoint as open_checkpoint
+from .config.experiment import from_config as from_config
+from .config.loading import load as load
 from .data import Dataset as Dataset
 from .errors import CheckpointError as CheckpointError
 from .errors import ConfigError as ConfigError

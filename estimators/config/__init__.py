@@ -1,0 +1,1 @@
+"""Makes estimators from declarations: a config file, or what a checkpoint stores."""

@@ -1,0 +1,179 @@
+"""The columns that a config can declare, and the positions that take them."""
+
+import typing
+from collections.abc import Callable
+from typing import Any
+
+from estimators import feature_column as fc
+from estimators.config import shapes
+from estimators.config.calls import Call, Choice, Fields
+from estimators.config.entries import FOR_EACH, Entries
+from estimators.config.nodes import Node
+from estimators.config.optimizers import INITIALIZER
+from estimators.config.shapes import ListOf, Schema, Scope, Shape, Then
+from estimators.errors import suggest
+from estimators.feature_column import CategoricalColumn, Column
+from estimators.feature_column import _kinds as kinds
+
+_KEYS = ("key", "column_name")
+_MAX_CROSSED = 64
+
+
+class _ColumnCall(Call):
+    """Gives a list, since `shared_embeddings` does."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        super().__init__(function, column_rule, optional=_KEYS)
+
+    def convert(self, node: Node, scope: Scope) -> list[Column]:
+        arguments = self.arguments(node, scope)
+        for name in self.fields.keys() & _KEYS:
+            if arguments.setdefault(name, scope.key) is None:
+                raise node.error(f"{self.title} needs `{name}`.")
+        if arguments.get("dtype") == "string":
+            for name in arguments.keys() & {"vocabulary_list", "keys"}:
+                arguments[name] = list(map(str, arguments[name]))
+        made = self.call(node, arguments)
+        if isinstance(made, kinds.CrossedColumn) and len(made.keys) > _MAX_CROSSED:
+            raise node.error(f"This cross has {len(made.keys)} keys. The limit is {_MAX_CROSSED}.")
+        return made if isinstance(made, list) else [made]
+
+    def schema(self, definitions: dict[str, Schema]) -> Schema:
+        described = super().schema(definitions)
+        described["properties"]["for_each"] = FOR_EACH.schema(definitions)
+        return described
+
+
+def column_rule(name: str, annotation: Any) -> Shape | None:
+    """The shapes of the arguments of columns, and of arguments that take columns."""
+    if name.endswith("initializer"):
+        return INITIALIZER
+    if name == "dtype":
+        return shapes.TEXT
+    if name.endswith("_columns"):
+        return COLUMNS
+    if name == "weight_column":
+        return Then(shapes.TEXT, _weight) | Then(DECLARED, _one)
+    if isinstance(annotation, type) and issubclass(annotation, Column):
+        return Then(_GROUP, _one)
+    parts = typing.get_args(annotation)
+    if len(parts) == 1 and {str, int} <= set(typing.get_args(parts[0])):
+        return Then(ListOf(shapes.TEXT), _words)
+    if parts == (str | CategoricalColumn,):
+        return Then(ListOf(_CROSS_KEY), _flat)
+    return None
+
+
+def _calls() -> dict[str, Call]:
+    names = [name for name in fc.__all__ if name.islower() and name != "make_parse_example_spec"]
+    return {name: _ColumnCall(getattr(fc, name)) for name in names}
+
+
+def _spellings(name: str) -> set[str]:
+    short = name.replace("categorical_column_with_", "").removesuffix("_column")
+    return {short, short.removesuffix("_categorical")}
+
+
+def entries_of(scope: Scope) -> Entries:
+    assert scope.entries is not None
+    return scope.entries
+
+
+def _words(words: list[str], node: Node, scope: Scope) -> list[str] | list[int]:
+    """A vocabulary holds integers if every word is written as one, in the one plain way."""
+    numbers = [item.number for item in node.value]
+    plain = all(isinstance(n, int) and str(n) == w for n, w in zip(numbers, words, strict=True))
+    return numbers if plain else words
+
+
+def _flat(groups: list[list[Any]], node: Node, scope: Scope) -> list[Any]:
+    return [column for group in groups for column in group]
+
+
+def _one(columns: list[Column], node: Node, scope: Scope) -> Column:
+    if len(columns) != 1:
+        raise node.error(f"`{node.name}` takes one column, but this stands for {len(columns)}.")
+    return columns[0]
+
+
+def _weight(name: str, node: Node, scope: Scope) -> str | Column:
+    entries = entries_of(scope)
+    return _one(entries.resolve(node, scope), node, scope) if name in entries.names() else name
+
+
+def _cross_key(name: str, node: Node, scope: Scope) -> list[Any]:
+    entries = entries_of(scope)
+    meanings = entries.meanings(node, scope)
+    crossable = [m for m in meanings if all(isinstance(c, CategoricalColumn) for c in m)]
+    if crossable:
+        return entries.choose(node, crossable)
+    if any(name not in fields_of(column) for meaning in meanings for column in meaning):
+        raise node.error(
+            f"A cross takes categorical columns and fields, and the entry {name!r} is neither. "
+            f"Name the field that it reads, or write `{{raw: {name}}}` for a field of this name."
+        )
+    return [name]
+
+
+def fields_of(column: Column) -> set[str]:
+    """Returns the fields that a column reads its values from."""
+    parts = list(column.walk())
+    raw = [key for part in parts for key in getattr(part, "keys", ()) if isinstance(key, str)]
+    return {*raw, *(part.key for part in parts if hasattr(part, "key"))}
+
+
+class _RawKey(Fields):
+    def fits(self, node: Node) -> bool:
+        return node.get("raw") is not None
+
+    def convert(self, node: Node, scope: Scope) -> list[str]:
+        return [self.arguments(node, scope)["raw"]]
+
+
+def by_variable(shape: Shape) -> Shape:
+    """Returns the shape of a mapping whose keys are entries or the names of variables."""
+
+    def resolve(values: dict[str, Any], node: Node, scope: Scope) -> dict[Any, Any]:
+        entries = entries_of(scope)
+        keys = {name: _variables(node.value[name].holding(name), entries) for name in values}
+        # What is said of one column holds over what is said of its group.
+        ordered = sorted(values, key=lambda name: -len(keys[name]))
+        return {key: values[name] for name in ordered for key in keys[name]}
+
+    return Then(shapes.MapOf(shape), resolve)
+
+
+def _variables(node: Node, entries: Entries) -> list[Any]:
+    name = node.value
+    if meanings := entries.meanings(node, entries.scope):
+        tables = [m for m in meanings if any(kinds.ids_of(column) for column in m)]
+        named = set(entries.named)
+        columns = entries.choose(node, tables or meanings)
+        entries.named = named
+        return columns
+    columns = [*entries.all(), *entries.inline]
+    own = [getattr(c, "table_name", c.name).removeprefix("embeddings/") for c in columns]
+    if "/" in name or "*" in name or name in own or name in [c.name for c in columns]:
+        return [name]
+    raise node.error(
+        f"{name!r:.80} is no entry of `columns`, and no variable, such as 'dnn/logits/bias'. "
+        + suggest(name, entries.names())
+    )
+
+
+def _inline(columns: list[Column], node: Node, scope: Scope) -> list[Column]:
+    entries_of(scope).inline += columns
+    return columns
+
+
+def _named(name: str, node: Node, scope: Scope) -> list[Column]:
+    return entries_of(scope).resolve(node, scope)
+
+
+DECLARED = Choice("column", _calls, _spellings)
+_NAME = shapes.Leaf("a name in `columns`", shapes.is_text, shapes.TEXT.value, shapes.TEXT.described)
+_GROUP = Then(_NAME, _named) | Then(DECLARED, _inline)
+COLUMNS = Then(ListOf(_GROUP), _flat) | _GROUP
+_CROSS_KEY = (
+    Then(shapes.TEXT, _cross_key) | _RawKey("A raw key", {"raw": shapes.TEXT}, ["raw"]) | DECLARED
+)

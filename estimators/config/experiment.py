@@ -1,0 +1,178 @@
+"""`from_config`: a model, its data and how to train it, from one file."""
+
+import dataclasses
+import math
+import os
+import re
+from collections.abc import Iterable
+from typing import Any
+
+from estimators.config import columns, data, models, shapes, yaml_file
+from estimators.config.calls import Call, Fields
+from estimators.config.entries import Entries
+from estimators.config.nodes import Node, located
+from estimators.config.shapes import NULL, WHOLE, Scope, Shape, Then
+from estimators.data import Dataset
+from estimators.errors import ConfigError, DataError
+from estimators.estimator import Estimator
+from estimators.evaluation import EvalSpec, TrainSpec, train_and_evaluate
+from estimators.training.hooks import EarlyStopping, Hook, ReduceRateOnPlateau
+from estimators.training.run import Run
+from estimators.training.run_config import RunConfig, check_count
+
+
+def _count(value: int, node: Node, scope: Scope) -> int:
+    with located(node, ConfigError):
+        check_count(node.name, value)
+    return value
+
+
+def _watcher(kind: type[Hook]) -> Shape:
+    by_default = Then(shapes.BOOLEAN, lambda wanted, *_: kind() if wanted else None)
+    return NULL | by_default | Call(kind)
+
+
+_COUNT = NULL | Then(WHOLE, _count)
+_TRAIN = Fields(
+    "`train`",
+    {
+        "max_steps": _COUNT,
+        "eval_every_steps": _COUNT,
+        "eval_every_epochs": _COUNT,
+        "early_stopping": _watcher(EarlyStopping),
+        "reduce_rate": _watcher(ReduceRateOnPlateau),
+        "validation": NULL | shapes.NUMBER,
+    },
+)
+_RUN = Call(RunConfig, lambda name, _: shapes.WORKING_PATH if name == "model_dir" else None)
+_MODEL_DIR = NULL | shapes.WORKING_PATH
+CONFIG = Fields(
+    "A config",
+    {
+        "model_dir": _MODEL_DIR,
+        "data": data.DATA,
+        "columns": shapes.MapOf(columns.DECLARED),
+        "model": models.MODEL,
+        "train": _TRAIN,
+        "run": _RUN,
+    },
+    ["data", "model"],
+)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Experiment:
+    """What a config declares.
+
+    Attributes:
+        estimator: The model.
+        train_data: The rows to train on, less any that are held out.
+        eval_data: The rows that the final metrics are taken on, if there are any.
+        validation_data: The training rows that `train.validation` holds out, if it does.
+    """
+
+    estimator: Estimator
+    train_data: Dataset
+    eval_data: Dataset | None
+    validation_data: Dataset | None
+    _train: dict[str, Any] = dataclasses.field(repr=False)
+    _root: Node = dataclasses.field(repr=False)
+
+    def run(self, hooks: Iterable[Hook] = ()) -> dict[str, Any]:
+        """Trains up to the config's total, and returns the metrics on `eval_data`.
+
+        Without that they are those on `validation_data`, or else on the training rows.
+        """
+        self._open_data()
+        try:
+            with located(self._root.value["model"], ConfigError):
+                return self._run(list(hooks))
+        except DataError as error:
+            field = re.search(r"no (?:field|column|feature) '([^']+)'", str(error))
+            if named := field and self._root.find(field[1]):
+                raise DataError(f"{named.where}: {error}") from error
+            raise
+
+    def _open_data(self) -> None:
+        """Finds a mistake in the evaluation files before training, rather than after it."""
+        for side, dataset in (("train", self.train_data), ("eval", self.eval_data)):
+            if dataset is not None:
+                with located(self._root.value["data"].value[side], DataError):
+                    dataset.keys()
+
+    def _run(self, hooks: list[Hook]) -> dict[str, Any]:
+        settings = self._train
+        watchers = [settings[k] for k in ("early_stopping", "reduce_rate") if settings.get(k)]
+        watched = self.validation_data or self.eval_data
+        final = self.eval_data or watched or self.train_data.replace(epochs=1, shuffle=False)
+        hooks = [_NoteEvalData(self.eval_data or watched), *watchers, *hooks]
+        steps, epochs = settings.get("eval_every_steps"), settings.get("eval_every_epochs")
+        if watchers and not steps:
+            epochs = epochs or 1
+        spec = TrainSpec(self.train_data, settings.get("max_steps"), hooks, resume=True)
+        name = None if self.validation_data is None else "validation"
+        # With neither interval, the clock that would call for an evaluation never runs out.
+        when: dict[str, Any] = {"every_steps": steps, "every_epochs": epochs}
+        evaluation = EvalSpec(watched or final, None, name, start_delay_secs=math.inf, **when)
+        metrics, _ = train_and_evaluate(self.estimator, spec, evaluation)
+        return metrics if final is evaluation.input_fn else self.estimator.evaluate(final)
+
+
+class _NoteEvalData(Hook):
+    """Saves where the evaluation rows are, for `estimators evaluate` to find them."""
+
+    def __init__(self, dataset: Dataset | None) -> None:
+        self._note = dataset and {"source": dataset.source, "options": dataset.options()}
+
+    def begin(self, run: Run) -> None:
+        run._session.notes["eval"] = self._note
+
+
+def from_config(
+    path: str | os.PathLike[str],
+    overrides: Iterable[str] = (),
+    model_dir: str | os.PathLike[str] | None = None,
+) -> Experiment:
+    """Reads a YAML config. It reads no data, and runs no code.
+
+    Args:
+        path: The file.
+        overrides: Settings such as `"data.epochs=2"`, which replace or add to the file's.
+        model_dir: Replaces the file's `model_dir`.
+    """
+    root = yaml_file.read_file(path)
+    if not CONFIG.fits(root):
+        raise root.mismatch("a config: a mapping with `data`, `columns` and `model`")
+    for setting in [overrides] if isinstance(overrides, str) else overrides:
+        root = yaml_file.override(root, setting)
+    given = dict.fromkeys(CONFIG.fields, root.holding("")) | CONFIG.check(root)
+    scope = _scope(given["columns"], os.path.dirname(os.path.abspath(path)))
+    train_data, eval_data = data.build_datasets(given["data"], scope)
+    train, validation_data = _TRAIN.read(given["train"], scope), None
+    if train.get("validation") is not None:
+        train_data, validation_data = data.split(train_data, given["train"].value["validation"])
+    if validation_data is None and eval_data is None:
+        _refuse_watching(given["train"], train)
+    estimator = models.build_estimator(
+        given["model"],
+        scope,
+        config=_RUN.read(given["run"], scope),
+        model_dir=model_dir or _MODEL_DIR.read(given["model_dir"], scope),
+    )
+    return Experiment(estimator, train_data, eval_data, validation_data, train, root)
+
+
+def _scope(node: Node, folder: str) -> Scope:
+    if not (isinstance(node.value, dict) or node.is_null):
+        raise node.mismatch("a mapping from names to columns")
+    entries = Entries({} if node.is_null else node.value, folder, columns.DECLARED.read)
+    with located(node, RecursionError):
+        entries.all()
+    return entries.scope
+
+
+def _refuse_watching(node: Node, train: dict[str, Any]) -> None:
+    for key in ("early_stopping", "reduce_rate", "eval_every_steps", "eval_every_epochs"):
+        if train.get(key):
+            advice = "Set `train.validation` or `data.eval`."
+            raise node.value[key].error(f"`{key}` needs rows to evaluate on. {advice}")

@@ -1,0 +1,150 @@
+"""`load`: an estimator from what its checkpoints say about it."""
+
+import dataclasses
+import os
+from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+from estimators import declarations
+from estimators.checkpoint import Checkpoint, open_checkpoint
+from estimators.config.models import estimator_classes
+from estimators.config.optimizers import build_optimizer, build_schedule
+from estimators.declarations import PythonCode
+from estimators.errors import CheckpointError
+from estimators.estimator import Estimator
+from estimators.feature_column import Column
+from estimators.feature_column._stored import from_json
+from estimators.training.recipe import Unavailable
+from estimators.training.run_config import RunConfig
+
+
+def load(
+    path: str | os.PathLike[str],
+    *,
+    model_fn: Callable[..., Any] | None = None,
+    params: Mapping[str, Any] | None = None,
+    optimizer: Any = None,
+    feature_columns: Iterable[Column] | None = None,
+    **options: Any,
+) -> Any:
+    """Opens a saved model, slots included. It imports and unpickles nothing.
+
+    Args:
+        path: A model folder, which stays the `model_dir`; one checkpoint in it; or an export.
+        model_fn: Needed if it was your own.
+        params: Replace the stored ones, key by key. Needed for those that were code.
+        optimizer: Needed to train on, if it was given as code.
+        feature_columns: Needed if a `normalizer_fn` was code.
+        **options: Other arguments of `Estimator`, in place of the stored ones.
+    """
+    from estimators import export
+
+    if export.is_export(path):
+        return export.load_export(
+            path, model_fn=model_fn, params=params, feature_columns=feature_columns
+        )
+    checkpoint = open_checkpoint(path)
+    stored = _Stored(checkpoint, feature_columns)
+    is_model_dir = checkpoint.path != Path(path).absolute()
+    arguments = {
+        "feature_columns": stored.columns,
+        "params": stored.params(params or {}),
+        "model_dir": path if is_model_dir else None,
+        "config": stored.run_config(),
+        **stored.training(optimizer),
+        **options,
+    }
+    estimator = (kind := stored.kind()).__new__(kind)
+    Estimator.__init__(estimator, model_fn or stored.model_fn(), **arguments)
+    if not is_model_dir or "model_dir" in options:
+        estimator._session.origin = checkpoint
+    return estimator
+
+
+class _Stored:
+    """The arguments in a checkpoint's metadata."""
+
+    def __init__(self, checkpoint: Checkpoint, columns: Iterable[Column] | None) -> None:
+        metadata, self._path = checkpoint.metadata, checkpoint.path
+        if "estimator" not in metadata:
+            writer = "TensorFlow" if checkpoint.format == "tensorflow" else "no estimator"
+            raise CheckpointError(
+                f"{self._path} was written by {writer}, and does not declare its model. Declare "
+                "the model, and give it this path as `warm_start_from`."
+            )
+        self._declared, self._arguments = metadata["estimator"], metadata["estimator"]["arguments"]
+        self._in_order = list(from_json(metadata["columns"], need_code=columns is None))
+        self.columns = self._in_order if columns is None else list(columns)
+        # Stored arguments name a column by its place, and the caller's may be in another order.
+        given = {(c.kind, c.name): c for c in self.columns if isinstance(c, Column)}
+        self._in_order = [given.get((c.kind, c.name), c) for c in self._in_order]
+
+    def kind(self) -> type[Estimator]:
+        return estimator_classes().get(self._declared["class"], Estimator)
+
+    def run_config(self) -> RunConfig:
+        known = {field.name for field in dataclasses.fields(RunConfig)} - {"devices"}
+        return RunConfig(**{k: v for k, v in self._declared["run"].items() if k in known})
+
+    def model_fn(self) -> Any:
+        return self._needed(self._arguments["model_fn"], "`model_fn`", "model_fn=...")
+
+    def params(self, given: Mapping[str, Any]) -> dict[str, Any]:
+        stored = self._arguments["params"]
+        if "dict" not in stored:  # Some key was not text.
+            return dict(given or self._needed(stored, "`params`", "params=..."))
+        return {
+            key: self._needed(value, f"`params[{key!r}]`", f"params={{{key!r}: ...}}")
+            for key, value in stored["dict"].items()
+            if key not in given
+        } | dict(given)
+
+    def training(self, optimizer: Any) -> dict[str, Any]:
+        """Returns the arguments that only training needs."""
+        stored = self._arguments
+        tables = self._each("table_optimizers", build_optimizer, "optimizer")
+        if optimizer is None:
+            optimizer = self._optional(stored["optimizer"], build_optimizer, "optimizer")
+        else:
+            tables = {name: own for name, own in tables.items() if not isinstance(own, Unavailable)}
+        return {
+            **{name: value for name, value in stored.items() if _is_plain(value)},
+            "optimizer": optimizer,
+            "table_optimizers": tables,
+            **{
+                name: self._each(name, build_schedule, name)
+                for name in ("embedding_lr_multipliers", "gradient_multipliers")
+            },
+        }
+
+    def _each(self, name: str, build: Callable[[Any], Any], argument: str) -> dict[str, Any]:
+        stored = self._arguments[name]["dict"]
+        return {key: self._optional(value, build, argument) for key, value in stored.items()}
+
+    def _optional(self, stored: Any, build: Callable[[Any], Any], argument: str) -> Any:
+        try:
+            return declarations.rebuild(stored, self._in_order, build)
+        except PythonCode:
+            return Unavailable(
+                f"This model's `{argument}` was Python code, which is never stored. To train on, "
+                f"pass it again: `load(path, {argument}=...)`."
+            )
+
+    def _needed(self, stored: Any, what: str, argument: str) -> Any:
+        try:
+            return declarations.rebuild(stored, self._in_order, build_optimizer)
+        except PythonCode as code:
+            raise CheckpointError(
+                f"In {self._path}, {what} was Python code ({code}), which is never stored. Pass "
+                f"it again, as in `load(path, {argument})`, or use an export of the model."
+            ) from None
+        except KeyError as unknown:
+            raise CheckpointError(
+                f"In {self._path}, {what} names {unknown}, which this version of the library "
+                f"does not have. Upgrade it, or pass `{argument}`."
+            ) from None
+
+
+def _is_plain(stored: Any) -> bool:
+    return not isinstance(stored, dict | list)
