@@ -1,6 +1,7 @@
 """`train_and_evaluate`: training with evaluations along the way."""
 
 import dataclasses
+import math
 import time
 import weakref
 from collections.abc import Sequence
@@ -81,7 +82,7 @@ class _Evaluator(Hook):
             by_epoch = spec.every_epochs and new_epoch and run.epoch % spec.every_epochs == 0
             due = by_epoch or (spec.every_steps and run.step % spec.every_steps == 0)
         else:
-            due = hosts.anywhere(time.monotonic() >= self._due)
+            due = self._due < math.inf and hosts.anywhere(time.monotonic() >= self._due)
         if due:
             self._evaluate(run)
 

@@ -79,7 +79,9 @@ def main(folder, name):
     first = model(ROWS, folder / "model")
     found = {"step": step_of(first, BATCH), "larger batch": step_of(first, 4 * BATCH)}
     slot = jax.tree.leaves(first._session.state.slots)[-1]
-    found["touched"] = [int((s.data != s.data[-1]).any(-1).sum()) for s in slot.addressable_shards]
+    shards = [np.array(shard.data) for shard in slot.addressable_shards]
+    found["touched"] = [int((shard != shard[-1]).any(-1).sum()) for shard in shards]
+    del slot, shards
     found["smaller table"] = step_of(model(ROWS // 8), BATCH)
 
     tracemalloc.start()
