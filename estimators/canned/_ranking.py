@@ -1,0 +1,265 @@
+"""Architectures for ranking and recommendation.
+
+Arguments that are not described are those of `DNNEstimator`, and `options` go to `Estimator`.
+"""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from estimators import models
+from estimators.canned._shared import checked_columns, checked_head, network
+from estimators.encoding.encoder import check_columns
+from estimators.errors import ConfigError
+from estimators.estimator import Estimator, Path
+from estimators.feature_column import Column, indicator_column
+from estimators.heads import Head
+from estimators.models.attention import check_pairs
+from estimators.models.embeddings import common_dimension, partition
+from estimators.models.parts import Activation, check_layers
+from estimators.training.run_config import RunConfig, check_count
+
+
+class DeepFMEstimator(Estimator):
+    """A factorization machine and a network over the same embeddings, of one `dimension`.
+
+    Args:
+        linear_feature_columns: Those of the first-order term. Left out, they are the ids of each
+            embedding column, and the other columns.
+    """
+
+    def __init__(
+        self,
+        head: Head,
+        hidden_units: Sequence[int],
+        feature_columns: Iterable[Column],
+        *,
+        linear_feature_columns: Iterable[Column] | None = None,
+        model_dir: Path | None = None,
+        optimizer: Any = None,
+        activation_fn: Activation = "relu",
+        dropout: float | None = None,
+        batch_norm: bool = False,
+        config: RunConfig | None = None,
+        **options: Any,
+    ) -> None:
+        columns = checked_columns(feature_columns)
+        common_dimension(partition(columns)[0])
+        given = _first_order(columns) if linear_feature_columns is None else linear_feature_columns
+        wide = list(check_columns(given, "linear_feature_columns"))
+        params = {
+            "head": checked_head(head),
+            "feature_columns": columns,
+            "linear_feature_columns": wide,
+            **network(hidden_units, activation_fn, dropout, batch_norm),
+        }
+        super().__init__(
+            models.deepfm_model_fn,
+            feature_columns=[*columns, *wide],
+            params=params,
+            optimizer=optimizer,
+            model_dir=model_dir,
+            config=config,
+            **options,
+        )
+
+
+class DCNEstimator(Estimator):
+    """A deep and cross network, version 2.
+
+    Args:
+        cross_layers: How many. Each raises the degree of the products of features by one.
+        rank: Makes each one's matrix the product of two that are this thin.
+        stacked: Whether the network takes the cross layers' result, or runs beside them.
+    """
+
+    def __init__(
+        self,
+        head: Head,
+        hidden_units: Sequence[int],
+        feature_columns: Iterable[Column],
+        *,
+        cross_layers: int = 2,
+        rank: int | None = None,
+        stacked: bool = False,
+        model_dir: Path | None = None,
+        optimizer: Any = None,
+        activation_fn: Activation = "relu",
+        dropout: float | None = None,
+        batch_norm: bool = False,
+        config: RunConfig | None = None,
+        **options: Any,
+    ) -> None:
+        columns = checked_columns(feature_columns)
+        check_count("cross_layers", cross_layers)
+        if rank is not None:
+            check_count("rank", rank)
+        params = {
+            "head": checked_head(head),
+            "feature_columns": columns,
+            "cross_layers": cross_layers,
+            "rank": rank,
+            "stacked": bool(stacked),
+            **network(hidden_units, activation_fn, dropout, batch_norm),
+        }
+        super().__init__(
+            models.dcn_model_fn,
+            feature_columns=columns,
+            params=params,
+            optimizer=optimizer,
+            model_dir=model_dir,
+            config=config,
+            **options,
+        )
+
+
+class DLRMEstimator(Estimator):
+    """A network over the dot products of embeddings, of one `dimension`.
+
+    Args:
+        bottom_units: The layers that the other columns pass, before one of that dimension.
+    """
+
+    def __init__(
+        self,
+        head: Head,
+        hidden_units: Sequence[int],
+        feature_columns: Iterable[Column],
+        *,
+        bottom_units: Sequence[int] = (),
+        model_dir: Path | None = None,
+        optimizer: Any = None,
+        activation_fn: Activation = "relu",
+        dropout: float | None = None,
+        batch_norm: bool = False,
+        config: RunConfig | None = None,
+        **options: Any,
+    ) -> None:
+        columns = checked_columns(feature_columns)
+        common_dimension(partition(columns)[0])
+        if len(columns) < 2:
+            raise ConfigError("A dot product takes two columns, but `feature_columns` has one.")
+        params = {
+            "head": checked_head(head),
+            "feature_columns": columns,
+            "bottom_units": _layers("bottom_units", bottom_units),
+            **network(hidden_units, activation_fn, dropout, batch_norm),
+        }
+        super().__init__(
+            models.dlrm_model_fn,
+            feature_columns=columns,
+            params=params,
+            optimizer=optimizer,
+            model_dir=model_dir,
+            config=config,
+            **options,
+        )
+
+
+class MMoEEstimator(Estimator):
+    """A multi-gate mixture of experts, for the labels of a `MultiHead`.
+
+    Args:
+        hidden_units: The layers of each head's tower.
+        num_experts: How many networks the heads share.
+        expert_units: The layers of each.
+    """
+
+    def __init__(
+        self,
+        head: Head,
+        hidden_units: Sequence[int],
+        feature_columns: Iterable[Column],
+        *,
+        num_experts: int = 4,
+        expert_units: Sequence[int] = (64,),
+        model_dir: Path | None = None,
+        optimizer: Any = None,
+        activation_fn: Activation = "relu",
+        dropout: float | None = None,
+        batch_norm: bool = False,
+        config: RunConfig | None = None,
+        **options: Any,
+    ) -> None:
+        columns = checked_columns(feature_columns)
+        check_count("num_experts", num_experts)
+        params = {
+            "head": checked_head(head),
+            "feature_columns": columns,
+            "num_experts": num_experts,
+            "expert_units": _layers("expert_units", expert_units),
+            **network(hidden_units, activation_fn, dropout, batch_norm),
+        }
+        super().__init__(
+            models.mmoe_model_fn,
+            feature_columns=columns,
+            params=params,
+            optimizer=optimizer,
+            model_dir=model_dir,
+            config=config,
+            **options,
+        )
+
+
+class DINEstimator(Estimator):
+    """A deep interest network, which weighs each step of a history against a candidate.
+
+    Args:
+        feature_columns: Any further dense columns.
+        candidate_columns: Embedding columns that describe the candidate.
+        history_columns: For each of those, in order, a sequence embedding column as wide.
+        attention_units: The layers that give a step its weight.
+    """
+
+    def __init__(
+        self,
+        head: Head,
+        hidden_units: Sequence[int],
+        feature_columns: Iterable[Column] = (),
+        *,
+        candidate_columns: Iterable[Column],
+        history_columns: Iterable[Column],
+        attention_units: Sequence[int] = (36,),
+        model_dir: Path | None = None,
+        optimizer: Any = None,
+        activation_fn: Activation = "relu",
+        dropout: float | None = None,
+        batch_norm: bool = False,
+        config: RunConfig | None = None,
+        **options: Any,
+    ) -> None:
+        columns = list(check_columns(feature_columns))
+        candidates = checked_columns(candidate_columns, "candidate_columns")
+        histories = checked_columns(history_columns, "history_columns")
+        check_pairs(candidates, histories)
+        params = {
+            "head": checked_head(head),
+            "feature_columns": columns,
+            "candidate_columns": candidates,
+            "history_columns": histories,
+            "attention_units": _layers("attention_units", attention_units),
+            **network(hidden_units, activation_fn, dropout, batch_norm),
+        }
+        super().__init__(
+            models.din_model_fn,
+            feature_columns=[*columns, *candidates, *histories],
+            params=params,
+            optimizer=optimizer,
+            model_dir=model_dir,
+            config=config,
+            **options,
+        )
+
+
+def _first_order(columns: Sequence[Column]) -> list[Column]:
+    """Ids that have the name of another column, as of the same field's number, go by another."""
+    embeddings, others = partition(columns)
+    taken = {column.name: column for column in others}
+    ids = [column.categorical_column for column in embeddings]
+    return [*(c if taken.get(c.name, c) == c else indicator_column(c) for c in ids), *others]
+
+
+def _layers(argument: str, units: Sequence[int]) -> Sequence[int]:
+    try:
+        return check_layers(units, None)
+    except ConfigError:
+        raise ConfigError(f"`{argument}` must be a list of layer sizes, not {units!r}.") from None
