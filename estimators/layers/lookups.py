@@ -46,7 +46,7 @@ def pool(rows: jax.Array, examples: Any, weights: Any, combiner: str, size: int)
         jax.ops.segment_sum, segment_ids=examples, num_segments=size, indices_are_sorted=True
     )
     if weights is None:
-        divisor = jnp.diff(jnp.searchsorted(examples, jnp.arange(size + 1))).astype(rows.dtype)
+        divisor = total(jnp.ones(examples.shape, rows.dtype))
     else:
         weights = weights if combiner == "sum" else jnp.maximum(weights, 0)
         rows, divisor = rows * weights[:, None], total(weights ** (2 if combiner == "sqrtn" else 1))

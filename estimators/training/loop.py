@@ -4,7 +4,7 @@ import contextlib
 import math
 import time
 import warnings
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Generator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -115,6 +115,7 @@ class _Loop:
         session.state, info = session.steps.train(session.state, batch)
         if run.step == run.first_step and isinstance(self._reading.source, Dataset):
             notes["dataset"] = self._reading.source.options()
+            notes["plain"] = isinstance(self._reading.source.source, Mapping)
         notes["layout"] = batch.layout.to_json()
         notes["place"] = self._place | {"finished": False, "position": position and vars(position)}
         run.epoch = position.epoch if position else 0

@@ -45,6 +45,7 @@ class Reading:
         self, model: Model, source: Source, *, labelled: bool, raw_keys: Sequence[str] = ()
     ) -> None:
         self.source, self._encoder, self._labels = source, model.encoder, None
+        self.raw_keys = tuple(raw_keys)
         self._raw = [Field(key, "string") for key in raw_keys]
         self._audit = Audit(model.encoder) if labelled or isinstance(source, Dataset) else None
         self.fields = model.encoder.fields

@@ -151,7 +151,7 @@ class Session:
         """Returns the encoded rows that are kept for the dataset last read in this mode."""
         if not isinstance(read.source, Dataset):
             return None
-        key = (read.source, read.fields)
+        key = (read.source, read.fields, read.raw_keys)
         if self._caches.get(mode, (None,))[0] != key:
             self._caches[mode] = (key, Cache(read.source.cache_bytes))
         return self._caches[mode][1]

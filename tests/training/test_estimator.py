@@ -98,6 +98,13 @@ def test_slices_and_groups_match_their_rows_evaluated_alone(trained):
     assert metrics["grouped_auc"] == pytest.approx(np.mean([own["auc"] for own in alone]))
 
 
+def test_slicing_by_a_feature_works_after_a_plain_evaluation_of_the_same_data(trained):
+    data = es.Dataset(rows := table(50), label="y", batch_size=50)
+    trained.evaluate(data)
+
+    assert trained.evaluate(data, slice_by="user")["slices"]["user"].keys() == set(rows["user"])
+
+
 @pytest.mark.parametrize("call", ["predict", "evaluate"])
 def test_nothing_trained_is_an_error_and_never_random_weights(call, tmp_path):
     with pytest.raises(es.CheckpointError, match="not been trained"):
