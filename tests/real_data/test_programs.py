@@ -1,0 +1,47 @@
+"""The programs in `examples/` that read public data, each against its bar."""
+
+import itertools
+
+import numpy as np
+import pandas as pd
+import scipy.sparse
+from sklearn.linear_model import Ridge
+from sklearn.metrics import roc_auc_score, root_mean_squared_error
+from sklearn.preprocessing import OneHotEncoder
+
+from examples import letters, movielens
+
+
+def test_letters_reach_95_percent(shared_data):
+    assert letters.main(shared_data / "letter")["accuracy"] >= 0.95
+
+
+def _means(train, test, shrinkage):
+    """Predicts a mean plus a user's and a film's offset, fitted together and shrunk toward 0."""
+    ids = OneHotEncoder(handle_unknown="ignore").fit(train[["userId", "movieId"]])
+    scales = scipy.sparse.diags(np.repeat(np.power(shrinkage, -0.5), [*map(len, ids.categories_)]))
+    x_train, x_test = (
+        ids.transform(part[["userId", "movieId"]]) @ scales for part in (train, test)
+    )
+    return Ridge().fit(x_train, train["rating"]).predict(x_test).clip(0.5, 5)
+
+
+def _split(frame):
+    held_out = np.arange(len(frame)) % 5 == 4
+    return frame[~held_out], frame[held_out]
+
+
+def test_movielens_beats_user_and_item_means(shared_data):
+    train, test = _split(pd.read_csv(shared_data / "movielens_small" / "ratings.csv.gz"))
+    fit, check = _split(train)
+    shrinkage = min(
+        itertools.product([2, 5, 15], repeat=2),
+        key=lambda pair: root_mean_squared_error(check["rating"], _means(fit, check, pair)),
+    )
+    means = _means(train, test, shrinkage)
+
+    metrics = movielens.main(shared_data / "movielens_small")
+
+    assert np.isclose(metrics["label/mean/rating"], test["rating"].mean())
+    assert metrics["average_loss/rating"] ** 0.5 < root_mean_squared_error(test["rating"], means)
+    assert metrics["auc/liked"] > roc_auc_score(test["rating"] >= 4, means)
