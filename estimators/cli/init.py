@@ -13,6 +13,10 @@ def command(
         float | None,
         typer.Option(metavar="N", help="Predict whether a numeric label is above this number."),
     ] = None,
+    classes: Annotated[
+        bool | None,
+        typer.Option("--classify/--regress", help="What a numeric label is. Guessed if left out."),
+    ] = None,
     ignore: Annotated[
         list[str] | None, typer.Option(metavar="KEY", help="A field to leave out. May be repeated.")
     ] = None,
@@ -24,12 +28,19 @@ def command(
     delimiter: Annotated[str | None, typer.Option(help="Detected if left out.")] = None,
     decimal: Annotated[str | None, typer.Option(help="Detected if left out.")] = None,
     encoding: Annotated[str | None, typer.Option(help="Detected if left out.")] = None,
+    na_value: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="WORD", help="One more way to write a missing value. May be repeated."
+        ),
+    ] = None,
     output: Annotated[
         Path | None,
         typer.Option("--output", "-o", metavar="FILE", help="Write a new file instead."),
     ] = None,
 ) -> None:
     """Look at a data set, and print a config that trains on it."""
+    from estimators.data.text import DEFAULT_NA_VALUES
     from estimators.errors import ConfigError
     from estimators.starter import starter_config
 
@@ -39,6 +50,7 @@ def command(
         data,
         label,
         threshold=threshold,
+        classes=classes,
         ignore=ignore or (),
         folder=None if output is None else output.parent,
         names=None if names is None else [name.strip() for name in names.split(",")],
@@ -46,6 +58,7 @@ def command(
         delimiter=delimiter,
         decimal=decimal,
         encoding=encoding,
+        na_values=na_value and [*na_value, *sorted(DEFAULT_NA_VALUES - set(na_value))],
     )
     if output is None:
         typer.echo(config, nl=False)

@@ -1,0 +1,127 @@
+"""Turns features into the entries of a config's `columns`."""
+
+import collections
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from estimators.starter.evidence import Evidence
+from estimators.starter.fields import Feature, Role
+from estimators.starter.yaml_text import Noted
+
+_FEW, _TOO_MANY_TO_LIST = 100, 20_000
+_SKEWED = 2.0
+
+
+class Columns:
+    """The entries, and the names of those for the linear part and for the network."""
+
+    def __init__(self, features: Sequence[Feature], evidence: Evidence, quantiles: int) -> None:
+        self.entries: dict[str, Any] = {}
+        self.wide: list[str] = []
+        self.deep: list[str] = []
+        self._features = {feature.key: feature for feature in features}
+        self._add_numbers(quantiles)
+        self._add_categories()
+        self._add_exact(evidence.exact)
+        self._add_crosses(evidence)
+
+    def _having(self, *roles: Role) -> list[Feature]:
+        return [feature for feature in self._features.values() if feature.role in roles]
+
+    def _add(
+        self, part: list[str] | None, name: str, entry: dict[str, Any], comment: str = ""
+    ) -> None:
+        if entry.get("for_each") == []:
+            return
+        if name in self.entries:
+            taken = sum(other.startswith(name) for other in self.entries)
+            name, comment = f"{name}_{taken + 1}", ""
+        self.entries[name] = Noted(entry, comment) if comment else entry
+        if part is not None:
+            part.append(name)
+
+    def _add_numbers(self, quantiles: int) -> None:
+        numbers = self._having(Role.NUMBER, Role.FLAG)
+        skewed = [feature.key for feature in numbers if _is_skewed(feature)]
+        plain = [feature.key for feature in numbers if feature.key not in skewed]
+        scaled = {"type": "numeric", "for_each": plain, "normalizer_fn": "standard"}
+        self._add(self.deep, "numbers", scaled, "Scaled. A blank becomes the mean.")
+        logged = {"type": "numeric", "for_each": skewed, "normalizer_fn": "log1p"}
+        comment = "These have long tails, so their logarithms are taken. A blank becomes 0."
+        self._add(self.deep, "skewed", logged | {"default_value": 0}, comment)
+        for vector in self._having(Role.VECTOR):
+            shape = int(vector.values.lengths.max())
+            entry = {"type": "numeric", "key": vector.key, "shape": shape}
+            self._add(self.deep, "vector", entry | {"normalizer_fn": "standard"})
+        keys = [feature.key for feature in self._having(Role.NUMBER)]
+        buckets = {"type": "bucketized", "for_each": keys, "source_column": {"type": "numeric"}}
+        comment = "Each number is also cut into equally full ranges, so that its effect can bend."
+        self._add(None, "ranges", buckets | {"num_quantiles": quantiles}, comment)
+        if keys:
+            self.wide.append("ranges")
+
+    def _add_categories(self) -> None:
+        groups = collections.defaultdict(list)
+        for feature in self._having(Role.CATEGORY, Role.BAG):
+            groups[feature.role, *_ids(feature).items()].append(feature)
+        for (role, *ids), features in groups.items():
+            distinct = max(feature.distinct for feature in features)
+            name, comment = "categories", "The values are learned from the training rows."
+            if role == Role.BAG:
+                name, comment = "lists", "Several values in a row, whose vectors are averaged."
+            elif distinct > _FEW:
+                name, comment = "ids", "Fields with many values."
+            entry = {
+                "type": "embedding",
+                "for_each": [feature.key for feature in features],
+                "categorical_column": dict(ids),
+                "dimension": 4 if distinct <= 8 else 8,
+                "initializer": 0,
+            }
+            self._add(self.deep, name, entry, comment)
+
+    def _add_exact(self, keys: list[str]) -> None:
+        # The linear model's bias has that name.
+        keys = [key for key in keys if key != "bias"]
+        entry = {"type": "vocabulary", "for_each": keys, "dtype": "int64", "min_count": 2}
+        comment = "Numbers whose exact values say more than their size, as ids do."
+        self._add(self.wide, "codes", entry, comment)
+
+    def _add_crosses(self, evidence: Evidence) -> None:
+        for cross, combinations in evidence.crosses.items():
+            keys = [self._cross_key(key) for key in cross]
+            entry = {"type": "crossed", "keys": keys, "hash_bucket_size": _round_up(combinations)}
+            comment = "Fields that say more about the label together than apart."
+            self._add(self.wide, "cross", entry, comment)
+
+    def _cross_key(self, key: str) -> Any:
+        if self._features[key].role == Role.NUMBER:
+            return f"ranges.{key}"
+        if self._features[key].role == Role.FLAG:
+            source = {"type": "numeric", "key": key}
+            return {"type": "bucketized", "source_column": source, "num_quantiles": 2}
+        mistakable = key in self.entries or key.startswith(("cross", "ranges.", "codes."))
+        return {"raw": key} if mistakable else key
+
+
+def _is_skewed(feature: Feature) -> bool:
+    """A blank would become 0, which is far from the others unless 0 is common."""
+    numbers = np.asarray(feature.values.numbers)
+    skew = np.mean(((numbers - numbers.mean()) / numbers.std()) ** 3)
+    return feature.role == Role.NUMBER and numbers.min() >= 0 and skew > _SKEWED
+
+
+def _ids(feature: Feature) -> dict[str, Any]:
+    ids: dict[str, Any] = {"type": "vocabulary"}
+    if feature.distinct > _TOO_MANY_TO_LIST:
+        ids = {"type": "hash_bucket", "hash_bucket_size": _round_up(feature.distinct)}
+    elif feature.distinct > _FEW:
+        ids["min_count"] = 5
+    return ids | ({"dtype": "int64"} if feature.dtype == "int64" else {})
+
+
+def _round_up(count: int) -> int:
+    """Returns a power of ten with room for `count` values, and for those that were not sampled."""
+    return 10 ** len(str(4 * count))

@@ -1,0 +1,138 @@
+"""Decides what each field holds, from its values and its name."""
+
+import collections
+import dataclasses
+import enum
+import re
+
+import numpy as np
+
+from estimators.starter.sampling import Values
+
+_GLANCE = 2000
+"""How many values are enough to see how a field is written."""
+
+_ID_NAME = re.compile(
+    r"(?i:(^|[\W_])(ids?|code|key|uid|zip|zipcode|postcode|sku))$|[a-z](Id|ID)s?$"
+)
+_NUMBER = re.compile(r"[+-]?(\d+[.,]?\d*|[.,]\d+)([eE][+-]?\d+)?")
+_DATE = re.compile(r"(\d{4}[-/]\d\d?[-/]\d\d?|\d\d?[-/.]\d\d?[-/.]\d{4})(?:([T ])\d\d?:\d\d.*)?")
+
+
+class Role(enum.Enum):
+    NUMBER = enum.auto()
+    FLAG = enum.auto()
+    VECTOR = enum.auto()
+    CATEGORY = enum.auto()
+    BAG = enum.auto()
+
+
+@dataclasses.dataclass(frozen=True)
+class Feature:
+    """A field that the model can use, with the number of distinct values that were sampled."""
+
+    values: Values
+    role: Role
+    distinct: int
+
+    @property
+    def key(self) -> str:
+        return self.values.key
+
+    @property
+    def dtype(self) -> str:
+        """How to read it as ids: as integers, unless that would make `007` and `7` one."""
+        whole = "integer" in self.values.flat and not _zero_padded(self.values)
+        return "int64" if whole and -1 not in self.values.flat["integer"].to_numpy() else "string"
+
+
+@dataclasses.dataclass(frozen=True)
+class Unused:
+    """A field that is left out. `warn` says that the user may have expected otherwise."""
+
+    key: str
+    reason: str
+    warn: bool = True
+
+
+def classify(values: Values) -> Feature | Unused:
+    counts = np.bincount(values.codes())
+    if not len(counts):
+        return Unused(values.key, "is always missing", warn=False)
+    if len(counts) == 1 and np.ptp(values.lengths) == 0:
+        return Unused(values.key, "is always the same", warn=False)
+    numeric = values.numbers is not None and len(counts) > 1 and not _is_id(values)
+    role = _numeric_role(values, counts) if numeric else _categorical_role(values, counts)
+    return Unused(values.key, role) if isinstance(role, str) else Feature(values, role, len(counts))
+
+
+def _numeric_role(values: Values, counts: np.ndarray) -> Role | str:
+    numbers, whole = np.asarray(values.numbers), "integer" in values.flat
+    if not values.finite:
+        return "holds a number that is infinite, or too large for float32"
+    if values.lengths.max() > 1:
+        if np.ptp(values.lengths[values.lengths > 0]) == 0:
+            return Role.VECTOR
+        return Role.BAG if whole else "holds a varying count of numbers"
+    if whole and counts.max() == 1 and np.ptp(numbers) < 1.5 * values.source_rows:
+        return "is unique per row, like a row number"
+    return Role.FLAG if len(counts) == 2 else Role.NUMBER
+
+
+def _categorical_role(values: Values, counts: np.ndarray) -> Role | str:
+    if not values.flat.keys() & {"integer", "string"}:
+        return "has one value, where it has any"
+    if strays := stray_words(values):
+        return f"holds numbers, but also {strays[0]!r}; if that means missing, use --na-value"
+    if _repeated_share(counts) < 0.05:
+        dates = all(map(_DATE.fullmatch, values.words(_GLANCE) or [""]))
+        advice = "; add fields for its month, weekday or hour" if dates else ", like an id"
+        return f"is unique per row, or nearly{advice}"
+    return Role.BAG if values.lengths.max() > 1 else Role.CATEGORY
+
+
+def _repeated_share(counts: np.ndarray) -> float:
+    return counts[counts > 1].sum() / counts.sum()
+
+
+def _is_id(values: Values) -> bool:
+    if "integer" not in values.flat:
+        words = values.words(_GLANCE)
+        return bool(words) and all(map(str.isdigit, words))  # Too long for 64 bits.
+    huge = np.median(np.abs(np.asarray(values.numbers))) > 2**53
+    return bool(_ID_NAME.search(values.key) or _zero_padded(values) or huge)
+
+
+def _zero_padded(values: Values) -> bool:
+    """Two digits do not count, since months and hours are written so."""
+    return any(re.fullmatch(r"0\d\d+", word) for word in values.words(_GLANCE))
+
+
+def stray_words(values: Values) -> list[str]:
+    """Returns the few words that keep a field of many numbers from being read as numbers."""
+    words = set() if values.numbers is not None else set(values.words(20 * _GLANCE))
+    strays = sorted(word[:80] for word in words if not _NUMBER.fullmatch(word))
+    return strays if len(strays) <= 3 and len(words) > 30 else []
+
+
+def find_separator(values: Values) -> str | None:
+    """Returns the text at which to split a field, if its parts repeat better than its wholes.
+
+    That finds lists such as `drama|war`, the words of free text, and the day in a timestamp.
+    """
+    if values.numbers is not None or values.lengths.max() > 1:
+        return None
+    words = values.words(_GLANCE)
+    wholes = collections.Counter(words)
+    if dates := [date for word in words if (date := _DATE.fullmatch(word))]:
+        rare = _repeated_share(np.bincount(values.codes())) < 0.9
+        return dates[0][2] if rare and len(dates) == len(words) else None
+    for separator in "|;, ":
+        split = [[part.strip() for part in word.split(separator)] for word in wholes]
+        parts = collections.Counter(part for some in split for part in set(some))
+        several = sum(len(some) > 1 for some in split) > len(split) / 4
+        # A name may well hold a space, so only text that seldom repeats is split at spaces.
+        allowed = separator != " " or len(wholes) > len(words) / 2
+        if several and allowed and _repeated_share(np.array([*parts.values()])) > 0.5:
+            return separator
+    return None

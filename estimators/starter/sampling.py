@@ -1,0 +1,195 @@
+"""Streams a data set once, and keeps a bounded sample of its training rows.
+
+A field has whichever types `Dataset` can read all of its rows as, so a config that is made from
+the sample cannot fail on a row outside it.
+"""
+
+import collections
+import contextlib
+import dataclasses
+import itertools
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from estimators.data import Dataset, Field, Records
+from estimators.data.plan import Selection, Split
+from estimators.data.records import Kind
+from estimators.encoding.values import flatten
+from estimators.errors import DataError
+
+HELD_OUT = 0.2
+MAX_CLASSES = 1000
+_MAX_ROWS, _MAX_BYTES = 100_000, 64 << 20
+_KINDS: tuple[Kind, ...] = ("integer", "float", "string")
+
+
+@dataclasses.dataclass(frozen=True)
+class Values:
+    """One field of the sampled rows.
+
+    Attributes:
+        lengths: How many values each row has. A missing one does not count.
+        flat: The values end to end, in each type that they can be read as, narrowest first.
+        finite: Whether every number in the source fits in a float32.
+        source_rows: How many rows the sample was drawn from, held-out ones included.
+    """
+
+    key: str
+    lengths: np.ndarray
+    flat: dict[Kind, pa.Array]
+    finite: bool
+    source_rows: int
+
+    @property
+    def numbers(self) -> np.ndarray | None:
+        return self.flat["float"].to_numpy() if "float" in self.flat else None
+
+    def words(self, limit: int | None = None) -> list[str]:
+        """Returns the values as they are written; none, if they are stored as fractions."""
+        stored = self.flat["string"][:limit].to_pylist() if "string" in self.flat else []
+        return [word.decode(errors="replace") for word in stored]
+
+    def codes(self) -> np.ndarray:
+        """Numbers the distinct values from 0, and returns the number of each value."""
+        return next(iter(self.flat.values())).dictionary_encode().indices.to_numpy()
+
+    def by_row(self, each: np.ndarray, missing: float) -> np.ndarray:
+        """Spreads something of each value over the rows, which hold one value or none."""
+        spread = np.full(len(self.lengths), missing, each.dtype)
+        spread[self.lengths > 0] = each
+        return spread
+
+
+@dataclasses.dataclass
+class Labels:
+    """What all rows hold as their label. Counting stops beyond `MAX_CLASSES` distinct values."""
+
+    counts: collections.Counter[Any] = dataclasses.field(default_factory=collections.Counter)
+    rows: int = 0
+    missing: int = 0
+    widest: int = 0
+
+    def add(self, column: pa.Array) -> None:
+        lengths, values = _present(column)
+        self.rows += len(lengths)
+        self.missing += int((lengths == 0).sum())
+        self.widest = max(self.widest, int(lengths.max(initial=0)))
+        if len(self.counts) <= MAX_CLASSES:
+            counted = pc.value_counts(values).flatten()
+            self.counts.update(dict(zip(*(part.to_pylist() for part in counted), strict=True)))
+
+
+@dataclasses.dataclass(frozen=True)
+class Sample:
+    """Labelled training rows by field, and a tally of every row's label."""
+
+    fields: dict[str, Values]
+    labels: Labels
+
+    @property
+    def train_rows(self) -> int:
+        return round((self.labels.rows - self.labels.missing) * (1 - HELD_OUT))
+
+
+def take_sample(data: Dataset, keys: Sequence[str], label: str) -> Sample:
+    """Reads the label and `keys` as features. A key that has no readable type is left out."""
+    fields = [Field(key, kind) for key in [label, *keys] for kind in _KINDS]
+    blocks = 1
+    while True:
+        fields = _readable(data, fields, blocks)
+        if not any(field.key == label for field in fields):
+            raise DataError(f"The label {label!r} must be one field of numbers or of text.")
+        with contextlib.suppress(DataError):
+            return _read(data, fields, label)
+        blocks *= 64
+
+
+def _readable(data: Dataset, fields: Sequence[Field], blocks: int) -> list[Field]:
+    """Returns the fields that the first blocks can be read as."""
+
+    def attempt(some: Sequence[Field]) -> None:
+        with contextlib.closing(data.blocks(some)) as stream:  # type: ignore[type-var]
+            collections.deque(itertools.islice(stream, blocks), maxlen=0)
+
+    def sift(some: Sequence[Field]) -> list[Field]:
+        try:
+            attempt(some)
+        except DataError:
+            half = len(some) // 2
+            return sift(some[:half]) + sift(some[half:]) if half else []
+        return list(some)
+
+    attempt([])  # A fault of the file itself is the user's to hear of.
+    return [field for kind in _KINDS for field in sift([f for f in fields if f.kind == kind])]
+
+
+def _read(data: Dataset, fields: Sequence[Field], label: str) -> Sample:
+    target = next(field for field in fields if field.key == label)
+    labels, reservoir, infinite = Labels(), _Reservoir(fields), set()
+    for records in data.blocks(fields):
+        rows = np.arange(labels.rows, labels.rows + records.size + 1)
+        training = np.diff(Selection((Split(HELD_OUT, held_out=False),)).before(rows)) > 0
+        labels.add(records.columns[target])
+        reservoir.add(records, training & (_present(records.columns[target])[0] > 0))
+        infinite |= {f.key for f in fields if f.kind == "float" and _overflows(records.columns[f])}
+    columns, by_key = reservoir.columns(), {}
+    for key in dict.fromkeys(field.key for field in fields):
+        read = {f.kind: _present(columns[f]) for k in _KINDS if (f := Field(key, k)) in columns}
+        lengths = next(iter(read.values()))[0]
+        flat = {kind: values for kind, (_, values) in read.items()}
+        by_key[key] = Values(key, lengths, flat, key not in infinite, labels.rows)
+    return Sample(by_key, labels)
+
+
+def _present(column: pa.Array) -> tuple[np.ndarray, pa.Array]:
+    """Returns how many values that are not missing each row has, and those values."""
+    values, offsets = flatten(column)
+    before = np.concatenate([[0], np.cumsum(values.is_valid().to_numpy(zero_copy_only=False))])
+    return np.diff(before[offsets]), values.drop_null()
+
+
+def _overflows(column: pa.Array) -> bool:
+    return (pc.max(pc.abs(flatten(column)[0])).as_py() or 0) > float(np.finfo(np.float32).max)
+
+
+class _Reservoir:
+    """A uniform sample: the rows that drew the lowest lots."""
+
+    def __init__(self, fields: Iterable[Field]) -> None:
+        self._random, self._highest = np.random.default_rng(0), 1.0
+        self._lots: list[np.ndarray] = []
+        self._parts: dict[Field, list[pa.Array]] = {field: [] for field in fields}
+
+    def add(self, records: Records, wanted: np.ndarray) -> None:
+        lots = self._random.random(records.size)
+        rows = np.flatnonzero(wanted & (lots < self._highest))
+        self._lots.append(lots[rows])
+        for field, parts in self._parts.items():
+            values, offsets = flatten(records.columns[field].take(rows))
+            parts.append(pa.ListArray.from_arrays(offsets.astype(np.int32), _widened(values)))
+        if self._fullness() > 1.5:
+            self.columns()
+
+    def _fullness(self) -> float:
+        size = sum(part.nbytes for parts in self._parts.values() for part in parts)
+        return max(sum(map(len, self._lots)) / _MAX_ROWS, size / _MAX_BYTES)
+
+    def columns(self) -> dict[Field, pa.Array]:
+        """Drops the rows that are too many, and returns the others in the order of their lots."""
+        lots, fullness = np.concatenate(self._lots), self._fullness()
+        rows = np.argsort(lots)
+        if fullness > 1:
+            rows = rows[: max(int(len(rows) / fullness), 1)]
+            self._highest = lots[rows[-1]]
+        self._lots = [lots[rows]]
+        for parts in self._parts.values():
+            parts[:] = [pa.concat_arrays(parts).take(rows)]
+        return {field: parts[0] for field, parts in self._parts.items()}
+
+
+def _widened(values: pa.Array) -> pa.Array:
+    return values.cast(pa.float64()) if pa.types.is_floating(values.type) else values

@@ -1,0 +1,184 @@
+"""`starter_config`: from a data set and the name of its label to the text of a config."""
+
+import math
+import os
+import re
+import warnings
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+from estimators.data import Dataset
+from estimators.data.parts import fold
+from estimators.errors import ConfigError, DataError, suggest
+from estimators.starter import yaml_text
+from estimators.starter.columns import Columns
+from estimators.starter.evidence import weigh
+from estimators.starter.fields import Feature, Unused, classify, find_separator
+from estimators.starter.sampling import HELD_OUT, Sample, take_sample
+from estimators.starter.task import Task, choose_task
+from estimators.starter.yaml_text import Noted
+
+_LEAST_ROWS = 30
+_GIVES_AWAY, _SUSPICIOUS = 0.9, 0.5
+_VALIDATION = 0.1
+
+
+def starter_config(
+    source: str | os.PathLike[str],
+    label: str,
+    *,
+    threshold: float | None = None,
+    classes: bool | None = None,
+    ignore: Iterable[str] = (),
+    folder: str | os.PathLike[str] | None = None,
+    **reading: Any,
+) -> str:
+    """Returns a commented config that trains on `source`, and warns of doubtful fields.
+
+    Args:
+        source: A file, folder or glob.
+        label: The field to predict.
+        threshold: Predicts whether the label is above this number.
+        classes: Whether a numeric label names classes or is a quantity. Guessed if left out.
+        ignore: Fields to leave out.
+        folder: Where the config will be saved. Left out, its path to the data is absolute.
+        **reading: Arguments of `Dataset`, such as `names`.
+    """
+    reading = {name: value for name, value in reading.items() if value}
+    data = Dataset(source, **reading)
+    stored = data.keys()
+    label, ignored = _find(label, stored, "--label"), [_find(k, stored, "--ignore") for k in ignore]
+    keys = [key for key in dict.fromkeys(stored) if key != label and key not in ignored]
+    sample, separators = _sample(data, [key for key in keys if key], label)
+    task = choose_task(sample.fields[label], sample.labels, threshold, classes)
+    uses = [_use(key, sample) for key in keys]
+    features = [use for use in uses if isinstance(use, Feature)]
+    notes = _report([use for use in uses if isinstance(use, Unused)], ignored)
+    if not features:
+        raise DataError(f"No field of {source} can help to predict {label!r}. {' '.join(notes)}")
+
+    quantiles = min(max(sample.train_rows // 100, 4), 32)
+    evidence = weigh(features, task.targets, quantiles)
+    columns = Columns(features, evidence, quantiles)
+    if split := {f.key: separators[f.key] for f in features if f.key in separators}:
+        reading["separators"] = split
+    where = {"train": _path_from(folder, os.fspath(source)), **reading, "label": label}
+    batch_size = _batch_size(sample.train_rows)
+    return yaml_text.document(
+        [f"Predicts {task.summary}, from {sample.labels.rows:,} rows.", *notes]
+        + _leaks(evidence.alone),
+        {
+            "model_dir": "runs/" + (re.findall(r"\w[\w-]*", Path(source).name) or ["model"])[0],
+            "data": where | _data(sample, task, batch_size),
+            "columns": columns.entries,
+            "model": _model(task, columns, sample.train_rows),
+            "train": _train(sample.train_rows // batch_size),
+        },
+    )
+
+
+def _find(key: str, stored: Sequence[str], option: str) -> str:
+    alike = [key] if key in stored else [name for name in stored if fold(name) == fold(key)]
+    if len(alike) != 1:
+        raise ConfigError(
+            f"{option} names {key!r}, which is no field. {suggest(key, stored)} If the first line "
+            "is not the header, pass `--names` or `--skip-rows`."
+        )
+    return alike[0]
+
+
+def _sample(data: Dataset, keys: list[str], label: str) -> tuple[Sample, dict[str, str]]:
+    """Returns a sample, and the separators by which its fields were split."""
+    sample = take_sample(data, keys, label)
+    if sample.labels.counts and len(sample.fields[label].lengths) < _LEAST_ROWS * (1 - HELD_OUT):
+        raise DataError(
+            f"There are {sample.labels.rows - sample.labels.missing} labelled rows, and `init` "
+            f"needs {_LEAST_ROWS} to hold some out. Write a config by hand."
+        )
+    fields = [values for key, values in sample.fields.items() if key != label]
+    separators = {values.key: found for values in fields if (found := find_separator(values))}
+    if separators:
+        sample = take_sample(data.replace(separators=separators), keys, label)
+    return sample, separators
+
+
+def _use(key: str, sample: Sample) -> Feature | Unused:
+    if key in sample.fields:
+        return classify(sample.fields[key])
+    return Unused(key, "is not one field of numbers or text" if key else "has no name")
+
+
+def _report(unused: Sequence[Unused], ignored: Sequence[str]) -> list[str]:
+    """Warns of the fields that are left out, and returns a comment for each reason."""
+    by_reason = {"is ignored on request": list(ignored)} if ignored else {}
+    for field in unused:
+        by_reason.setdefault(field.reason, []).append(field.key)
+        if field.warn:
+            warnings.warn(f"{field.key!r} is left out: it {field.reason}.", stacklevel=3)
+    return [
+        f"Left out: {', '.join(map(repr, keys))}. {'Each' if keys[1:] else 'It'} {reason}."
+        for reason, keys in by_reason.items()
+    ]
+
+
+def _leaks(alone: dict[str, float]) -> list[str]:
+    """Warns of the fields that give the label away, and returns comments on all strong ones."""
+    comments = []
+    for key, share in alone.items():
+        verdict = "gives the label away" if share >= _GIVES_AWAY else "may give the label away"
+        if share >= _SUSPICIOUS:
+            comments.append(
+                f"{key!r} {verdict}: alone it explains {share:.0%} of it. If it is not known at "
+                "the time of prediction, leave it out with --ignore."
+            )
+            warnings.warn(comments[-1], stacklevel=3)
+    return comments
+
+
+def _path_from(folder: str | os.PathLike[str] | None, source: str) -> str:
+    if "://" in source:
+        return source
+    absolute = os.path.abspath(os.path.expanduser(source))
+    if folder is None:
+        return absolute
+    relative = os.path.relpath(absolute, os.path.realpath(folder))
+    return absolute if relative.startswith(os.path.join("..", "..", "..")) else relative
+
+
+def _batch_size(rows: int) -> int:
+    return min(max(2 ** round(math.log2(rows / 100)), 32), 1024)
+
+
+def _data(sample: Sample, task: Task, batch_size: int) -> dict[str, Any]:
+    section = dict(task.data)
+    if missing := sample.labels.missing:
+        section["skip_missing_labels"] = Noted(True, f"Rows with no label: {missing:,}.")
+    comment = "Every fifth row is held out. That measures fit; to test a forecast, name a file."
+    return section | {"eval": Noted(HELD_OUT, comment), "batch_size": batch_size, "shuffle": True}
+
+
+def _model(task: Task, columns: Columns, rows: int) -> dict[str, Any]:
+    wide = {
+        "linear_feature_columns": columns.wide,
+        "linear_optimizer": {"type": "adam", "learning_rate": 0.003},
+    }
+    return {
+        "type": f"DNNLinearCombined{task.kind}",
+        **task.model,
+        **(wide if columns.wide else {}),
+        "dnn_feature_columns": columns.deep,
+        "dnn_hidden_units": [256, 128] if rows > 2000 else [64, 32],
+        "dnn_optimizer": {"type": "adam", "learning_rate": 0.003},
+    }
+
+
+def _train(steps_per_epoch: int) -> dict[str, Any]:
+    interval = min(max(int(round(steps_per_epoch, -2)), 100), 2000)
+    return {
+        "validation": Noted(_VALIDATION, "A part of the training rows decides when to stop."),
+        "eval_every_steps": interval,
+        "reduce_rate": {"patience": 2},
+        "early_stopping": {"patience": 5},
+        "max_steps": max(60 * interval, 3 * steps_per_epoch),
+    }

@@ -1,0 +1,128 @@
+"""Decides from the label what kind of problem this is."""
+
+import dataclasses
+from typing import Any
+
+import numpy as np
+
+from estimators.errors import ConfigError, DataError
+from estimators.starter.fields import stray_words
+from estimators.starter.sampling import MAX_CLASSES, Labels, Values
+
+_MOST_NUMBERED_CLASSES = 20
+_MOST_TARGETS = 12
+
+
+@dataclasses.dataclass(frozen=True)
+class Task:
+    """What to predict.
+
+    Attributes:
+        summary: The task in words.
+        kind: `Classifier` or `Regressor`.
+        data: Arguments of `Dataset`.
+        model: Arguments of the estimator.
+        targets: `[rows, n]` numbers that stand for the sampled labels, centred on 0.
+    """
+
+    summary: str
+    kind: str
+    data: dict[str, Any]
+    model: dict[str, Any]
+    targets: np.ndarray
+
+
+def choose_task(
+    label: Values, labels: Labels, threshold: float | None, classify: bool | None
+) -> Task:
+    """`classify` overrides the guess between classes and a quantity."""
+    _check(label, labels, needs_numbers=threshold is not None or classify is False)
+    numbers = label.numbers
+    if numbers is not None and threshold is not None:
+        return _above(label.key, numbers, threshold)
+    if classify is None:
+        few = len(labels.counts) <= _MOST_NUMBERED_CLASSES
+        classify = numbers is None or ("integer" in label.flat and few)
+    if classify or numbers is None:
+        return _classes(label, labels)
+    # Ranks keep a few huge labels from deciding which fields matter.
+    _, codes, counts = np.unique(numbers, return_inverse=True, return_counts=True)
+    ranks = (np.cumsum(counts) - counts / 2)[codes]
+    summary = f"the number {label.key!r}"
+    return Task(summary, "Regressor", {}, {"label_normalizer": "standard"}, _centred(ranks))
+
+
+def _check(label: Values, labels: Labels, needs_numbers: bool) -> None:
+    subject = f"The label {label.key!r}"
+    if labels.widest > 1:
+        raise DataError(
+            f"{subject} has up to {labels.widest} values in a row, and `init` takes one. Write a "
+            "config with a `MultiLabelHead`, or with `label_dimension`."
+        )
+    if len(labels.counts) < 2:
+        state = "the same" if labels.counts else "missing"
+        raise DataError(f"{subject} is {state} in every row. Choose another.")
+    if not label.finite:
+        raise DataError(f"{subject} is infinite, or too large for float32, in some row. Mend it.")
+    if strays := stray_words(label):
+        raise DataError(
+            f"{subject} holds numbers, but also {strays[0]!r}. If that means a missing label, "
+            "pass it as `--na-value`."
+        )
+    if needs_numbers and label.numbers is None:
+        raise ConfigError(
+            f"{subject} holds text, such as {label.words(1)[0]!r:.80}, and `--threshold` and "
+            "`--regress` need numbers."
+        )
+
+
+def _above(key: str, numbers: np.ndarray, threshold: float) -> Task:
+    if not numbers.min() <= threshold < numbers.max():
+        raise ConfigError(
+            f"The label {key!r} runs from {numbers.min():g} to {numbers.max():g}, so the threshold "
+            f"{threshold:g} leaves one class. Choose one between them."
+        )
+    summary = f"whether {key!r} is above {threshold:g}"
+    data = {"label_threshold": _plain(threshold)}
+    return Task(summary, "Classifier", data, {}, _centred(numbers > threshold))
+
+
+def _classes(label: Values, labels: Labels) -> Task:
+    if len(labels.counts) > MAX_CLASSES:
+        raise DataError(
+            f"The label {label.key!r} has more than {MAX_CLASSES:,} distinct values, which is too "
+            "many classes for `init`. Check that it is the right field."
+        )
+    data: dict[str, Any] = {}
+    classes = sorted(labels.counts)
+    if label.numbers is None:
+        if len(classes) == 2:  # The rarer class is the one that precision and recall are about.
+            classes.sort(key=lambda word: -labels.counts[word])
+        classes = [word.decode(errors="replace") for word in classes]
+    else:
+        classes = [_plain(number) for number in classes]
+        spelled = [str(number) for number in classes]
+        if not ("string" in label.flat and set(label.words()) <= set(spelled)):
+            data["label_map"] = dict(zip(classes, spelled, strict=True))
+    model: dict[str, Any] = {"n_classes": len(classes)} if len(classes) > 2 else {}
+    if classes == list(range(len(classes))):
+        data = {}
+    else:
+        model["label_vocabulary"] = [str(word) for word in classes]
+    summary = f"which of {len(classes)} classes {label.key!r} is"
+    if len(classes) == 2:
+        summary = f"whether {label.key!r} is {classes[1]!r:.80}"
+    elif label.numbers is not None:
+        summary += " (if it is a quantity, run `init` with --regress)"
+    codes = label.codes()
+    commonest = np.argsort(-np.bincount(codes))[: _MOST_TARGETS if len(classes) > 2 else 1]
+    return Task(summary, "Classifier", data, model, _centred(codes[:, None] == commonest))
+
+
+def _plain(number: float) -> float:
+    return int(number) if number == int(number) else number
+
+
+def _centred(targets: np.ndarray) -> np.ndarray:
+    targets = targets.reshape(len(targets), -1).astype(np.float64)
+    return targets - targets.mean(axis=0)
