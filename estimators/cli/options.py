@@ -32,9 +32,9 @@ def join_cluster(
         return True
     import jax
 
-    from estimators.training.cluster import join
+    from estimators.training import cluster
 
-    join(coordinator=coordinator, processes=processes, process_id=process_id)
+    cluster.join_cluster(coordinator=coordinator, processes=processes, process_id=process_id)
     if jax.process_index():
         logging.getLogger("estimators").setLevel(logging.ERROR)
     return jax.process_index() == 0

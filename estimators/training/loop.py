@@ -3,7 +3,7 @@
 import contextlib
 import math
 import warnings
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
@@ -116,6 +116,7 @@ class _Loop:
         session.state, info = session.steps.train(session.state, batch)
         if run.step == run.first_step and isinstance(self._reading.source, Dataset):
             notes["dataset"] = self._reading.source.options()
+            notes["plain"] = isinstance(self._reading.source.source, Mapping)
         notes["layout"] = batch.layout.to_json()
         notes["place"] = self._place | {"finished": False} | place
         run.epoch = place["position"]["epoch"] if place["position"] else 0

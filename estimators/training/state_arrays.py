@@ -77,8 +77,8 @@ def assemble(
 ) -> tuple[TrainState, RestoreReport]:
     """Builds a state from `arrays`, and for what they lack, from the flat `fresh`.
 
-    Each array of `fresh` is let go as soon as it is replaced, so a caller that holds no other
-    reference to it needs room for one spare array only. Of `state` this takes the step and key,
+    Each array of `fresh` is let go before it is replaced, so a caller that holds no other
+    reference to it needs no room for a second copy. Of `state` this takes the step and key,
     and whether it has slots.
     """
     training = state.slots is not None
@@ -90,9 +90,10 @@ def assemble(
     for key in matched:
         # A rate that `inject_hyperparams` holds is a setting, and the new setting wins.
         if "/hyperparams/" not in (split_key(key)[1] or ""):
-            fresh[key] = _like(
-                fresh.get(key), steps.placement.load(arrays[key], shapes[key], key in striped)
-            )
+            if not _is_key(fresh.get(key)):
+                fresh.pop(key, None)
+            loaded = steps.placement.load(arrays[key], shapes[key], key in striped)
+            fresh[key] = _like(fresh.get(key), loaded)
     own = [key for key in (STEP, *((KEY, RATE_SCALE) if training else ())) if key in arrays]
     if STEP in own:
         state = state._replace(step=steps.placement.put(np.int32(arrays[STEP][...])))

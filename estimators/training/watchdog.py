@@ -23,6 +23,7 @@ _LOOKS_PER_TIMEOUT = 10
 _COORDINATOR_GONE = "Process 0, which coordinates the cluster, no longer answers"
 
 _calls_in_progress: list[None] = []
+_exiting = threading.Lock()
 
 
 @contextlib.contextmanager
@@ -33,6 +34,18 @@ def needing_others() -> Iterator[None]:
         yield
     finally:
         _calls_in_progress.pop()
+
+
+@contextlib.contextmanager
+def deadline(seconds: float, message: str) -> Iterator[None]:
+    """Ends the process with the message, if the block takes longer."""
+    timer = threading.Timer(seconds, _exit, [message])
+    with contextlib.suppress(RuntimeError):  # No thread starts while Python shuts down.
+        timer.start()
+    try:
+        yield
+    finally:
+        timer.cancel()
 
 
 def start(client: Any, index: int, count: int, timeout: float) -> None:
@@ -47,7 +60,7 @@ class _Watchdog(threading.Thread):
         super().__init__(name="estimators-watchdog", daemon=True)
         self._client, self._index, self._timeout = client, index, timeout
         self._heard = {i: ("", time.monotonic()) for i in range(count) if i != index}
-        self._leaving, self._exiting = threading.Event(), threading.Lock()
+        self._leaving = threading.Event()
         self._abort_handler = ctypes.CFUNCTYPE(None, ctypes.c_int)(self._on_abort)
         if index and os.name == "posix":
             ctypes.CDLL(None).signal(signal.SIGABRT, self._abort_handler)
@@ -73,16 +86,12 @@ class _Watchdog(threading.Thread):
     def _trade(self, pulse: str) -> dict[int, str]:
         """Returns every process's pulse, after giving this one's."""
         # The call has no deadline of its own, and a coordinator may be frozen or cut off.
-        deadline = threading.Timer(self._timeout, self._exit, [_COORDINATOR_GONE])
-        with contextlib.suppress(RuntimeError):  # No thread starts while Python shuts down.
-            deadline.start()
-        try:
-            self._client.key_value_set(f"{_FOLDER}{self._index}", pulse, allow_overwrite=True)
-            found = self._client.key_value_dir_get(_FOLDER)
-        except jax.errors.JaxRuntimeError:
-            self._exit(_COORDINATOR_GONE)
-        finally:
-            deadline.cancel()
+        with deadline(self._timeout, self._message(_COORDINATOR_GONE)):
+            try:
+                self._client.key_value_set(f"{_FOLDER}{self._index}", pulse, allow_overwrite=True)
+                found = self._client.key_value_dir_get(_FOLDER)
+            except jax.errors.JaxRuntimeError:
+                _exit(self._message(_COORDINATOR_GONE))
         return {int(key.rpartition("/")[2]): value for key, value in found}
 
     def _check(self, other: int, pulse: str) -> None:
@@ -91,23 +100,24 @@ class _Watchdog(threading.Thread):
         if pulse != last and not missed:
             self._heard[other] = (pulse, time.monotonic())
         elif time.monotonic() - since >= self._timeout:
-            self._exit(
-                f"Process {other} has ended while this one still needs it"
-                if missed
-                else f"Process {other} has been silent for {self._timeout:g} seconds"
-            )
+            silent = f"has been silent for {self._timeout:g} seconds"
+            fate = "has ended while this one still needs it" if missed else silent
+            _exit(self._message(f"Process {other} {fate}"))
 
     def _on_abort(self, _: int) -> None:
         """JAX aborts as soon as it loses the coordinator, before Python's handlers could run."""
         self._trade("aborted")
 
-    def _exit(self, reason: str) -> NoReturn:
-        with self._exiting:
-            message = (
-                f"\nestimators: {reason}, so process {self._index} stops. Its log may say why. "
-                "Start all processes again, and they resume from the last checkpoint.\n"
-            )
-            try:
-                os.write(2, message.encode())
-            finally:
-                os._exit(EXIT_STATUS)
+    def _message(self, reason: str) -> str:
+        return (
+            f"{reason}, so process {self._index} stops. The other's log may say why. "
+            "Start all processes again, and they resume from the last checkpoint."
+        )
+
+
+def _exit(message: str) -> NoReturn:
+    with _exiting:
+        try:
+            os.write(2, f"\nError: {message}\n".encode())
+        finally:
+            os._exit(EXIT_STATUS)

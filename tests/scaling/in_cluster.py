@@ -73,6 +73,8 @@ def from_own_batches(folder, me):
     # Only the clock of process 1 ever calls for an evaluation.
     timed = es.EvalSpec(batches[:1], start_delay_secs=0 if me else 1e6, throttle_secs=0)
     metrics, _ = es.train_and_evaluate(estimator, es.TrainSpec(batches[:2]), timed)
+    huge = [({**batches[0][0], "x": [3e38, -3e38] * 4}, batches[0][1])] * 9
+    found["nan"] = [failure(lambda: estimator.train(huge if me else batches)), saved()]
     return found | {"evaluated": metrics["global_step"]}
 
 

@@ -11,7 +11,7 @@ ROOT = Path(__file__).parents[2]
 
 
 def start(program, folder, name, *arguments, devices):
-    """Starts a program. It leaves what it found in `<name>.json`, and its output in `<name>.log`."""
+    """Starts a program. Its findings go in `<name>.json` and its output in `<name>.log`."""
     environment = os.environ | {
         "JAX_PLATFORMS": "cpu",
         "JAX_NUMPY_RANK_PROMOTION": "raise",

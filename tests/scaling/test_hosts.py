@@ -98,6 +98,13 @@ def test_a_stop_a_signal_or_a_clock_in_one_process_acts_on_all(found):
         assert own["own"]["evaluated"] == 11
 
 
+def test_all_stop_at_the_same_nan_and_save_nothing_of_it(found):
+    message, saved = found[0]["own"]["nan"]
+
+    assert found[1]["own"]["nan"] == [message, "step-11"] == [message, saved]
+    assert message.startswith("NanLossError")
+
+
 def test_settings_that_cannot_work_together_are_refused_by_all(found):
     for own in found:
         assert "Processes 0 and 1 differ in their input" in own["own"]["other data"]
