@@ -79,7 +79,10 @@ def rounds(
         reading = {i for i, end in enumerate(ends) if not end}
         given += any(layouts)
         parts = [header[0] and _unflatten(header[0], body) for header, body in said]
-        yield Round(parts, positions, list(raised), _first(failures, error), not reading)
+        error = _first(failures, error)
+        if not (reading or given or error or limit == 0) and set(positions) == {Position()}:
+            error = errors.DataError("No process found a row with a label in its share.")
+        yield Round(parts, positions, list(raised), error, not reading)
 
 
 def pooled(own: Encoded, limit: int | None, *, ahead: bool) -> Encoded:
