@@ -6,7 +6,10 @@ import weakref
 from collections.abc import Sequence
 from typing import Any
 
+from estimators.data import Dataset, as_input
+from estimators.errors import ConfigError
 from estimators.estimator import Estimator
+from estimators.summaries.logs import evaluation_folder
 from estimators.training.hooks import Hook
 from estimators.training.run import Run
 from estimators.training.run_config import check_count
@@ -48,6 +51,7 @@ class EvalSpec:
     every_epochs: int | None = None
 
     def __post_init__(self) -> None:
+        evaluation_folder(self.name)
         for name in ("steps", "every_steps", "every_epochs"):
             if getattr(self, name) is not None:
                 check_count(name, getattr(self, name))
@@ -57,11 +61,11 @@ def train_and_evaluate(
     estimator: Estimator, train_spec: TrainSpec, eval_spec: EvalSpec
 ) -> tuple[dict[str, Any], list[Any]]:
     """Trains and evaluates. Returns the final model's metrics and, as TensorFlow does, a list."""
-    evaluator = _Evaluator(estimator, eval_spec)
+    source, evaluator = as_input(train_spec.input_fn), _Evaluator(estimator, eval_spec)
+    if eval_spec.every_epochs and not isinstance(source, Dataset):
+        raise ConfigError("Only a `Dataset` has epochs. For this input, give `every_steps`.")
     hooks = [evaluator, *(train_spec.hooks or ()), *(eval_spec.hooks or ())]
-    estimator.train(
-        train_spec.input_fn, hooks, max_steps=train_spec.max_steps, resume=train_spec.resume
-    )
+    estimator.train(source, hooks, max_steps=train_spec.max_steps, resume=train_spec.resume)
     return evaluator.final_metrics(), []
 
 

@@ -8,7 +8,7 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 WIDTH, HEIGHT = 480, 320
-LEFT, RIGHT, TOP, BOTTOM = 62, 462, 12, 274
+LEFT, RIGHT, TOP, BOTTOM = 70, 462, 12, 274
 
 
 class Series(NamedTuple):
@@ -88,7 +88,9 @@ def _labels(values: np.ndarray) -> list[str]:
     for size, suffix in ((1e9, "G"), (1e6, "M"), (1e3, "k")):
         if 10 * size <= largest < 1e4 * size:
             return [f"{value / size:.8g}{suffix}" if value else "0" for value in values]
-    return [f"{value:.8g}" for value in values]
+    decimals = max(-math.floor(math.log10(values[1] - values[0]) + 1e-6), 0)
+    plain = decimals <= 6 and largest < 1e13
+    return [f"{value:.{decimals}f}" if plain else f"{value:.6g}" for value in values]
 
 
 def _finite(series: Series) -> Series:

@@ -60,7 +60,7 @@ def roc(positives: np.ndarray, negatives: np.ndarray, area: float) -> Chart:
 
 def calibration(scores: np.ndarray, positives: np.ndarray, negatives: np.ndarray) -> Chart:
     weights = positives + negatives
-    middles = (np.cumsum(weights) - weights / 2) / weights.sum()
+    middles = 1 - (np.cumsum(weights) - weights / 2) / weights.sum()
     bins = (middles * _CALIBRATION_BINS).astype(int).clip(0, _CALIBRATION_BINS - 1)
     totals = np.bincount(bins, weights)
     x, y = (

@@ -16,6 +16,7 @@ from estimators.heads import BinaryClassHead, MultiClassHead, MultiLabelHead
 from estimators.heads._single_head import SingleHead
 from estimators.metrics import Tally
 from estimators.report import charts, figures, importance, sample
+from estimators.summaries.columns import printable
 from estimators.training import inference
 from estimators.training.session import Session
 
@@ -52,7 +53,7 @@ def write_report(
         model=type(estimator).__name__,
         folder=estimator.model_dir and Path(estimator.model_dir).name,
         step=metrics["global_step"],
-        count=survey.count,
+        count=survey.size,
         sampled=_sampled(survey),
         metrics=numbers,
         headlines=[k for start in _HEADLINES for k in numbers if f"{k}/".startswith(f"{start}/")],
@@ -96,14 +97,18 @@ def _head_figures(
 
 def _sampled(survey: sample.Survey) -> str:
     size = rows.count(survey.sample)
-    if size == survey.count:
+    if size == survey.size:
         return f"all {size:,} examples"
-    return f"a random sample of {size:,} of the {survey.count:,} examples"
+    return f"a random sample of {size:,} of the {survey.size:,} examples"
 
 
 def _template() -> jinja2.Template:
     environment = jinja2.Environment(
-        autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        finalize=lambda value: printable(value) if type(value) is str else value,
     )
     environment.filters |= {"number": _number, "amount": _count}
     environment.globals |= {

@@ -22,12 +22,12 @@ class Survey(NamedTuple):
     """What a pass over the data leaves.
 
     Attributes:
-        count: The number of rows.
+        size: The number of rows.
         sample: At most `SAMPLE_ROWS` of them, encoded, drawn evenly and in random order.
         confusions: For each multi-class head's name, the weight of each label and predicted class.
     """
 
-    count: int
+    size: int
     sample: Rows
     confusions: dict[str | None, collections.Counter[tuple[int, int]]]
 
@@ -80,8 +80,8 @@ def outcomes(
         return None
     size = rows.count(encoded)
     features = {field.key: encoded[EXTRAS + field.key] for field in head.weight_fields()}
-    weights = head._weights(features, size)
-    weights = np.broadcast_to(1.0 if weights is None else weights, (size, labels.size // size))
+    given = head._weights(features, size)
+    weights = np.broadcast_to(1.0 if given is None else given, (size, labels.size // size))
     return labels.ravel(), predicted.ravel(), weights.ravel()
 
 

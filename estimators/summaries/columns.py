@@ -23,6 +23,7 @@ if TYPE_CHECKING:
 _logger = logging.getLogger(__name__)
 _HEADINGS = ("column", "kind", "rows", "width", "memory", "optimizer", "multiplier", "updates")
 _NUMBERS = ("rows", "width", "memory", "multiplier")
+_CONTROLS = re.compile(r"[\x00-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 _BY_STATE = {"rss": "adagrad", "rms": "rmsprop", "trace": "momentum"}
 _NO_METHOD = ("empty", "schedule", "masked", "partition", "inject", "wrapped")
 
@@ -42,7 +43,7 @@ def column_table(run: Run) -> "Table":
             heading, justify="right" if heading in _NUMBERS else "left", overflow="fold"
         )
     for row in _rows(run._session.steps):
-        table.add_row(*(Text(_printable(row.get(heading, ""))) for heading in _HEADINGS))
+        table.add_row(*(Text(printable(row.get(heading, ""))) for heading in _HEADINGS))
     return table
 
 
@@ -82,10 +83,7 @@ def _rows(steps: Steps) -> Iterator[dict[str, str]]:
 def _width(column: Any) -> int:
     if isinstance(column, kinds.NumericColumn):
         return column.width
-    if isinstance(column, kinds.EmbeddingColumn):
-        return column.dimension
-    buckets = getattr(kinds.ids_of(column), "num_buckets", None)
-    return buckets or 0
+    return getattr(column, "dimension", None) or getattr(kinds.ids_of(column), "num_buckets", 0)
 
 
 def _variable(steps: Steps, name: str) -> dict[str, str]:
@@ -144,5 +142,6 @@ def _methods(state: Any) -> Iterator[str]:
             yield from _methods(part)
 
 
-def _printable(text: str) -> str:
-    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+def printable(text: str) -> str:
+    """Spells out the characters that would steer a terminal or turn text around."""
+    return _CONTROLS.sub(lambda match: ascii(match[0])[1:-1], text)

@@ -88,8 +88,9 @@ class Log:
 
 
 def read_log(folder: Path) -> list[dict[str, Any]]:
-    """Returns the last record of each step, in order, without any that a crash cut short."""
-    by_step = {record["global_step"]: record for record in map(_parse, _lines(folder)) if record}
+    """Returns the first record of each step, in order, without any that a crash cut short."""
+    records = filter(None, map(_parse, reversed(_lines(folder))))
+    by_step = {record["global_step"]: record for record in records}
     return [by_step[step] for step in sorted(by_step)]
 
 

@@ -3,6 +3,7 @@
 import logging
 import math
 import time
+import warnings
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -74,12 +75,23 @@ class _MetricWatcher(Hook):
             -1 if (metric.startswith(self._HIGHER_IS_BETTER) if higher is None else higher) else 1
         )
 
+    def begin(self, run: "Run") -> None:
+        self._evaluated = False
+
+    def end(self, run: "Run") -> None:
+        if run.step > run.first_step and not self._evaluated:
+            warnings.warn(
+                f"`{type(self).__name__}` did nothing, since `train` does not evaluate. Give it to "
+                "`train_and_evaluate`.",
+                stacklevel=2,
+            )
+
     def _record(self, run: "Run") -> dict[str, Any]:
         key = f"{type(self).__name__}/{self._metric}"
         return run.notes.setdefault(key, {"best": None, "step": None, "stalls": 0})
 
     def _improved(self, run: "Run", metrics: Mapping[str, Any]) -> bool:
-        record, value = self._record(run), self._value(metrics)
+        record, value, self._evaluated = self._record(run), self._value(metrics), True
         best = math.inf if record["best"] is None else self._sign * record["best"]
         improved = self._sign * value < best - self._min_delta
         record |= (
@@ -124,9 +136,13 @@ class EarlyStopping(_MetricWatcher):
         self._restore_best = restore_best
 
     def begin(self, run: "Run") -> None:
-        if not run.resumed:
-            self._record(run).update(best=None, step=None, stalls=0)
-        elif self._record(run)["stalls"] >= self._patience:
+        super().begin(run)
+        record = self._record(run)
+        # Only a `Dataset` is resumed, but a run on any input may have been cut short.
+        if record.pop("ended", False) and not run.resumed:
+            record.update(best=None, step=None, stalls=0)
+        elif record["stalls"] >= self._patience:
+            _logger.info("This run has already stopped early. Raise `patience` to go on.")
             run.request_stop()
 
     def after_evaluation(self, run: "Run", metrics: Mapping[str, Any]) -> None:
@@ -137,6 +153,8 @@ class EarlyStopping(_MetricWatcher):
             run.request_stop()
 
     def end(self, run: "Run") -> None:
+        super().end(run)
+        self._record(run)["ended"] = True
         best = self._record(run)["step"]
         if self._restore_best and best not in (None, run.step) and run.step > run.first_step:
             _logger.info("Going back to the variables of step %d, the best.", best)
@@ -165,6 +183,7 @@ class ReduceRateOnPlateau(_MetricWatcher):
         self._factor, self._min_scale = factor, min_scale
 
     def begin(self, run: "Run") -> None:
+        super().begin(run)
         run.rate_scale = run.rate_scale  # From now on the step takes it, and need not recompile.
 
     def after_evaluation(self, run: "Run", metrics: Mapping[str, Any]) -> None:
