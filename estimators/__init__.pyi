@@ -5,6 +5,10 @@ from . import optimizers as optimizers
 from .canned import BaselineClassifier as BaselineClassifier
 from .canned import BaselineEstimator as BaselineEstimator
 from .canned import BaselineRegressor as BaselineRegressor
+from .canned import DCNEstimator as DCNEstimator
+from .canned import DeepFMEstimator as DeepFMEstimator
+from .canned import DINEstimator as DINEstimator
+from .canned import DLRMEstimator as DLRMEstimator
 from .canned import DNNClassifier as DNNClassifier
 from .canned import DNNEstimator as DNNEstimator
 from .canned import DNNLinearCombinedClassifier as DNNLinearCombinedClassifier
@@ -14,6 +18,7 @@ from .canned import DNNRegressor as DNNRegressor
 from .canned import LinearClassifier as LinearClassifier
 from .canned import LinearEstimator as LinearEstimator
 from .canned import LinearRegressor as LinearRegressor
+from .canned import MMoEEstimator as MMoEEstimator
 from .checkpoint import VocabInfo as VocabInfo
 from .checkpoint import WarmStartSettings as WarmStartSettings
 from .checkpoint import open_checkpoint as open_checkpoint
@@ -47,6 +52,7 @@ from .layers.inputs import input_layer as input_layer
 from .layers.inputs import linear_model as linear_model
 from .layers.inputs import sequence_input_layer as sequence_input_layer
 from .models import dnn_model_fn as dnn_model_fn
+from .report import write_report as write_report
 from .training.hooks import EarlyStopping as EarlyStopping
 from .training.hooks import Hook as Hook
 from .training.hooks import ReduceRateOnPlateau as ReduceRateOnPlateau

@@ -162,7 +162,9 @@ def read_flat(array: pa.Array, field: Field, style: Style) -> pa.Array:
     if is_text(array):
         return _from_text(array, field, style)
     if pa.types.is_floating(kind) or pa.types.is_integer(kind):
-        array = _without_sentinels(array, style)
+        # In bare arrays, -1 pads ids even for a column of words.
+        pads = style.plain and field.kind == "string" and not field.label
+        array = _without_sentinels(array, Style(na_values=frozenset({"-1"})) if pads else style)
     if pa.types.is_floating(kind):
         return _from_floats(array, field, style)
     if pa.types.is_integer(kind):

@@ -117,8 +117,9 @@ class Model:
             _check_automatic_names(variables)
             return {name: v for own in reversed(variables.values()) for name, v in own.items()}
 
-        traced = jax.jit(create).trace(jax.random.key(0), batch)
-        structure.create_linen = lambda key: traced.lower().compile()(key, batch)
+        jitted = jax.jit(create)
+        traced = jitted.trace(jax.random.key(0), batch)
+        structure.create_linen = lambda key: jitted(key, batch)
         shapes = {name: (value.shape, value.dtype) for name, value in traced.out_info.items()}
         for name, variable in structure.owned.items():
             if name in shapes:

@@ -44,7 +44,6 @@ class Run:
         self.resumed = self.stop_requested = False
         self._losses: collections.deque[tuple[int, jax.Array]] = collections.deque()
         self._loss = math.nan
-        self._best: Mapping[str, np.ndarray] | None = None
 
     @property
     def loss(self) -> float:
@@ -93,15 +92,15 @@ class Run:
         if session.store:
             session.store.keep_as(self.step, _BEST)
         else:
-            self._best = {name: array[...] for name, array in session.arrays().items()}
+            session.best = {name: array[...] for name, array in session.arrays().items()}
 
     def restore_best(self) -> None:
         """Goes back to what `keep_best` kept. The global step stays."""
         session = self._session
         best = (
-            open_checkpoint(session.store.model_dir / _BEST).arrays if session.store else self._best
+            open_checkpoint(session.store.model_dir / _BEST).arrays if session.store else session.best
         )
-        arrays = {k: v for k, v in (best or {}).items() if k != state_arrays.STEP}
+        arrays = {k: v for k, v in best.items() if k != state_arrays.STEP}
         session.state, _ = state_arrays.overwrite(session.steps, session.state, arrays)
 
     def _took_step(self, loss: jax.Array, examples: int) -> None:

@@ -39,6 +39,7 @@ class Session:
         describe: Returns further metadata for each checkpoint: what `load` needs.
         notes: JSON that is saved and restored with the state: the place in the data, how that was
             read, and whatever hooks want to remember.
+        best: The arrays that `Run.keep_best` kept, if there is no `model_dir` for them.
     """
 
     def __init__(
@@ -53,6 +54,7 @@ class Session:
         self.origin: Checkpoint | None = None
         self.describe: Callable[[Recipe], dict[str, Any]] = lambda recipe: {}
         self.notes: dict[str, Any] = {}
+        self.best: dict[str, Any] = {}
         self.steps = Steps(Model(recipe, {}, config.precision), config)
         self._state: TrainState | None = None
         self._opened: Checkpoint | None = None

@@ -58,7 +58,9 @@ def test_weights_that_sum_to_zero_give_zeros_and_a_finite_gradient(combiner):
     columns = es.compile_columns([column])
     batch = columns.encode({"w": [["a", "b"]], "v": [[0.0, 0.0]]})
 
-    value, gradient = jax.value_and_grad(lambda t: columns.apply({column.name: t}, batch).sum())(TABLE)
+    value, gradient = jax.value_and_grad(lambda t: columns.apply({column.name: t}, batch).sum())(
+        TABLE
+    )
 
     assert value == 0
     np.testing.assert_array_equal(gradient, 0)
@@ -124,7 +126,9 @@ def test_normalizers_match_numpy(normalizer, expected):
 def test_standard_scaling_of_a_constant_gives_zeros():
     x = {"x": np.full(7, 0.1)}
 
-    np.testing.assert_array_equal(dense(fc.numeric_column("x", normalizer_fn="standard"), x, None, x), 0)
+    np.testing.assert_array_equal(
+        dense(fc.numeric_column("x", normalizer_fn="standard"), x, None, x), 0
+    )
 
 
 def test_buckets_are_taken_of_the_normalized_number():
@@ -144,7 +148,9 @@ def test_a_blank_number_is_the_default_else_the_mean_else_an_error():
 
 def test_empty_lists_in_examples_take_the_default():
     column = fc.numeric_column("age", default_value=9.0)
-    model = es.LinearRegressor([column], warm_start_from={"linear/age": [[1.0]], "linear/bias": [0.0]})
+    model = es.LinearRegressor(
+        [column], warm_start_from={"linear/age": [[1.0]], "linear/bias": [0.0]}
+    )
 
     for name in ("empty_list", "no_kind"):
         (row,) = model.predict(es.Dataset(recorded.FOLDER / "tfrecord" / f"{name}.tfrecord"))
@@ -161,7 +167,10 @@ def test_a_table_starts_as_tensorflows_truncated_normal():
 
     table = np.asarray(es.compile_columns([column]).init(KEY)["k_embedding"])
 
-    assert scipy.stats.kstest(table.ravel(), scipy.stats.truncnorm(-2, 2, scale=0.25).cdf).pvalue > 0.01
+    assert (
+        scipy.stats.kstest(table.ravel(), scipy.stats.truncnorm(-2, 2, scale=0.25).cdf).pvalue
+        > 0.01
+    )
     assert abs(np.corrcoef(table.T) - np.eye(16)).max() < 0.07
     assert abs(np.corrcoef(table[:-1].ravel(), table[1:].ravel())[0, 1]) < 0.02
 
@@ -178,7 +187,9 @@ def test_the_older_spellings_declare_the_same_columns():
     assert fc.sparse_column_with_keys("w", ["a", "b", "c"]) == ABC
     assert fc.one_hot_column(ABC) == fc.indicator_column(ABC)
     assert fc.real_valued_column("x", 2) == fc.numeric_column("x", [2])
-    assert fc.sparse_column_with_hash_bucket("w", 5) == fc.categorical_column_with_hash_bucket("w", 5)
+    assert fc.sparse_column_with_hash_bucket("w", 5) == fc.categorical_column_with_hash_bucket(
+        "w", 5
+    )
     assert fc.shared_embedding_columns([ABC], 2) == fc.shared_embeddings([ABC], 2)
     assert ids(fc.sparse_column_with_integerized_feature("k", 5), {"k": [3, 7]}) == [[3], [2]]
 
@@ -204,7 +215,9 @@ def test_any_spelling_of_an_integer_type_will_do(dtype):
 def test_a_vocabulary_file_reads_however_it_was_saved(tmp_path, content, file_format):
     (tmp_path / "words").write_bytes(content)
 
-    column = fc.categorical_column_with_vocabulary_file("w", tmp_path / "words", file_format=file_format)
+    column = fc.categorical_column_with_vocabulary_file(
+        "w", tmp_path / "words", file_format=file_format
+    )
 
     assert ids(column, {"w": ["é", "a", "b"]}) == [[1], [0], [-1]]
 
@@ -224,4 +237,6 @@ def test_a_row_encodes_the_same_alone_and_in_any_batch(seed):
     together = columns.apply({}, columns.encode(features))
 
     alone = [columns.encode({k: v[i : i + 1] for k, v in features.items()}) for i in range(9)]
-    np.testing.assert_array_equal(together, np.vstack([jax.jit(columns.apply)({}, b) for b in alone]))
+    np.testing.assert_array_equal(
+        together, np.vstack([jax.jit(columns.apply)({}, b) for b in alone])
+    )

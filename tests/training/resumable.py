@@ -13,13 +13,18 @@ def write_files(folder):
     random = np.random.default_rng(0)
     for file in range(3):
         users = random.zipf(1.2, 700) % (30 + 900 * file)
-        lines = [f"u{u},{'|'.join(map(str, range(u % 4)))},{random.normal():.3f},{u % 2}\n" for u in users]
+        lines = [
+            f"u{u},{'|'.join(map(str, range(u % 4)))},{random.normal():.3f},{u % 2}\n"
+            for u in users
+        ]
         (folder / f"part-{file}.csv").write_text("user,tags,age,y\n" + "".join(lines))
 
 
 def dataset(folder, epochs=12):
     options = {"batch_size": 100, "shuffle": True, "shuffle_buffer": 600}
-    return es.Dataset(f"{folder}/part-*.csv", "y", epochs=epochs, separators={"tags": "|"}, **options)
+    return es.Dataset(
+        f"{folder}/part-*.csv", "y", epochs=epochs, separators={"tags": "|"}, **options
+    )
 
 
 def estimator(model_dir):

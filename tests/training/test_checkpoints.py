@@ -9,7 +9,17 @@ import pytest
 import estimators as es
 from estimators import feature_column as fc
 from estimators.checkpoint import RowReader
-from tests.training.models import AGE, COLUMNS, TAGS, USER, assert_same, classifier, everything, pair, table
+from tests.training.models import (
+    AGE,
+    COLUMNS,
+    TAGS,
+    USER,
+    assert_same,
+    classifier,
+    everything,
+    pair,
+    table,
+)
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 
@@ -59,17 +69,27 @@ def test_wrapping_the_optimizer_and_reordering_columns_keeps_the_slots(original,
     assert "'mu'" not in caplog.text
 
 
-def test_another_optimizer_keeps_the_variables_and_says_which_slots_start_afresh(original, folder, caplog):
+def test_another_optimizer_keeps_the_variables_and_says_which_slots_start_afresh(
+    original, folder, caplog
+):
     model = classifier(folder, table_optimizers={USER: optax.adagrad(0.0)}).train(pair())
 
     np.testing.assert_array_equal(model.get_variable_value(USER), original.get_variable_value(USER))
-    assert "afresh, as the checkpoint lacks them: slot 'sum_of_squares' of 'embeddings/user" in caplog.text
+    assert (
+        "afresh, as the checkpoint lacks them: slot 'sum_of_squares' of 'embeddings/user"
+        in caplog.text
+    )
     reference = classifier().train(pair(), steps=5)
-    np.testing.assert_allclose(model.get_slot(TAGS, "mu"), reference.get_slot(TAGS, "mu"), rtol=1e-6)
+    np.testing.assert_allclose(
+        model.get_slot(TAGS, "mu"), reference.get_slot(TAGS, "mu"), rtol=1e-6
+    )
 
 
 def test_freezing_drops_a_tables_slots_and_unfreezing_says_that_they_start_afresh(folder, caplog):
-    assert classifier(folder, embedding_lr_multipliers={USER: 0}).train(pair()).get_slot_names(USER) == []
+    assert (
+        classifier(folder, embedding_lr_multipliers={USER: 0}).train(pair()).get_slot_names(USER)
+        == []
+    )
 
     assert classifier(folder).train(pair()).get_slot_names(USER) == ["mu", "nu"]
 
@@ -88,7 +108,9 @@ def test_predicting_reads_no_slot_and_an_optimizer_attached_later_finds_them(tmp
     optimizer = optax.adam(optax.linear_schedule(0.1, 0.0, 10))
     classifier(tmp_path, optimizer=optimizer).train(pair(), steps=2)
     sizes, read = [], RowReader.__getitem__
-    monkeypatch.setattr(RowReader, "__getitem__", lambda a, rows: sizes.append(a.shape) or read(a, rows))
+    monkeypatch.setattr(
+        RowReader, "__getitem__", lambda a, rows: sizes.append(a.shape) or read(a, rows)
+    )
 
     model = es.load(tmp_path)
     logits(model)
@@ -109,7 +131,9 @@ def test_set_optimizer_keeps_a_model_that_lives_only_in_memory():
 
 def test_a_pure_restore_reports_what_it_matched_and_may_come_before_the_slots(original):
     def program(optimizer):
-        return es.compile_model(es.dnn_model_fn, feature_columns=COLUMNS, params=original.params, optimizer=optimizer)
+        return es.compile_model(
+            es.dnn_model_fn, feature_columns=COLUMNS, params=original.params, optimizer=optimizer
+        )
 
     adam, adagrad = program(optax.adam(0.1)), program(optax.adagrad(0.1))
     fresh = adam.init(jax.random.key(5), adam.encode(*pair()))
@@ -121,8 +145,12 @@ def test_a_pure_restore_reports_what_it_matched_and_may_come_before_the_slots(or
     state, report = adam.restore(original.model_dir, state._replace(slots=fresh.slots))
     report.assert_consumed()
     assert state.step == 4
-    np.testing.assert_array_equal(optax.tree.get(state.slots, "mu")[USER.table_name], original.get_slot(USER, "mu"))
-    _, report = adagrad.restore(original.model_dir, adagrad.init(jax.random.key(5), adagrad.encode(*pair())))
+    np.testing.assert_array_equal(
+        optax.tree.get(state.slots, "mu")[USER.table_name], original.get_slot(USER, "mu")
+    )
+    _, report = adagrad.restore(
+        original.model_dir, adagrad.init(jax.random.key(5), adagrad.encode(*pair()))
+    )
     assert len(report.missing) == len(state.variables)
 
 
@@ -174,14 +202,22 @@ def test_an_earlier_checkpoint_can_be_evaluated(original):
     ("model", "message"),
     [
         (lambda d: classifier(d, [USER, TAGS]), "'age' is no longer declared"),
-        (lambda d: classifier(d, [fc.embedding_column(USER.categorical_column, 5), TAGS, AGE]), "`dimension` was 3 and is now 5"),
+        (
+            lambda d: classifier(d, [fc.embedding_column(USER.categorical_column, 5), TAGS, AGE]),
+            "`dimension` was 3 and is now 5",
+        ),
         (lambda d: classifier(d, label_vocabulary=["no", "yes"]), "`label_vocabulary` was None"),
         (lambda d: es.DNNClassifier([4], COLUMNS, d), "`activation_fn` was 'tanh'"),
-        (lambda d: es.DNNClassifier([6], COLUMNS, d, activation_fn="tanh"), r"hiddenlayer_0/bias.*\(6,\).*\(4,\)"),
+        (
+            lambda d: es.DNNClassifier([6], COLUMNS, d, activation_fn="tanh"),
+            r"hiddenlayer_0/bias.*\(6,\).*\(4,\)",
+        ),
         (lambda d: classifier(d, batch_norm=True), "only the model has.*batchnorm"),
     ],
 )
-def test_a_model_that_no_longer_fits_its_folder_is_refused_with_the_difference(folder, model, message):
+def test_a_model_that_no_longer_fits_its_folder_is_refused_with_the_difference(
+    folder, model, message
+):
     with pytest.raises(es.CheckpointError, match=f"{message}.*warm_start_from"):
         model(folder).train(pair())
 
@@ -214,7 +250,9 @@ def test_a_reordered_vocabulary_is_refused_and_a_warm_start_moves_its_rows(tmp_p
     new = words_model(listed("cda"), warm_start_from=settings)
 
     a, _, c, unknown = old.get_variable_value("w_embedding")
-    np.testing.assert_array_equal(new.get_variable_value("w_embedding"), [c, [0.5, 0.5], a, unknown])
+    np.testing.assert_array_equal(
+        new.get_variable_value("w_embedding"), [c, [0.5, 0.5], a, unknown]
+    )
     a, _, c, unknown = old.get_slot("w_embedding", "mu")
     np.testing.assert_array_equal(new.get_slot("w_embedding", "mu"), [c, [0, 0], a, unknown])
 
@@ -237,8 +275,10 @@ def test_nothing_is_learned_twice_and_a_warm_start_brings_what_was(tmp_path):
     column, later = fc.categorical_column_with_vocabulary("w"), ({"w": ["z", "q"]}, [0, 1])
     expected = logits(words_model(column, tmp_path).train(WORDS, steps=3), WORDS)
 
-    for model in (words_model(column, warm_start_from=tmp_path, optimizer=optax.sgd(0.0)),
-                  words_model(column, tmp_path, optimizer=optax.sgd(0.0))):
+    for model in (
+        words_model(column, warm_start_from=tmp_path, optimizer=optax.sgd(0.0)),
+        words_model(column, tmp_path, optimizer=optax.sgd(0.0)),
+    ):
         np.testing.assert_array_equal(logits(model.train(later), WORDS), expected)
 
 
@@ -264,4 +304,6 @@ def test_a_column_can_name_the_checkpoint_of_its_table(original):
 
     model = classifier(columns=[buyer]).train(({"buyer": ["u1"]}, [1]))
 
-    np.testing.assert_array_equal(model.get_variable_value(buyer), original.get_variable_value(USER))
+    np.testing.assert_array_equal(
+        model.get_variable_value(buyer), original.get_variable_value(USER)
+    )

@@ -69,14 +69,18 @@ def pair(batch, case):
 
 
 def arrays(variables):
-    return {k: np.array(v, np.int64 if isinstance(v, int) else np.float32) for k, v in variables.items()}
+    return {
+        k: np.array(v, np.int64 if isinstance(v, int) else np.float32) for k, v in variables.items()
+    }
 
 
 def assert_variables(model, variables, case):
     inputs = [("age", "numeric", 1), ("city_indicator", "indicator", 3)]
     inputs += [("tags_embedding", "embedding", 2), ("user_embedding", "embedding", 3)]
     theirs = translate(arrays(variables), [InputColumn(*i) for i in inputs if is_contrib(case)])
-    ours = {key if isinstance(key, tuple) else (key, None): v for key, v in everything(model).items()}
+    ours = {
+        key if isinstance(key, tuple) else (key, None): v for key, v in everything(model).items()
+    }
     expected = {split_key(key): array[...] for key, array in theirs.items()}
     compared = {key for key in ours if key[0] is not None}
     assert {key for key in compared if key[1] is None} <= expected.keys()
@@ -110,7 +114,10 @@ def assert_metrics(model, batches, case):
         scores = np.array([row["logistic"][0] for row in model.predict(batches)])
         assert actual["auc"] == pytest.approx(sklearn.metrics.roc_auc_score(labels, scores))
         tally = es.metrics.Tally()
-        areas = {"auc": es.metrics.auc(labels, scores), "auc_precision_recall": es.metrics.auc(labels, scores, curve="PR")}
+        areas = {
+            "auc": es.metrics.auc(labels, scores),
+            "auc_precision_recall": es.metrics.auc(labels, scores, curve="PR"),
+        }
         tally.add({k: dataclasses.replace(area, num_thresholds=200) for k, area in areas.items()})
         actual |= tally.result()
     for key, value in case["evaluate"].items():
@@ -132,7 +139,9 @@ def test_five_steps_equal_tensorflows(case):
     assert (case["name"] in DEVIATIONS) == ("shared_embeddings" in str(case["kwargs"]))
 
 
-@pytest.mark.parametrize("case", recorded.load("training.json")["frozen_embedding"], ids=lambda c: c["name"])
+@pytest.mark.parametrize(
+    "case", recorded.load("training.json")["frozen_embedding"], ids=lambda c: c["name"]
+)
 def test_contribs_frozen_embedding_runs(case):
     hashed = [fc.categorical_column_with_hash_bucket(key, 10) for key in ("language", "wire")]
     language, wire = (fc.embedding_column(ids, 1, initializer=0.1) for ids in hashed)
@@ -143,7 +152,9 @@ def test_contribs_frozen_embedding_runs(case):
             optimizer=es.optimizers.tensorflow_optimizer("Adagrad", 0.05, v1=True),
             activation_fn="relu" if case["graph_has_relu"] else None,
             embedding_lr_multipliers={language: 0.0},
-            warm_start_from={k: v for k, v in arrays(run["initial_variables"]).items() if "head" not in k},
+            warm_start_from={
+                k: v for k, v in arrays(run["initial_variables"]).items() if "head" not in k
+            },
         )
         losses = Losses()
 
@@ -167,7 +178,10 @@ def test_contribs_frozen_embedding_runs(case):
     ],
 )
 def test_a_tensorflow_checkpoint_predicts_and_trains_on_as_it_did(name):
-    case, folder = recorded.load(f"tf_models/{name}/model.json"), recorded.FOLDER / "tf_models" / name
+    case, folder = (
+        recorded.load(f"tf_models/{name}/model.json"),
+        recorded.FOLDER / "tf_models" / name,
+    )
     settings = es.WarmStartSettings(folder, include_slots="next_batch" in case)
     model, losses = build(case, warm_start_from=settings), Losses()
 
@@ -205,12 +219,16 @@ def test_an_object_based_checkpoint_predicts_and_trains_on_as_it_did():
 
     model.train((case["next_batch"]["features"], np.array(case["next_batch"]["labels"])))
 
-    after = {k.replace("/.ATTRIBUTES/VARIABLE_VALUE", ""): v for k, v in case["next_variables"].items()}
+    after = {
+        k.replace("/.ATTRIBUTES/VARIABLE_VALUE", ""): v for k, v in case["next_variables"].items()
+    }
     np.testing.assert_allclose(model.get_variable_value(table), after["model/table"], **CLOSE)
     np.testing.assert_allclose(
         model.get_slot(table, "nu"), after["model/table/.OPTIMIZER_SLOT/optimizer/v"], rtol=1e-4
     )
-    assert model.get_slot(None, "LossScale/scale") == after["optimizer/loss_scale/current_loss_scale"]
+    assert (
+        model.get_slot(None, "LossScale/scale") == after["optimizer/loss_scale/current_loss_scale"]
+    )
 
 
 @pytest.mark.parametrize(
@@ -220,13 +238,21 @@ def test_an_object_based_checkpoint_predicts_and_trains_on_as_it_did():
         ("model_2019", 0.799843, 0.940617, 0.330787, [-2.257847, -2.281757, -2.168516]),
     ],
 )
-def test_the_taxi_checkpoints_give_tensorflows_results(shared_data, folder, accuracy, auc, loss, logits):
+def test_the_taxi_checkpoints_give_tensorflows_results(
+    shared_data, folder, accuracy, auc, loss, logits
+):
     sizes = {"payment_type": 1010, "company": 1010}
-    sizes |= {f"{end}_{axis}": 10 for end in ("pickup", "dropoff") for axis in ("latitude", "longitude")}
+    sizes |= {
+        f"{end}_{axis}": 10 for end in ("pickup", "dropoff") for axis in ("latitude", "longitude")
+    }
     sizes |= {"trip_start_hour": 24, "trip_start_day": 31, "trip_start_month": 12}
     model = es.DNNLinearCombinedClassifier(
-        linear_feature_columns=[fc.categorical_column_with_identity(f"{k}_xf", n, 0) for k, n in sizes.items()],
-        dnn_feature_columns=[fc.numeric_column(f"{k}_xf") for k in ("trip_miles", "fare", "trip_seconds")],
+        linear_feature_columns=[
+            fc.categorical_column_with_identity(f"{k}_xf", n, 0) for k, n in sizes.items()
+        ],
+        dnn_feature_columns=[
+            fc.numeric_column(f"{k}_xf") for k in ("trip_miles", "fare", "trip_seconds")
+        ],
         dnn_hidden_units=[100, 70, 48, 34],
         warm_start_from=shared_data / "chicago_taxi" / folder,
     )
@@ -235,5 +261,7 @@ def test_the_taxi_checkpoints_give_tensorflows_results(shared_data, folder, accu
     metrics, first = model.evaluate(data), next(model.predict(data, yield_single_examples=False))
 
     np.testing.assert_allclose(first["logits"][:3, 0], logits, atol=1e-5)
-    np.testing.assert_allclose([metrics["accuracy"], metrics["average_loss"]], [accuracy, loss], atol=2e-6)
+    np.testing.assert_allclose(
+        [metrics["accuracy"], metrics["average_loss"]], [accuracy, loss], atol=2e-6
+    )
     assert metrics["auc"] == pytest.approx(auc, abs=2e-3)  # TensorFlow's comes from 200 bins.

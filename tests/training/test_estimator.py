@@ -14,7 +14,16 @@ import sklearn.metrics
 
 import estimators as es
 from estimators import feature_column as fc
-from tests.training.models import AGE, COLUMNS, USER, assert_same, classifier, everything, pair, table
+from tests.training.models import (
+    AGE,
+    COLUMNS,
+    USER,
+    assert_same,
+    classifier,
+    everything,
+    pair,
+    table,
+)
 
 
 @pytest.fixture(scope="module")
@@ -74,7 +83,9 @@ def test_metrics_do_not_depend_on_the_batch_size_and_match_scikit_learn(trained)
     assert large | {"loss": 0} == pytest.approx(small | {"loss": 0}, rel=1e-6)
     scores = [row["logistic"][0] for row in trained.predict(es.Dataset(rows))]
     assert large["auc"] == pytest.approx(sklearn.metrics.roc_auc_score(rows["y"], scores), abs=1e-6)
-    assert large["average_loss"] == pytest.approx(sklearn.metrics.log_loss(rows["y"], scores), rel=1e-5)
+    assert large["average_loss"] == pytest.approx(
+        sklearn.metrics.log_loss(rows["y"], scores), rel=1e-5
+    )
     assert large["auc"] > 0.95
     assert {type(value) for value in large.values()} == {float, int}
 
@@ -90,9 +101,13 @@ def test_one_class_gives_nan_auc_with_a_warning(trained):
 def test_slices_and_groups_match_their_rows_evaluated_alone(trained):
     rows = pd.DataFrame(table(200, seed=2) | {"shop": [1, 2] * 100})
 
-    metrics = trained.evaluate(es.Dataset(rows, label="y", batch_size=50), slice_by="shop", group_by="shop")
+    metrics = trained.evaluate(
+        es.Dataset(rows, label="y", batch_size=50), slice_by="shop", group_by="shop"
+    )
 
-    alone = [trained.evaluate(es.Dataset(rows[rows.shop == s], label="y", batch_size=50)) for s in (1, 2)]
+    alone = [
+        trained.evaluate(es.Dataset(rows[rows.shop == s], label="y", batch_size=50)) for s in (1, 2)
+    ]
     for shop, own in zip("12", alone, strict=True):
         assert metrics["slices"]["shop"][shop]["average_loss"] == pytest.approx(own["average_loss"])
     assert metrics["grouped_auc"] == pytest.approx(np.mean([own["auc"] for own in alone]))
@@ -115,7 +130,9 @@ def test_every_kind_of_input_gives_the_same_predictions_in_order(trained, tmp_pa
     rows = table(37, seed=3)
     del rows["y"]
     frame = pd.DataFrame(rows)
-    frame.assign(tags=["|".join(map(str, t)) for t in rows["tags"]]).iloc[:, ::-1].to_csv(tmp_path / "a.csv")
+    frame.assign(tags=["|".join(map(str, t)) for t in rows["tags"]]).iloc[:, ::-1].to_csv(
+        tmp_path / "a.csv"
+    )
     pyarrow.parquet.write_table(pa.table(rows), tmp_path / "a.parquet")
     inputs = [
         frame,
@@ -128,7 +145,9 @@ def test_every_kind_of_input_gives_the_same_predictions_in_order(trained, tmp_pa
     expected = [row["logits"] for row in trained.predict(rows)]
 
     for given in inputs:
-        np.testing.assert_allclose([row["logits"] for row in trained.predict(given)], expected, atol=1e-6)
+        np.testing.assert_allclose(
+            [row["logits"] for row in trained.predict(given)], expected, atol=1e-6
+        )
 
 
 def test_predict_selects_keys_and_keeps_fields(trained):
@@ -155,7 +174,9 @@ def test_a_nan_loss_stops_training_with_its_step_and_leaves_the_last_good_checkp
 
 def test_a_last_step_that_ruins_a_variable_is_not_saved(tmp_path):
     def model_fn(features, labels, mode, params):
-        return es.EstimatorSpec(mode, {}, jnp.sqrt(es.linear_model(features, [USER.categorical_column])))
+        return es.EstimatorSpec(
+            mode, {}, jnp.sqrt(es.linear_model(features, [USER.categorical_column]))
+        )
 
     model = es.Estimator(model_fn, feature_columns=[USER.categorical_column], model_dir=tmp_path)
 
@@ -175,11 +196,15 @@ def test_a_field_that_a_file_lacks_is_an_error_despite_a_default(tmp_path):
     (tmp_path / "a.csv").write_text("agee,y\n1,0\n")
 
     with pytest.raises(es.DataError, match=r"a\.csv.*Did you mean 'agee'"):
-        es.LinearClassifier([fc.numeric_column("age", default_value=0)]).train(es.Dataset(tmp_path / "a.csv", "y"))
+        es.LinearClassifier([fc.numeric_column("age", default_value=0)]).train(
+            es.Dataset(tmp_path / "a.csv", "y")
+        )
 
 
 def test_features_that_tell_nothing_get_a_warning():
-    columns = [fc.categorical_column_with_vocabulary_list(k, ["a", "b"], default_value=0) for k in "uvw"]
+    columns = [
+        fc.categorical_column_with_vocabulary_list(k, ["a", "b"], default_value=0) for k in "uvw"
+    ]
     rows = {"u": ["A", "B"] * 20, "v": [""] * 40, "w": ["A"] * 39 + ["a"], "y": [0, 1] * 20}
 
     with warnings.catch_warnings(record=True) as caught:
@@ -187,11 +212,16 @@ def test_features_that_tell_nothing_get_a_warning():
         es.LinearClassifier(columns).train(es.Dataset(rows, label="y"))
 
     messages = sorted(str(warning.message)[:36] for warning in caught)
-    assert messages == ["The feature 'u' is out of vocabulary", "The feature 'v' is missing in all of"]
+    assert messages == [
+        "The feature 'u' is out of vocabulary",
+        "The feature 'v' is missing in all of",
+    ]
 
 
 def custom(body, columns=COLUMNS, **options):
-    return es.Estimator(lambda f, labels, mode, _: body(f, labels, mode), feature_columns=columns, **options)
+    return es.Estimator(
+        lambda f, labels, mode, _: body(f, labels, mode), feature_columns=columns, **options
+    )
 
 
 @pytest.mark.parametrize("shape", [(16,), (16, 1)])
@@ -226,10 +256,18 @@ def loss_of(x, mode):
         (lambda f, _, mode: f["age"], "must return an `EstimatorSpec`"),
         (lambda f, y, mode: es.EstimatorSpec(mode, {}, f["age"] * y[None]), r"\(16, 16\)"),
         (lambda f, y, mode: es.EstimatorSpec(mode, {}, f["age"][:3]), "each of 16 examples"),
-        (lambda f, _, m: loss_of(es.input_layer(f, [fc.numeric_column("z")]), m), "'z'.*feature_columns"),
-        (lambda f, _, m: loss_of(es.linear_model(f, [AGE]) + es.linear_model(f, [AGE]), m), "name="),
         (
-            lambda f, _, m: loss_of(nn.Dense(1)(nn.Dense(1)(f["age"]) if m == "train" else f["age"]), m),
+            lambda f, _, m: loss_of(es.input_layer(f, [fc.numeric_column("z")]), m),
+            "'z'.*feature_columns",
+        ),
+        (
+            lambda f, _, m: loss_of(es.linear_model(f, [AGE]) + es.linear_model(f, [AGE]), m),
+            "name=",
+        ),
+        (
+            lambda f, _, m: loss_of(
+                nn.Dense(1)(nn.Dense(1)(f["age"]) if m == "train" else f["age"]), m
+            ),
             r"Dense_1.*name=",
         ),
     ],
@@ -256,10 +294,17 @@ def test_a_head_made_inside_the_model_fn_reads_words_weights_and_dict_labels():
     def body(features, labels, mode):
         kind = es.MultiClassHead(3, weight_column="w", label_vocabulary=list("abc"), name="kind")
         head = es.MultiHead([kind, es.RegressionHead(name="price", label_normalizer="standard")])
-        return head.create_estimator_spec(features, mode, es.linear_model(features, [AGE], 4), labels)
+        return head.create_estimator_spec(
+            features, mode, es.linear_model(features, [AGE], 4), labels
+        )
 
     age = np.linspace(-2, 2, 60)
-    rows = {"age": age, "w": np.ones(60), "kind": np.where(age > 0, "c", "a"), "price": 5e4 + 1e4 * age}
+    rows = {
+        "age": age,
+        "w": np.ones(60),
+        "kind": np.where(age > 0, "c", "a"),
+        "price": 5e4 + 1e4 * age,
+    }
     data = es.Dataset(rows, label=["kind", "price"])
 
     model = custom(body, [AGE], optimizer=optax.sgd(0.2)).train(data, steps=100)
@@ -272,7 +317,9 @@ def test_a_head_made_inside_the_model_fn_reads_words_weights_and_dict_labels():
 
 def test_sequences_in_one_layer_must_be_equally_long():
     columns = [fc.sequence_numeric_column("a"), fc.sequence_numeric_column("b")]
-    model = custom(lambda f, _, m: loss_of(nn.Dense(1)(es.sequence_input_layer(f, columns)[0]), m), columns)
+    model = custom(
+        lambda f, _, m: loss_of(nn.Dense(1)(es.sequence_input_layer(f, columns)[0]), m), columns
+    )
 
     with pytest.raises(es.DataError, match="Row 1 of a batch has 1 steps in 'a' but 2 in 'b'"):
         model.train(({"a": [[1, 2], [3]], "b": [[1, 2], [3, 4]]}, [0, 0]))
@@ -299,7 +346,9 @@ def test_each_canned_estimator_learns_and_is_loaded_again(family, task, tmp_path
     metrics = model.train((features, labels), steps=400).evaluate((features, labels))
 
     share = labels.mean()
-    constant = labels.var() if task == "Regressor" else sklearn.metrics.log_loss(labels, [share] * 64)
+    constant = (
+        labels.var() if task == "Regressor" else sklearn.metrics.log_loss(labels, [share] * 64)
+    )
     if family == "Baseline":
         assert metrics["average_loss"] == pytest.approx(constant, rel=1e-3)
     else:

@@ -13,7 +13,10 @@ from tests.training.models import COLUMNS, TAGS, USER, assert_same, classifier, 
 def test_a_multiplier_of_zero_freezes_one_embedding_and_not_the_other(seed):
     hashed = [fc.categorical_column_with_hash_bucket(key, 10) for key in ("language", "wire")]
     language, wire = columns = [fc.embedding_column(ids, 1, initializer=0.1) for ids in hashed]
-    features = {"language": Sparse.of(["en", "fr", "zh"]), "wire": Sparse.of(["omar", "stringer", "marlo"])}
+    features = {
+        "language": Sparse.of(["en", "fr", "zh"]),
+        "wire": Sparse.of(["omar", "stringer", "marlo"]),
+    }
     params = {"head": es.MultiClassHead(2), "hidden_units": [1], "activation_fn": None}
     model = es.Estimator(
         es.dnn_model_fn,
@@ -49,13 +52,19 @@ def test_a_multiplier_scales_its_tables_first_step_exactly_and_no_other(optimize
 
 @pytest.mark.parametrize("frozen", ["multiplier", "trainable"])
 def test_a_frozen_table_keeps_its_bits_under_weight_decay(frozen):
-    user = fc.embedding_column(USER.categorical_column, 3, initializer=0.3, trainable=frozen != "trainable")
+    user = fc.embedding_column(
+        USER.categorical_column, 3, initializer=0.3, trainable=frozen != "trainable"
+    )
     multipliers = {user: 0} if frozen == "multiplier" else None
     optimizer = optax.adamw(0.1, weight_decay=0.5)
 
-    model = classifier(None, [user, TAGS], optimizer=optimizer, embedding_lr_multipliers=multipliers)
+    model = classifier(
+        None, [user, TAGS], optimizer=optimizer, embedding_lr_multipliers=multipliers
+    )
 
-    np.testing.assert_array_equal(model.train(pair(), steps=3).get_variable_value(user), np.float32(0.3))
+    np.testing.assert_array_equal(
+        model.train(pair(), steps=3).get_variable_value(user), np.float32(0.3)
+    )
 
 
 def test_a_multiplier_for_a_column_that_the_model_lacks_lists_the_tables():
@@ -95,7 +104,11 @@ def test_ftrl_under_a_multiplier_is_ftrl_at_that_multiple_of_the_rate():
     scaled, faster = trained(0.1, 4), trained(0.4, 1)
 
     assert_same(scaled, faster, rtol=1e-6)
-    assert 0 < np.count_nonzero(scaled["linear/user"]) < np.count_nonzero(scaled["linear/user", "linear"])
+    assert (
+        0
+        < np.count_nonzero(scaled["linear/user"])
+        < np.count_nonzero(scaled["linear/user", "linear"])
+    )
 
 
 def test_clipping_sees_the_gradient_of_a_repeated_id_once_summed():

@@ -30,14 +30,20 @@ def start(files, model_dir):
         "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
     }
     command = [sys.executable, resumable.__file__, files, model_dir]
-    return subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, env=os.environ | cache)
+    return subprocess.Popen(
+        command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, env=os.environ | cache
+    )
 
 
 def test_stops_within_an_epoch_and_at_its_end_change_no_bit(files, uninterrupted, tmp_path):
     for last_step in (8, 21, 50):
-        resumable.estimator(tmp_path).train(resumable.dataset(files), [es.StopAtStepHook(last_step=last_step)])
+        resumable.estimator(tmp_path).train(
+            resumable.dataset(files), [es.StopAtStepHook(last_step=last_step)]
+        )
 
-    assert_same(everything(resumable.estimator(tmp_path).train(resumable.dataset(files))), uninterrupted)
+    assert_same(
+        everything(resumable.estimator(tmp_path).train(resumable.dataset(files))), uninterrupted
+    )
 
 
 def test_more_epochs_go_on_from_a_finished_run_when_asked_to(files, uninterrupted):
@@ -50,14 +56,18 @@ def test_more_epochs_go_on_from_a_finished_run_when_asked_to(files, uninterrupte
 
 def test_a_call_that_finished_is_followed_by_one_from_the_start():
     data = es.Dataset(table(64), label="y", batch_size=16)
-    first_half = es.Dataset({key: value[:32] for key, value in table(64).items()}, "y", batch_size=16)
+    first_half = es.Dataset(
+        {key: value[:32] for key, value in table(64).items()}, "y", batch_size=16
+    )
 
     twice = classifier().train(data, steps=2).train(data, steps=2)
 
     assert_same(everything(twice), everything(classifier().train(first_half, steps=4)))
 
 
-def test_twenty_kills_at_random_moments_end_in_the_uninterrupted_runs_bits(files, uninterrupted, tmp_path):
+def test_twenty_kills_at_random_moments_end_in_the_uninterrupted_runs_bits(
+    files, uninterrupted, tmp_path
+):
     random, first_steps = np.random.default_rng(0), []
     for _ in range(20):
         with start(files, tmp_path) as process:
@@ -74,7 +84,9 @@ def test_twenty_kills_at_random_moments_end_in_the_uninterrupted_runs_bits(files
     assert_same(everything(model), uninterrupted)
 
 
-@pytest.mark.parametrize(("number", "raised"), [(signal.SIGTERM, SystemExit), (signal.SIGINT, KeyboardInterrupt)])
+@pytest.mark.parametrize(
+    ("number", "raised"), [(signal.SIGTERM, SystemExit), (signal.SIGINT, KeyboardInterrupt)]
+)
 def test_a_signal_saves_and_then_exits(files, uninterrupted, tmp_path, number, raised):
     class Signal(es.Hook):
         def after_step(self, run):

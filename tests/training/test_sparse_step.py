@@ -23,15 +23,32 @@ def random_model(seed):
         return int(random.integers(2, 40))
 
     def embedded(ids):
-        combiner, max_norm = random.choice(["sum", "mean", "sqrtn"]), random.choice([None, None, 0.5])
-        return fc.embedding_column(ids, int(random.choice([1, 3, 8, 19])), combiner, max_norm=max_norm)
+        combiner, max_norm = (
+            random.choice(["sum", "mean", "sqrtn"]),
+            random.choice([None, None, 0.5]),
+        )
+        return fc.embedding_column(
+            ids, int(random.choice([1, 3, 8, 19])), combiner, max_norm=max_norm
+        )
 
     x = fc.numeric_column("x", 2)
     hashed = fc.categorical_column_with_hash_bucket("word", size())
-    listed = fc.categorical_column_with_vocabulary_list("bag", list("abcde"), num_oov_buckets=seed % 2)
-    weighted, buckets = fc.weighted_categorical_column(listed, "weights"), fc.bucketized_column(x, [-1, 0, 1])
+    listed = fc.categorical_column_with_vocabulary_list(
+        "bag", list("abcde"), num_oov_buckets=seed % 2
+    )
+    weighted, buckets = (
+        fc.weighted_categorical_column(listed, "weights"),
+        fc.bucketized_column(x, [-1, 0, 1]),
+    )
     identities = [fc.categorical_column_with_identity(key, 12) for key in ("item", "items")]
-    wide = [hashed, listed, weighted, buckets, *identities, fc.crossed_column([listed, "word"], size())]
+    wide = [
+        hashed,
+        listed,
+        weighted,
+        buckets,
+        *identities,
+        fc.crossed_column([listed, "word"], size()),
+    ]
     deep = [x, buckets, *map(embedded, wide), *fc.shared_embeddings(identities, 4)]
     deep += map(fc.indicator_column, [hashed, weighted])
     wide += [x, fc.indicator_column(listed), deep[2]]
@@ -105,18 +122,24 @@ def test_the_step_equals_plain_optax_on_whole_tables(name, caplog, tmp_path):
         return es.EstimatorSpec(mode, x, None if labels is None else jnp.square(x - labels).mean())
 
     def loss(variables):
-        return jnp.square(variables[column.table_name][ids] @ variables["dnn/kernel"] - targets).mean()
+        return jnp.square(
+            variables[column.table_name][ids] @ variables["dnn/kernel"] - targets
+        ).mean()
 
     @jax.jit
     def reference(variables, slots):
         value, gradients = jax.value_and_grad(loss)(variables)
-        updates, slots = optax.with_extra_args_support(optimizer).update(gradients, slots, variables, value=value)
+        updates, slots = optax.with_extra_args_support(optimizer).update(
+            gradients, slots, variables, value=value
+        )
         return optax.apply_updates(variables, updates), slots
 
     expected = {column.table_name: targets[:5], "dnn/kernel": targets[4:]}
     options = {"feature_columns": [column], "optimizer": optimizer, "model_dir": tmp_path}
     with jax.numpy_rank_promotion("allow"):
-        es.Estimator(model_fn, warm_start_from=expected, **options).train(({"k": ids}, targets), steps=3)
+        es.Estimator(model_fn, warm_start_from=expected, **options).train(
+            ({"k": ids}, targets), steps=3
+        )
         model = es.Estimator(model_fn, **options).train(({"k": ids}, targets), steps=3)
         slots = optimizer.init(expected)
         for _ in range(6):
@@ -155,7 +178,9 @@ def test_ever_more_distinct_ids_recompile_at_most_three_times_and_none_is_droppe
     params = {"feature_columns": [column], "head": es.RegressionHead()}
     program = es.compile_model(es.models.linear_model_fn, feature_columns=[column], params=params)
 
-    batches = [program.encode({"k": np.arange(2000) % n}, np.ones(2000)) for n in range(1, 2001, 37)]
+    batches = [
+        program.encode({"k": np.arange(2000) % n}, np.ones(2000)) for n in range(1, 2001, 37)
+    ]
 
     assert len({batch.layout for batch in batches}) <= 4
     for n, batch in zip(range(1, 2001, 37), batches, strict=True):
@@ -164,9 +189,14 @@ def test_ever_more_distinct_ids_recompile_at_most_three_times_and_none_is_droppe
 
 @pytest.fixture(scope="module")
 def large():
-    columns = [fc.embedding_column(fc.categorical_column_with_hash_bucket("user", 200_000), 8), *COLUMNS[1:]]
+    columns = [
+        fc.embedding_column(fc.categorical_column_with_hash_bucket("user", 200_000), 8),
+        *COLUMNS[1:],
+    ]
     params = {"feature_columns": columns, "head": es.BinaryClassHead(), "hidden_units": [4]}
-    program = es.compile_model(es.dnn_model_fn, feature_columns=columns, params=params, gradient_clip_norm=1.0)
+    program = es.compile_model(
+        es.dnn_model_fn, feature_columns=columns, params=params, gradient_clip_norm=1.0
+    )
     batch = program.encode(*pair())
     return program, program.init(KEY, batch), batch
 
@@ -176,7 +206,9 @@ def test_the_compiled_step_updates_every_table_in_place(large, kernels, monkeypa
     program, state, batch = large
     monkeypatch.setenv("ESTIMATORS_KERNELS", kernels)
 
-    step = jax.jit(lambda *a: program.train_step(*a), donate_argnums=0).lower(state, batch).compile()
+    step = (
+        jax.jit(lambda *a: program.train_step(*a), donate_argnums=0).lower(state, batch).compile()
+    )
 
     memory, table_bytes = step.memory_analysis(), 200_000 * 8 * 4
     assert memory.alias_size_in_bytes > 3 * table_bytes
@@ -190,7 +222,10 @@ def test_the_steps_lower_for_accelerators_with_no_call_to_the_host(large, platfo
     program, state, batch = large
     train, predict = jax.jit(program.train_step, donate_argnums=0), jax.jit(program.predict_step)
 
-    texts = [jax.export.export(f, platforms=[platform])(state, batch).mlir_module() for f in (train, predict)]
+    texts = [
+        jax.export.export(f, platforms=[platform])(state, batch).mlir_module()
+        for f in (train, predict)
+    ]
 
     assert not any("callback" in text or "estimators_" in text for text in texts)
     signature = next(line for line in texts[0].splitlines() if "@main" in line)
@@ -223,9 +258,17 @@ def test_reading_saving_and_evaluating_leave_tables_where_they_are(tmp_path):
 
 
 def test_the_estimator_is_a_loop_over_the_pure_steps():
-    params = {"feature_columns": COLUMNS, "head": es.BinaryClassHead(), "hidden_units": [4], "dropout": 0.3}
+    params = {
+        "feature_columns": COLUMNS,
+        "head": es.BinaryClassHead(),
+        "hidden_units": [4],
+        "dropout": 0.3,
+    }
     program = es.compile_model(es.dnn_model_fn, feature_columns=COLUMNS, params=params)
-    pairs, step = [pair(seed=seed) for seed in range(3)], jax.jit(program.train_step, donate_argnums=0)
+    pairs, step = (
+        [pair(seed=seed) for seed in range(3)],
+        jax.jit(program.train_step, donate_argnums=0),
+    )
     state = program.init(KEY, program.encode(*pairs[0]))
     for features, labels in pairs:
         state, info = step(state, program.encode(features, labels))
@@ -250,7 +293,9 @@ def test_lower_precision_computes_in_that_type_over_float32_variables(precision)
 
     def trained(precision):
         options = {"optimizer": optax.sgd(0.5), "gradient_clip_norm": 0.1}
-        model = es.Estimator(model_fn, feature_columns=COLUMNS, config=es.RunConfig(precision=precision), **options)
+        model = es.Estimator(
+            model_fn, feature_columns=COLUMNS, config=es.RunConfig(precision=precision), **options
+        )
         return model.train(pair(), steps=5)
 
     expected = trained("float32").get_variable_value("Dense_0/kernel")

@@ -1,0 +1,165 @@
+"""Our cases. Each runs in a process of its own, as the peers' do."""
+
+import json
+import shutil
+import sys
+
+from benchmarks import spec
+from benchmarks.spec import BAGS, BUCKETS, CROSSES, DIMENSION, HIDDEN, NUMBERS, RATE, WORDS
+
+
+def _step(maker, **options):
+    def case(folder, size):
+        import optax
+
+        from benchmarks import steps
+
+        given = {k: getattr(optax, v) if k == "optimizer" else v for k, v in options.items()}
+        contestant = getattr(steps, maker)(size, **given)
+        contestant.speed(0.5)
+        return {"speed": contestant.speed(), "compile_seconds": contestant.compile_seconds}
+
+    return case
+
+
+def _deep(model_dir=None, words=WORDS):
+    import optax
+
+    import estimators as es
+    from benchmarks import steps
+
+    return es.DNNClassifier(HIDDEN, steps.columns(words), model_dir, optimizer=optax.adagrad(RATE))
+
+
+def _train(model, path, size, epochs=1, share=1, **options):
+    import estimators as es
+
+    windows = [spec.Window(spec.steps_per_epoch(size) // share, size, e) for e in range(epochs)]
+
+    class Timer(es.Hook):
+        def after_step(self, run):
+            for window in windows:
+                window.after_step(run.step, lambda: run.loss)
+
+    model.train(es.Dataset(path, "label", batch_size=size, epochs=epochs, **options), [Timer()])
+    return {"speed": windows[-1].speed}
+
+
+def _held_out(model, folder):
+    import estimators as es
+
+    test = es.Dataset(folder / "test.csv", "label", batch_size=1024)
+    return {"loss": model.evaluate(test)["average_loss"]}
+
+
+def csv(folder, size):
+    """Trains, saves and evaluates, so that its peak memory covers all three."""
+    shutil.rmtree(folder / "ours", ignore_errors=True)
+    model = _deep(folder / "ours")
+    return _train(model, folder / "train.csv", size) | _held_out(model, folder)
+
+
+def wide_and_deep(folder, size):
+    import optax
+
+    import estimators as es
+    from benchmarks import steps
+    from estimators import feature_column as fc
+
+    model = es.DNNLinearCombinedClassifier(
+        linear_feature_columns=[fc.crossed_column(keys, BUCKETS) for keys in CROSSES],
+        linear_optimizer=es.optimizers.ftrl(RATE),
+        dnn_feature_columns=steps.columns(),
+        dnn_optimizer=optax.adagrad(RATE),
+        dnn_hidden_units=HIDDEN,
+    )
+    return _train(model, folder / "train.csv", size) | _held_out(model, folder)
+
+
+def bags(folder, size):
+    separators = dict.fromkeys(BAGS, "|")
+    return _train(_deep(words=BAGS), folder / "bags.csv", size, share=2, separators=separators)
+
+
+def _command(*arguments):
+    from estimators.cli import main
+
+    sys.argv = ["estimators", *map(str, arguments)]
+    try:
+        main()
+    except SystemExit as stop:
+        if stop.code:
+            raise
+
+
+def start(folder, size):
+    from estimators.training.hooks import LoggingHook
+
+    hashed = {"type": "hash_bucket", "hash_bucket_size": BUCKETS}
+    config = {
+        "data": {"train": "train.csv", "label": "label", "batch_size": size},
+        "columns": {
+            "words": {
+                "for_each": WORDS,
+                "type": "embedding",
+                "categorical_column": hashed,
+                "dimension": DIMENSION,
+            },
+            "numbers": {"for_each": NUMBERS, "type": "numeric"},
+        },
+        "model": {
+            "type": "DNNClassifier",
+            "hidden_units": HIDDEN,
+            "optimizer": {"type": "adagrad", "learning_rate": RATE},
+        },
+    }
+    (folder / "start.yaml").write_text(json.dumps(config))
+    LoggingHook.after_step = lambda _, run: (run.loss, spec.report_first_step())
+    _command("train", folder / "start.yaml", "--model-dir", folder / "start")
+
+
+def predict_file(folder, size):
+    _command("predict", folder / "ours", folder / "long.csv", "-o", folder / "predicted.csv")
+    return {}
+
+
+def predict_row(folder, size):
+    import estimators as es
+
+    model = es.load(folder / "ours")
+    row = {key: ["0badcafe"] for key in WORDS} | {key: [0.5] for key in NUMBERS}
+    return {"seconds": spec.median_seconds(lambda: next(model.predict(row)))}
+
+
+def help_(folder, size):
+    _command("--help")
+    return {}
+
+
+_MANY = [f"C{i}" for i in range(260)]
+CASES = {
+    "floor": _step("floor"),
+    "floor with input gradient": _step("floor", input_gradient=True),
+    "plain dense": _step("plain_dense"),
+    "step": _step("ours"),
+    "step, bfloat16": _step("ours", precision="bfloat16"),
+    "step, 10x buckets": _step("ours", buckets=10 * BUCKETS),
+    "step, Adam": _step("ours", optimizer="adam"),
+    "step, Adam, 10x buckets": _step("ours", optimizer="adam", buckets=10 * BUCKETS),
+    "step, 10x columns": _step("ours", words=_MANY),
+    "csv": csv,
+    "csv, later epoch": lambda folder, size: _train(
+        _deep(), folder / "train.csv", size, 2, shuffle=True
+    ),
+    "parquet": lambda folder, size: _train(_deep(), folder / "train.parquet", size),
+    "tfrecord": lambda folder, size: _train(_deep(), folder / "train.tfrecord", size),
+    "wide and deep": wide_and_deep,
+    "bags": bags,
+    "start": start,
+    "help": help_,
+    "predict file": predict_file,
+    "predict row": predict_row,
+}
+
+if __name__ == "__main__":
+    spec.serve(CASES)

@@ -1,0 +1,112 @@
+"""Turns the rounds of `compare` into tables and a chart."""
+
+import os
+import platform
+import re
+import statistics
+from pathlib import Path
+
+import jax
+
+from benchmarks.spec import BUCKETS, DIMENSION, WORDS
+
+_FLOORS = ["ours: floor", "ours: floor with input gradient"]
+_TORCH = ["pytorch: EmbeddingBag", "pytorch: FBGEMM"]
+_COMPARISONS = {
+    "ours: step": [*_FLOORS, "ours: plain dense", *_TORCH],
+    "ours: step, bfloat16": ["ours: step"],
+    "ours: csv": [*_FLOORS, "tf_estimator: csv", *_TORCH],
+    "ours: parquet": _FLOORS,
+    "ours: csv, later epoch": [*_FLOORS, "tf_estimator: cached"],
+    **{
+        f"ours: {case}": [f"tf_estimator: {case}"]
+        for case in ("tfrecord", "wide and deep", "bags", "start", "predict file", "predict row")
+    },
+    "ours: step, 10x buckets": ["ours: step"],
+    "ours: step, Adam, 10x buckets": ["ours: step, Adam"],
+    "ours: step, 10x columns": ["ours: step"],
+}
+_BARS = {
+    "ours: floor": "The network alone, no tables",
+    "ours: step": "jax-estimators, encoded batches",
+    "ours: csv": "jax-estimators, from CSV",
+    "pytorch: FBGEMM": "FBGEMM, prepared batches",
+    "pytorch: EmbeddingBag": "PyTorch, prepared batches",
+    "tf_estimator: cached": "tf.estimator, cached",
+    "tf_estimator: csv": "tf.estimator, from CSV",
+    "ours: plain dense": "Plain flax and optax",
+}
+
+
+def _values(rounds, run, figure):
+    return [own[run][figure] for own in rounds if figure in (own.get(run) or {})]
+
+
+def _spread(values, form):
+    if not values:
+        return ""
+    return f"{statistics.median(values):{form}} ({min(values):{form}} to {max(values):{form}})"
+
+
+def _median(values, form):
+    return f"{statistics.median(values):{form}}" if values else ""
+
+
+def _hardware():
+    info = Path("/proc/cpuinfo").read_text() if Path("/proc/cpuinfo").exists() else ""
+    name = re.search(r"model name\s*: (.*)", info)
+    vectors = next((f for f in ("avx512f", "avx2") if f" {f} " in info), "")
+    processor = f"{name[1] if name else platform.processor()} {vectors}".strip()
+    return f"{os.cpu_count()} cores of {processor}; JAX {jax.__version__} on {jax.devices()[0].device_kind}"
+
+
+def report(rounds, size):
+    """Returns Markdown: each run's medians and range, then ratios taken within each round."""
+    tables = 2 * len(WORDS) * BUCKETS * DIMENSION * 4 / 1e6
+    lines = [
+        f"{_hardware()}. Batch {size:,}, {len(rounds)} rounds. Tables and slots: {tables:.0f} MB.",
+        "",
+        "| Run | Examples a second | Seconds | Compile seconds | Peak MB | Held-out loss |",
+        "|---|---|---|---|---|---|",
+    ]
+    for run in rounds[0]:
+        speeds = _values(rounds, run, "speed")
+        cells = [
+            _spread(speeds, ",.0f"),
+            "" if speeds else _spread(_values(rounds, run, "seconds"), ".3g"),
+            _median(_values(rounds, run, "compile_seconds"), ".1f"),
+            _median(_values(rounds, run, "peak_mb"), ",.0f"),
+            _median(_values(rounds, run, "loss"), ".4f"),
+        ]
+        lines.append(f"| {run} | {' | '.join(cells)} |")
+    lines += ["", "| Run | Beside | Times as fast |", "|---|---|---|"]
+    for run, others in _COMPARISONS.items():
+        for other in others:
+            pairs = [(own[run], own[other]) for own in rounds if own.get(run) and own.get(other)]
+            ratios = [
+                a["speed"] / b["speed"] if "speed" in a else b["seconds"] / a["seconds"]
+                for a, b in pairs
+            ]
+            lines += [f"| {run} | {other} | {_spread(ratios, '.2f')} |"] if ratios else []
+    return "\n".join(lines)
+
+
+def chart(rounds):
+    """Returns an SVG bar chart of the median training speeds."""
+    speeds = {label: _values(rounds, run, "speed") for run, label in _BARS.items()}
+    medians = {label: statistics.median(own) for label, own in speeds.items() if own}
+    height, scale = 44 + 28 * len(medians), 400 / max(medians.values())
+    parts = [
+        f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 720 {height}" '
+        'font-family="sans-serif" font-size="14" fill="#222">',
+        f'<rect width="720" height="{height}" fill="white"/>',
+        '<text x="240" y="22" font-weight="bold">Training examples a second</text>',
+    ]
+    for i, (label, speed) in enumerate(sorted(medians.items(), key=lambda item: -item[1])):
+        y, colour = 36 + 28 * i, "#2563eb" if label.startswith("jax-") else "#9ca3af"
+        parts += [
+            f'<text x="232" y="{y + 15}" text-anchor="end">{label}</text>',
+            f'<rect x="240" y="{y}" width="{speed * scale:.0f}" height="20" fill="{colour}"/>',
+            f'<text x="{246 + speed * scale:.0f}" y="{y + 15}">{speed:,.0f}</text>',
+        ]
+    return "\n".join([*parts, "</svg>", ""])
