@@ -1,7 +1,7 @@
 """`estimators inspect`."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Container
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -26,38 +26,56 @@ def command(
     if as_json:
         return console.print_json(found)
     print(f"{found['path']}: step {found['step']:,}, format {found['format']}\n")
-    rows = [
-        [name, str(array["shape"]), array["dtype"], decimal(array["bytes"])]
-        for name, array in sorted((found["variables"] | found["slots"]).items())
-    ]
+    variables, slots = found["variables"], found["slots"]
+    rows = []
+    for name in sorted({*variables, *(slot["variable"] or "" for slot in slots)}):
+        own = [(f"  slot {s['slot']}", s) for s in slots if (s["variable"] or "") == name]
+        if name not in variables:
+            rows.append([name or "(optimizer)", "", "", ""])
+        for label, array in [(name, variables[name]), *own] if name in variables else own:
+            rows.append([label, str(array["shape"]), array["dtype"], decimal(array["bytes"])])
     console.print_table(["name", "shape", "type", "size"], rows, texts=3)
-    totals = [
-        f"{len(found[kind])} {kind}, {decimal(sum(a['bytes'] for a in found[kind].values()))}"
-        for kind in ("variables", "slots")
-    ]
-    print("\n" + "; ".join(totals))
+    print(
+        f"\n{len(variables)} variables, {decimal(found['variable_bytes'])}; "
+        f"{len(slots)} slots, {decimal(found['slot_bytes'])}"
+    )
 
 
 def _contents(path: Path) -> dict[str, Any]:
     from estimators.checkpoint import open_checkpoint, split_key
+    from estimators.checkpoint.tensorflow.bundle import ATTRIBUTE
+    from estimators.export import versions
 
-    checkpoint = open_checkpoint(path)
-    slots = {key for key in checkpoint.arrays if split_key(key)[1]}
+    exports = [path, *reversed(versions.versions(path).values())]
+    export = next((folder for folder in exports if (folder / versions.MANIFEST).is_file()), None)
+    checkpoint = open_checkpoint(export / versions.WEIGHTS if export else path)
+    variables, slots = {}, []
+    arrays = dict(checkpoint.arrays)
+    if is_theirs := checkpoint.format == "tensorflow":
+        arrays = {ATTRIBUTE.sub("", name): array for name, array in arrays.items()}
+    for name, array in sorted(arrays.items()):
+        size = math.prod(array.shape) * array.dtype.itemsize
+        described = {"shape": list(array.shape), "dtype": str(array.dtype), "bytes": size}
+        variable, slot = _in_tensorflow(name, arrays) if is_theirs else split_key(name)
+        if slot is None:
+            variables[name] = described
+        else:
+            slots.append({"variable": variable, "slot": slot, **described})
     return {
-        "path": str(checkpoint.path),
-        "format": checkpoint.format,
+        "path": str(export or checkpoint.path),
+        "format": "export" if export else checkpoint.format,
         "step": checkpoint.step,
-        "variables": _described({k: v for k, v in checkpoint.arrays.items() if k not in slots}),
-        "slots": _described({k: v for k, v in checkpoint.arrays.items() if k in slots}),
+        "variables": variables,
+        "slots": slots,
+        "variable_bytes": sum(array["bytes"] for array in variables.values()),
+        "slot_bytes": sum(array["bytes"] for array in slots),
     }
 
 
-def _described(arrays: Mapping[str, Any]) -> dict[str, Any]:
-    return {
-        name: {
-            "shape": list(array.shape),
-            "dtype": str(array.dtype),
-            "bytes": math.prod(array.shape) * array.dtype.itemsize,
-        }
-        for name, array in sorted(arrays.items())
-    }
+def _in_tensorflow(name: str, names: Container[str]) -> tuple[str | None, str | None]:
+    """Returns the variable and the slot that an array is, in TensorFlow's own terms."""
+    from estimators.checkpoint.tensorflow.slots import parse_slot, shared_slot
+
+    if slot := parse_slot(name, names):
+        return slot.variable, slot.name
+    return (None, name) if shared_slot(name) else (name, None)

@@ -3,12 +3,13 @@
 import contextlib
 import logging
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from rich import progress
 from rich.console import Console
 
+from estimators.summaries import ColumnTableHook, column_table
 from estimators.training.hooks import Hook, LoggingHook
 from estimators.training.run import Run
 
@@ -19,35 +20,35 @@ _HEADLINE = ("accuracy", "auc", "average_loss")
 
 @contextlib.contextmanager
 def watching() -> Iterator[list[Hook]]:
-    """Gives the hooks. In a terminal, a bar takes the place of the log's line every few steps."""
+    """Gives the hooks. In a terminal, a fitted table and a bar replace the log's plain ones."""
     console = Console(stderr=True)
-    if not console.is_interactive:
-        yield [_Announcer(console)]
-        return
-    bar, steps_logger = _Bar(console), logging.getLogger(LoggingHook.__module__)
-    steps_logger.addFilter(_is_not_a_step)
+    hooks: list[Hook] = [_Announcer()]
+    with contextlib.ExitStack() as stack:
+        if console.is_terminal and not console.is_dumb_terminal:
+            hooks += [stack.enter_context(contextlib.closing(_Bar(console)))]
+            stack.enter_context(_unlogged(LoggingHook.after_step))
+            stack.enter_context(_unlogged(ColumnTableHook.begin))
+        yield hooks
+
+
+@contextlib.contextmanager
+def _unlogged(method: Callable[..., None]) -> Iterator[None]:
+    def is_another(record: logging.LogRecord) -> bool:
+        return record.funcName != method.__name__
+
+    logger = logging.getLogger(method.__module__)
+    logger.addFilter(is_another)
     try:
-        yield [_Announcer(console), bar]
+        yield
     finally:
-        bar.close()
-        steps_logger.removeFilter(_is_not_a_step)
-
-
-def _is_not_a_step(record: logging.LogRecord) -> bool:
-    return record.funcName != "after_step"
+        logger.removeFilter(is_another)
 
 
 class _Announcer(Hook):
-    def __init__(self, console: Console) -> None:
-        self._console = console
-
     def begin(self, run: Run) -> None:
-        from estimators.summaries import column_table
-
         self._began = time.perf_counter()
-        self._console.print(column_table(run))
         if run.first_step:
-            _logger.info("Going on from step %d.", run.first_step)
+            _logger.info("The model is at step %d.", run.first_step)
 
     def after_evaluation(self, run: Run, metrics: Mapping[str, Any]) -> None:
         shown = [f"{k} {v:.5g}" for k, v in metrics.items() if k.partition("/")[0] in _HEADLINE]
@@ -58,7 +59,7 @@ class _Announcer(Hook):
             seconds = time.perf_counter() - self._began
             _logger.info("Took %d steps over %d examples in %.1f s.", steps, run.examples, seconds)
         else:
-            _logger.info("The run was finished. Raise `data.epochs` or `train.max_steps` to go on.")
+            _logger.info("The run had ended, at the config's total or by stopping early.")
 
 
 class _Bar(Hook):
@@ -75,6 +76,8 @@ class _Bar(Hook):
         )
 
     def begin(self, run: Run) -> None:
+        if (table := column_table(run)).rows:
+            self._progress.console.print(table)
         total = run.last_step and run.last_step - run.first_step
         self._task = self._progress.add_task("compiling", total=total, step=run.step)
         self._progress.start()
@@ -98,4 +101,5 @@ class _Bar(Hook):
         self.close()
 
     def close(self) -> None:
-        self._progress.stop()
+        if self._progress.live.is_started:
+            self._progress.stop()

@@ -107,16 +107,15 @@ def _starts_well(dataset: Dataset, known: set[str], *, sure: bool) -> bool:
             return 2 * len(known & set(map(fold, keys))) > len(known)
         plain = dataset.replace(label=None, label_map=None, label_threshold=None, separators=None)
         fields = [Field(key, "string") for key in keys]
-        with contextlib.closing(plain.replace(names=keys).blocks(fields)) as blocks:
-            block = next(blocks)
+        block = next(plain.replace(names=keys).blocks(fields))
     except DataError as error:
         raise _Unreadable from error
     columns = [block.columns[field].slice(0, _SAMPLE_ROWS).to_pylist() for field in fields]
     is_row = _first_is_a_row(columns)
     if is_row is None and not sure:
         raise DataError(
-            f"{dataset.source}: line {dataset.skip_rows + 1} may be a row or a header. The training "
-            "data had lines to skip. Say how many this has, as in `--set skip_rows=0`."
+            f"{dataset.source}: line {dataset.skip_rows + 1} may be a row or a header. The "
+            "training data had lines to skip. Say how many this has, as in `--set skip_rows=0`."
         )
     return sure or bool(is_row)
 

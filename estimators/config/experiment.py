@@ -10,7 +10,7 @@ from typing import Any
 from estimators.config import columns, data, models, shapes, yaml_file
 from estimators.config.calls import Call, Fields
 from estimators.config.entries import Entries
-from estimators.config.nodes import Node, located
+from estimators.config.nodes import Node, at, culprit, located
 from estimators.config.shapes import NULL, WHOLE, Scope, Shape, Then
 from estimators.data import Dataset
 from estimators.errors import ConfigError, DataError
@@ -84,13 +84,15 @@ class Experiment:
         Without that they are those on `validation_data`, or else on the training rows.
         """
         self._open_data()
+        root = self._root
         try:
-            with located(self._root.value["model"], ConfigError):
-                return self._run(list(hooks))
+            return self._run(list(hooks))
+        except ConfigError as error:
+            raise at(culprit(root, str(error)) or root.value["model"], error) from error
         except DataError as error:
-            field = re.search(r"no (?:field|column|feature) '([^']+)'", str(error))
-            if named := field and self._root.find(field[1]):
-                raise DataError(f"{named.where}: {error}") from error
+            field = re.search(r"has no field '([^']+)'", str(error))
+            if named := field and root.find(field[1]):
+                raise at(named, error) from error
             raise
 
     def _open_data(self) -> None:

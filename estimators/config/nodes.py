@@ -86,7 +86,7 @@ class Node:
         return dataclasses.replace(self, value=value)
 
     def error(self, message: str) -> ConfigError:
-        return _Located(f"{self.where}: {message}")
+        return ConfigError(f"{self.where}: {message}")
 
     def mismatch(self, expected: str) -> ConfigError:
         if isinstance(self.value, str):
@@ -110,29 +110,24 @@ class Node:
         return list(self.value.values()) if isinstance(self.value, dict) else self.value
 
 
-class _Located(ConfigError):
-    """Its message already starts with a place."""
-
-
-_Located.__name__ = _Located.__qualname__ = "ConfigError"
-
-
 @contextlib.contextmanager
 def located(node: Node, *kinds: type[Exception]) -> Iterator[None]:
     """Gives errors of these kinds the line, within `node`, of what their message names."""
     try:
         yield
-    except _Located:
-        raise
     except kinds as error:
-        culprit = _culprit(node, str(error))
-        if isinstance(error, EstimatorsError) and not isinstance(error, ConfigError):
-            raise type(error)(f"{culprit.where}: {error}") from error
-        raise culprit.error(str(error) or "These arguments do not fit together.") from error
+        raise at(culprit(node, str(error)) or node, error) from error
 
 
-def _culprit(node: Node, message: str) -> Node:
-    arguments = (node.get(word) for word in re.findall(r"`(\w+)`", message))
-    node = next(filter(None, arguments), node)
-    values = (node.find(word) for word in re.findall(r"(?<!\w)'([^']+)'", message)[:4])
-    return next(filter(None, values), node)
+def at(node: Node, error: Exception) -> EstimatorsError:
+    """Returns the error with a place in front, and of one of our types."""
+    kind = type(error) if isinstance(error, EstimatorsError) else ConfigError
+    return kind(f"{node.where}: {str(error) or 'These arguments do not fit together.'}")
+
+
+def culprit(node: Node, message: str) -> Node | None:
+    """Finds the `argument` that a message names, and within that the 'value' that it names."""
+    arguments = map(node.find, re.findall(r"`(\w+)`", message)[:4])
+    argument = next(filter(None, arguments), None)
+    values = map((argument or node).find, re.findall(r"(?<!\w)'([^']+)'", message)[:4])
+    return next(filter(None, values), argument)

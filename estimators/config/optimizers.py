@@ -3,6 +3,7 @@
 import collections.abc
 import functools
 import inspect
+import math
 import typing
 from typing import Any
 
@@ -93,6 +94,10 @@ def _tried(initializer: Any, node: Node, scope: Scope) -> Any:
 
 
 def _transformation(value: Any, node: Node, scope: Scope) -> Any:
+    """optax takes any rate, and would climb the loss at a negative one."""
+    rate = node.get("learning_rate")
+    if rate and rate.number is not None and not 0 <= rate.number < math.inf:
+        raise rate.mismatch("a number of 0 or more")
     return value.gradient_transformation() if isinstance(value, optax.MultiSteps) else value
 
 
