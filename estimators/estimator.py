@@ -83,7 +83,8 @@ class Estimator:
 
     @property
     def model_dir(self) -> str | None:
-        return self._session.store and os.fspath(self._session.store.model_dir)
+        store = self._session.store
+        return os.fspath(store.model_dir) if store else None
 
     @property
     def config(self) -> RunConfig:

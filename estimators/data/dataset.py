@@ -6,7 +6,7 @@ import hashlib
 import itertools
 import json
 import logging
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from typing import Any, Literal
 
 from estimators.data import arguments, batching
@@ -174,7 +174,7 @@ class Dataset:
         rows = sum(part.estimated_rows() for part in self._open().parts)
         return int(Selection(self._splits).before(rows)) or None
 
-    def blocks(self, fields: Sequence[Field]) -> Iterator[Records]:
+    def blocks(self, fields: Sequence[Field]) -> Generator[Records, None, None]:
         """Yields `fields` of every row once, in order, some thousands of rows at a time."""
         reader, tally = self._reader(fields), _Tally()
         yield from batching.read_blocks(reader, tally)

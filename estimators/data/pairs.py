@@ -2,7 +2,7 @@
 
 import itertools
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from estimators.data import arrays
@@ -30,7 +30,7 @@ class Pairs:
         self._used = False
         self._peeked: tuple[Any, Iterator[Any]] | None = None
 
-    def blocks(self, fields: Sequence[Field]) -> Iterator[Records]:
+    def blocks(self, fields: Sequence[Field]) -> Generator[Records, None, None]:
         """Yields the fields of each batch."""
         first, rest = self._peeked or self._begin()
         self._peeked = None

@@ -157,19 +157,19 @@ def check_distinct_names(columns: Iterable[kinds.Column]) -> None:
 def _interleave(streams: list[Ragged], size: int) -> Rows:
     singles = values.one_each(size)
     if all(stream.offsets is singles for stream in streams):
-        ids = np.array([stream.values for stream in streams], np.int32).T.ravel()
+        by_row = np.array([stream.values for stream in streams], np.int32).T.ravel()
         counts = np.ones((size, len(streams)), np.uint8)
-        return {"ids": Ragged(ids, singles * len(streams)), "counts": counts}
+        return {"ids": Ragged(by_row, singles * len(streams)), "counts": counts}
     lengths = np.stack([stream.lengths for stream in streams], axis=1)
     flat = np.concatenate([stream.values for stream in streams])
-    ids = Ragged.from_lengths(_by_row(flat, lengths), lengths.sum(axis=1))
+    totals = lengths.sum(axis=0)
+    by_row = _by_row(flat, lengths, np.cumsum(totals) - totals)
+    ids = Ragged.from_lengths(by_row, lengths.sum(axis=1))
     return {"ids": ids, "counts": lengths.astype(np.min_scalar_type(lengths.max(initial=0)))}
 
 
 @kernel
-def _by_row(by_stream: np.ndarray, lengths: np.ndarray) -> np.ndarray:
-    totals = lengths.sum(axis=0)
-    cursors = np.cumsum(totals) - totals
+def _by_row(by_stream: np.ndarray, lengths: np.ndarray, cursors: np.ndarray) -> np.ndarray:
     by_row = np.empty(len(by_stream), np.int32)
     filled = 0
     for row in range(lengths.shape[0]):

@@ -5,14 +5,14 @@ from typing import Any
 import numba
 import numpy as np
 from llvmlite import ir
-from numba.extending import intrinsic
+from numba.extending import intrinsic, register_jitable
 
 _U = np.uint64
 _K0, _K1, _K2 = _U(0xC3A5C85C97CB3127), _U(0xB492B66FBE98F273), _U(0x9AE16A3B2F90404F)
 _CHAIN = _U(0xC6A4A7935BD1E995)
 
-kernel = numba.njit(nogil=True, cache=True)
-_helper = numba.njit(nogil=True)
+kernel = numba.njit(nogil=True, cache=True, no_cfunc_wrapper=True)
+_helper = register_jitable(no_cfunc_wrapper=True)
 
 
 def _loader(bits: int) -> Any:
@@ -111,7 +111,7 @@ def fingerprints(data: np.ndarray, offsets: np.ndarray) -> np.ndarray:
     hashes = np.empty(len(offsets) - 1, np.uint64)
     base = np.int64(data.ctypes.data)
     for i in range(len(hashes)):
-        at, size = base + offsets[i], np.int64(offsets[i + 1] - offsets[i])
+        at, size = base + offsets[i], int(offsets[i + 1] - offsets[i])
         if size <= 16:
             hashes[i] = _up_to_16(at, size)
         else:
@@ -121,16 +121,13 @@ def fingerprints(data: np.ndarray, offsets: np.ndarray) -> np.ndarray:
 
 @kernel
 def chain_products(
-    left: np.ndarray, left_offsets: np.ndarray, right: np.ndarray, right_offsets: np.ndarray
-) -> np.ndarray:
-    """Chains each `uint64` in a row of `left` with each in the same row of `right`."""
-    sizes = (left_offsets[1:] - left_offsets[:-1]) * (right_offsets[1:] - right_offsets[:-1])
-    chained = np.empty(sizes.sum(), np.uint64)
+    left: np.ndarray, left_offsets: np.ndarray, right: np.ndarray, right_offsets: np.ndarray, chained: np.ndarray
+) -> None:
+    """Fills `chained` with each `uint64` in a row of `left`, chained to each in that of `right`."""
     filled = 0
-    for row in range(len(sizes)):
+    for row in range(len(left_offsets) - 1):
         for i in range(left_offsets[row], left_offsets[row + 1]):
             for j in range(right_offsets[row], right_offsets[row + 1]):
                 mixed = (left[i] ^ _CHAIN ^ (_mix(right[j] * _CHAIN) * _CHAIN)) * _CHAIN
                 chained[filled] = _mix(_mix(mixed) * _CHAIN)
                 filled += 1
-    return chained

@@ -170,10 +170,12 @@ def _vocabulary_field(column: kinds.VocabularyListColumn) -> Field:
 
 
 def _cross(left: Ragged, right: Ragged) -> Ragged:
-    chained = chain_products(left.values, left.offsets, right.values.copy(), right.offsets)
-    if left.offsets is right.offsets is values.one_each(len(left)):
-        return Ragged(chained, left.offsets)
-    return Ragged.from_lengths(chained, left.lengths * right.lengths)
+    offsets = left.offsets
+    if not offsets is right.offsets is values.one_each(len(left)):
+        offsets = np.concatenate([[0], np.cumsum(left.lengths * right.lengths)])
+    chained, writable = np.empty(offsets[-1], np.uint64), np.require(right.values, None, "W")
+    chain_products(left.values, left.offsets, writable, right.offsets, chained)
+    return Ragged(chained, offsets)
 
 
 def _check_cross_size(column: kinds.CrossedColumn, keys: list[Ragged], records: Records) -> None:

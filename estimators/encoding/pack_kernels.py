@@ -36,9 +36,9 @@ def by_lookup(
     grouped, examples = np.empty(starts[-1], np.int32), np.empty(starts[-1], np.int32)
     several = np.zeros(len(streams), np.bool_)
     for i in range(len(streams)):
-        stream, filled, most = np.uint64(streams[i]), np.uint64(starts[i]), 0
+        own, filled, most = np.uint64(streams[i]), np.uint64(starts[i]), 0
         for row in range(size):
-            first, count = np.uint64(firsts[row, stream]), counts[row, stream]
+            first, count = np.uint64(firsts[row, own]), counts[row, own]
             most = max(most, count)
             for j in range(count):
                 grouped[filled], examples[filled] = ids[first + np.uint64(j)], row

@@ -57,7 +57,7 @@ class Packer:
             for i in self._sequences
         ]
         steps += [rows[f"steps/{i}"] for i in range(len(self._encoder.number_sequences))]
-        distinct = found = None
+        distinct, found = positions, None
         if self._deduplicate:  # This rewrites `positions`, of which `steps` holds views.
             distinct, found = kernels.deduplicate(
                 positions, starts, self._spaces, self._by_space, len(self._encoder.space_sizes)

@@ -5,6 +5,7 @@ compiles it with no C compiler at hand. Every operand has 4-byte elements, and t
 of `int32`. `rows.py` and `lookups.py` hold the same operations in plain JAX.
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -20,7 +21,7 @@ _SUM, _SQRTN = COMBINERS.index("sum"), COMBINERS.index("sqrtn")
 _API_VERSION = (0, 3)
 _AHEAD = 12
 _I8, _I32, _I64, _F32 = ir.IntType(8), ir.IntType(32), ir.IntType(64), ir.FloatType()
-_helper = numba.njit(nogil=True, error_model="numpy")
+_helper = numba.njit(error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True)
 _handler = numba.cfunc(numba.int64(numba.int64), cache=True, error_model="numpy")
 
 
@@ -37,7 +38,7 @@ def _at(builder: Any, address: Any, kind: Any) -> Any:
     return builder.inttoptr(address, kind.as_pointer())
 
 
-def _emit_read(builder: Any, address: Any, index: Any, _: Any, kind: Any) -> Any:
+def _emit_read(kind: Any, builder: Any, address: Any, index: Any, _: Any) -> Any:
     value = builder.load(builder.gep(_at(builder, address, kind), [index]))
     return value if kind is _I64 else builder.sext(value, _I64)
 
@@ -90,8 +91,8 @@ def _row_operation(operation: str) -> Any:
 
 _reads = numba.int64(numba.int64, numba.int64, numba.int64)
 _writes = numba.void(numba.int64, numba.int64, numba.int64)
-_read32 = _instruction(_reads, lambda *arguments: _emit_read(*arguments, _I32))
-_read64 = _instruction(_reads, lambda *arguments: _emit_read(*arguments, _I64))
+_read32 = _instruction(_reads, functools.partial(_emit_read, _I32))
+_read64 = _instruction(_reads, functools.partial(_emit_read, _I64))
 _write32, _prefetch = _instruction(_writes, _emit_write), _instruction(_writes, _emit_prefetch)
 _copy, _add, _clear = map(_row_operation, ("copy", "add", "clear"))
 

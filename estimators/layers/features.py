@@ -34,7 +34,7 @@ class Features(Mapping[str, jax.Array]):
         self._constants = {} if constants is None else constants
         self._columns = {
             column.key: column
-            for column in reversed(inputs.resolved.values())
+            for column in reversed([*inputs.resolved.values()])
             if column in inputs.encoder.numbers
         }
 

@@ -9,6 +9,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from estimators.errors import ConfigError
 from estimators.feature_column._kinds import EmbeddingColumn
@@ -44,12 +45,12 @@ class Variable:
         return zlib.crc32(self.name.encode("utf-8", "surrogateescape"))
 
     def create(self, key: jax.Array) -> jax.Array:
-        return initial_value(self.initializer, self.shape, key, jnp.uint32(self.seed()))
+        key = jax.random.fold_in(key, np.uint32(self.seed()))
+        return _initial_value(self.initializer, self.shape, key)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
-def initial_value(initializer: Any, shape: tuple[int, ...], key: jax.Array, seed: Any) -> jax.Array:
-    key = jax.random.fold_in(key, seed)
+def _initial_value(initializer: Any, shape: tuple[int, ...], key: jax.Array) -> jax.Array:
     if initializer is None:
         rows = jnp.arange(shape[0], dtype=jnp.uint32)
         return default_rows(key, rows, shape[1])
@@ -67,7 +68,7 @@ def default_rows(key: jax.Array, rows: jax.Array, width: int) -> jax.Array:
     Each number is a hash of its place. That makes one loop with no temporary array, where
     `jax.random` takes several times the table's memory and time on a CPU.
     """
-    first, second = jax.random.bits(key, (2,), jnp.uint32)
+    first, second = jax.random.key_data(key)[-2:]
     columns = jnp.arange(width, dtype=jnp.uint32).reshape((1,) * rows.ndim + (width,))
     bits = _scramble(_scramble(rows[..., None] ^ first) + _scramble(columns ^ second))
     uniform = ((bits >> 8).astype(jnp.int32).astype(jnp.float32) - (2**23 - 0.5)) / 2**23

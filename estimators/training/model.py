@@ -81,7 +81,7 @@ class Model:
         params = self.recipe.params
         if isinstance(params.get("head"), Head):
             return params["head"]
-        found: list[Head] = []
+        found: list[Any] = []
 
         def predict(batch: Batch) -> None:
             spec, _ = self._initialize(Structure(), batch, ModeKeys.PREDICT, jax.random.key(0))

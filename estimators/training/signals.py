@@ -32,7 +32,7 @@ def deferred_signals() -> Iterator[list[int]]:
     finally:
         for number, handler in handlers.items():
             signal.signal(number, handler)
-    for number in received[:1]:
-        if callable(handler := handlers.get(signal.Signals(number))):
-            handler(number, None)
-        raise SystemExit(128 + number)
+    if received:
+        if callable(handler := handlers[signal.Signals(received[0])]):
+            handler(received[0], None)
+        raise SystemExit(128 + received[0])

@@ -30,7 +30,7 @@ def inherited(recipe: Recipe, source: WarmStartSource | None) -> dict[str, Any]:
     if source is None or not learned:
         return {}
     settings = as_settings(source)
-    dropped = set()
+    dropped: set[str] = set()
     for column in recipe.columns:
         if isinstance(column, kinds.EmbeddingColumn) and not checkpoint.selects(
             settings, column.table_name
@@ -136,5 +136,5 @@ def _dense_inputs(model: Model) -> list[InputColumn]:
             width = getattr(column, "dimension", None) or (ids.num_buckets if ids else column.width)
             inner = kinds.ids_of(declared_as[column])
             wraps = inner.kind if inner and inner.kind in _CONTRIB_KINDS else "hash_bucket"
-            inputs.append(InputColumn(column.name, column.kind, width, wraps))
+            inputs.append(InputColumn(column.name, column.kind, width or 0, wraps))
     return inputs
