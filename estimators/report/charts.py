@@ -86,7 +86,7 @@ def ticks(values: np.ndarray, *, whole: bool = False) -> np.ndarray:
 def _labels(values: np.ndarray) -> list[str]:
     largest = np.abs(values).max()
     for size, suffix in ((1e9, "G"), (1e6, "M"), (1e3, "k")):
-        if 10 * size <= largest < 1e4 * size:
+        if max(size, 1e4) <= largest < 1e3 * size:
             return [f"{value / size:.8g}{suffix}" if value else "0" for value in values]
     decimals = max(-math.floor(math.log10(values[1] - values[0]) + 1e-6), 0)
     plain = decimals <= 6 and largest < 1e13

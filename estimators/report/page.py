@@ -126,9 +126,9 @@ def _number(value: float) -> str:
         return "undefined" if math.isnan(value) else str(value)
     if value == 0 or 0.001 <= abs(value) < 10:
         return f"{value:.4f}"
-    if 10 <= abs(value) < 1e12:
+    if 10 <= abs(value) < 1e8:
         return f"{value:,.2f}" if abs(value) < 1e4 else f"{value:,.0f}"
-    return f"{value:.2e}"
+    return f"{value:.3e}"
 
 
 def _count(value: float) -> str:
