@@ -78,5 +78,7 @@ for _module in (init, train, evaluate, predict, inspect, export, serve, schema):
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # The locale may lack a letter of the data.
+        sys.stdout.reconfigure(errors="backslashreplace")
     use_compile_cache()
     app(prog_name="estimators")

@@ -18,6 +18,8 @@ from estimators.data.parts import fold
 from estimators.data.streams import streams_of
 from estimators.errors import DataError
 
+_logger = logging.getLogger(__name__)
+
 Options = dict[str, Any]
 
 _LAYOUT = ("format", "names", "skip_rows", "delimiter", "encoding", "decimal")
@@ -46,7 +48,10 @@ def fit_options(
     known = set(map(fold, fields or ([label] if isinstance(label, str) else label)))
     with _quietly():
         layouts = [_layout(file, doubted, settled, known) for file in files if file.stat().st_size]
-    return settled | _common(layouts)
+    layout = _common(layouts)
+    if skipped := layout.get("skip_rows"):
+        _logger.info("Skipping to line %d, as in training; see `--set skip_rows`.", skipped + 1)
+    return settled | layout
 
 
 @contextlib.contextmanager

@@ -119,20 +119,20 @@ class Words(Shape):
     """One of a few words."""
 
     def __init__(self, words: Iterable[str]) -> None:
-        self._words = sorted(words)
-        self.expected = " or ".join(map(repr, self._words)) if len(self._words) < 4 else "a name"
+        self.words = sorted(words)
+        self.expected = " or ".join(map(repr, self.words)) if len(self.words) < 4 else "a name"
 
     def fits(self, node: Node) -> bool:
         return is_text(node) and node.number is None
 
     def convert(self, node: Node, scope: Scope) -> str:
-        if node.value not in self._words:
-            hint = suggest(node.value, self._words)
+        if node.value not in self.words:
+            hint = suggest(node.value, self.words)
             raise node.error(f"There is no `{node.name}` {node.value!r:.80}. {hint}")
         return node.value
 
     def schema(self, definitions: dict[str, Schema]) -> Schema:
-        return {"enum": self._words}
+        return {"enum": self.words}
 
 
 @dataclasses.dataclass(eq=False)
@@ -187,7 +187,10 @@ class Either(Shape):
         return any(shape.fits(node) for shape in self.shapes)
 
     def convert(self, node: Node, scope: Scope) -> Any:
-        return next(shape for shape in self.shapes if shape.fits(node)).convert(node, scope)
+        shape = next(shape for shape in self.shapes if shape.fits(node))
+        if isinstance(shape, Words) and node.value not in shape.words and WHOLE in self.shapes:
+            raise node.mismatch(self.expected)  # The number is more likely what was meant.
+        return shape.convert(node, scope)
 
     def schema(self, definitions: dict[str, Schema]) -> Schema:
         parts = [shape.schema(definitions) for shape in self.shapes]

@@ -19,6 +19,7 @@ MAX_VALUES = 200_000
 OVERRIDE = "--set "
 """Begins the `where` of what came from an override."""
 
+_MARGIN = re.compile(r"(?m)^[ \xa0-]*([\w./]+:[ \xa0]+)?")
 _UNPRINTABLE = re.compile("[\0\ud800-\udfff]")
 _CONTROL = re.compile("[\0-\x08\x0b\x0c\x0e-\x1f\x7f-\x84\x86-\x9f\ufffe\uffff]")
 
@@ -92,9 +93,9 @@ def _decode(content: bytes, name: str) -> str:
             text = content.decode(attempt)
         except UnicodeDecodeError:
             continue
-        # Text copied from a web page is indented with no-break spaces.
         text = re.sub(r"\r\n?", "\n", text.rstrip("\x1a"))
-        return re.sub(r"(?m)^[ \xa0]+", lambda indent: " " * len(indent[0]), text)
+        # Text copied from a web page has no-break spaces in its indentation, and after its keys.
+        return _MARGIN.sub(lambda margin: margin[0].replace("\xa0", " "), text)
     raise ConfigError(f"{name} is not text in UTF-8, UTF-16 or Windows-1252. Save it as UTF-8.")
 
 
@@ -144,11 +145,11 @@ class _Parser:
         mark, opened = error.problem_mark or error.context_mark, error.context_mark
         line = min(mark.line, len(lines) - 1)
         context = f", {error.context} from line {opened.line + 1}" if opened else ""
-        advice = (
-            "Indent with spaces, not tabs."
-            if "\t" in lines[line]
-            else "Check the indentation, brackets and quotes, and quote text that has punctuation."
-        )
+        advice = "Check the indentation, brackets and quotes, and quote text that has punctuation."
+        if "\t" in lines[line]:
+            advice = "Indent with spaces, not tabs."
+        elif lines[line].startswith("```"):
+            advice = "Remove Markdown's fence lines."
         return ConfigError(
             f"{self._where(line)}: This is not valid YAML: {error.problem}{context}. {advice}"
         )

@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 import sys
+import types
 from pathlib import Path
 
 import numpy as np
@@ -128,7 +129,7 @@ def test_evaluate_writes_a_report(model, tmp_path):
         ("city,new,x,id\n" + "".join(f"{city},1,{x},{i}\n" for i, x, city, _ in ROWS), "utf-8"),
         (None, None),
     ],
-    ids=["alike", "untitled", "utf-8", "utf-16", "commas", "unlabelled", "header", "other-header", "parquet"],
+    ids=lambda value: ascii(value)[:12],
 )
 def test_predict_gives_every_row_however_the_file_is_saved(
     model, expected, tmp_path, text, encoding
@@ -246,6 +247,20 @@ def test_an_interruption_is_quiet(model, monkeypatch, raised, status):
     monkeypatch.setattr("estimators.cli.console.print_json", interrupt)
 
     assert run("inspect", model, "--json", status=status).stderr == ""
+
+
+@pytest.mark.parametrize("index", [0, 1])
+def test_only_process_0_prints(model, monkeypatch, index):
+    joined = {}
+    cluster = types.SimpleNamespace(join=joined.update)
+    monkeypatch.setitem(sys.modules, "estimators.training.cluster", cluster)
+    monkeypatch.setattr("jax.process_index", lambda: index)
+    flags = ("--coordinator", "localhost:1", "--processes", 2, "--process-id", index)
+
+    result = run("evaluate", model, *flags)
+
+    assert joined == {"coordinator": "localhost:1", "processes": 2, "process_id": index}
+    assert ("accuracy" in result.stdout) == (index == 0)
 
 
 def test_help_imports_nothing_heavy(tmp_path):

@@ -280,6 +280,12 @@ def test_any_ordinary_encoding_reads_alike(read, encoding, newline):
     assert read(text.encode(encoding)).estimator.feature_columns == (fc.numeric_column("âge"), CITY)
 
 
+def test_no_break_spaces_count_as_spaces_outside_values(read):
+    text = BASE.replace("  age: {", "\xa0\xa0age:\xa0{key: a\xa0b, ")
+
+    assert read(text).estimator.feature_columns == (fc.numeric_column("a\xa0b"), CITY)
+
+
 MISTAKES = [
     (BASE.replace("hidden", "hiden"), 7, "Did you mean 'hidden_units'"),
     (BASE + "  hidden_units: [2]", 8, "twice, first at line 7"),
@@ -323,6 +329,7 @@ MISTAKES = [
         7,
         "passes 200,000 values",
     ),
+    ("```yaml\n" + BASE + "```", 1, "Markdown"),
     ("", 1, "needs `data` and `model`"),
     ("age,city,y\n1,a,0\n", 1, "Expected a config"),
 ]
@@ -377,7 +384,8 @@ def test_entries_that_do_not_resolve_are_refused(columns, entries, message):
     [
         ("data.epoch=2", "Did you mean 'epochs'"),
         ("data.epochs", "Expected KEY=VALUE"),
-        ("data.epochs=two", "Choose from 'auto'"),
+        ("data.epochs=two", "a whole number or 'auto', but got 'two'"),
+        ("data.epochs='5'", "but got the text '5'"),
         ("model.hidden_units.3=1", "a list of 1"),
         ("model.hidden_units=[1", "not valid YAML"),
     ],
