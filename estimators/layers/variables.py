@@ -46,11 +46,11 @@ class Variable:
 
     def create(self, key: jax.Array) -> jax.Array:
         key = jax.random.fold_in(key, np.uint32(self.seed()))
-        return _initial_value(self.initializer, self.shape, key)
+        return initial_value(self.initializer, self.shape, key)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
-def _initial_value(initializer: Any, shape: tuple[int, ...], key: jax.Array) -> jax.Array:
+def initial_value(initializer: Any, shape: tuple[int, ...], key: jax.Array) -> jax.Array:
     if initializer is None:
         rows = jnp.arange(shape[0], dtype=jnp.uint32)
         return default_rows(key, rows, shape[1])

@@ -60,18 +60,18 @@ class MeshPlacement(Placement):
     def create(self, variable: Variable, key: jax.Array, striped: bool) -> jax.Array:
         if not striped:
             return super().create(variable, key, striped)
-        seed = np.uint32(variable.seed())
-        return self._create(variable.initializer, variable.shape, *self.put((key, seed)))
+        key = jax.random.fold_in(key, np.uint32(variable.seed()))
+        return self._create(variable.initializer, variable.shape, self.put(key))
 
-    def _initial_stripes(self, initializer: Any, whole: Any, key: jax.Array, seed: Any) -> Any:
+    def _initial_stripes(self, initializer: Any, whole: Any, key: jax.Array) -> Any:
         shape = self._shape(whole)
         if initializer is None:
             place = functools.partial(jax.lax.broadcasted_iota, jnp.uint32, shape[:2])
             ids = place(0) * self.devices + place(1)
-            return default_rows(jax.random.fold_in(key, seed), ids, shape[2])
+            return default_rows(key, ids, shape[2])
         if not callable(initializer):
             return jnp.full(shape, initializer, jnp.float32)
-        return self._deal(initial_value(initializer, whole, key, seed))[: shape[0]]
+        return self._deal(initial_value(initializer, whole, key))[: shape[0]]
 
     def _deal(self, table: jax.Array) -> jax.Array:
         """Stripes a table, of which each device has computed one run of rows."""
