@@ -4,12 +4,15 @@ import json
 import sys
 from pathlib import Path
 
+import jax
+
 import estimators as es
 from tests.scaling.models import BATCH, logits_of, mixed, pair, state_of, table
 
 # 20 steps, of which the last has 7 rows.
 DATA = table(19 * BATCH + 7)
 TRAIN = es.Dataset(DATA, "y", batch_size=BATCH)
+compiled = []
 
 
 class Start(es.Hook):
@@ -18,13 +21,15 @@ class Start(es.Hook):
 
     def begin(self, run):
         self.state = state_of(self.estimator)
-        self.layouts = set()
 
-    def after_step(self, run):
-        self.layouts.add(json.dumps(run._session.notes["layout"]))
+
+def note_compile(event, seconds, fun_name="", **_):
+    if event.endswith("backend_compile_duration"):
+        compiled.append(fun_name)
 
 
 def train(folder, devices):
+    compiled.clear()
     estimator = mixed(folder / str(devices), devices=devices)
     estimator.train(TRAIN, [start := Start(estimator)])
     session = estimator._session
@@ -33,8 +38,7 @@ def train(folder, devices):
         "end": state_of(estimator),
         "metrics": estimator.evaluate(pair(DATA, 0, 40), slice_by="shop"),
         "logits": logits_of(estimator, pair(DATA, 0, 13)),
-        "compiles": session.steps.train._cache_size(),
-        "layouts": len(start.layouts),
+        "compiles": sum("train_step" in name for name in compiled),
         "shards": {
             name: [shard.data.shape[0] for shard in array.addressable_shards]
             for name, array in session.state.variables.items()
@@ -56,6 +60,7 @@ def warm_start(folder):
 
 
 def main(folder, name):
+    jax.monitoring.register_event_duration_secs_listener(note_compile)
     found = {devices: train(folder, devices) for devices in (1, 2, 4, 8)}
     found["reopened"] = [[a, reopen(folder, a, b)] for a, b in [(8, 1), (1, 4), (4, 8)]]
     found["warm"] = warm_start(folder)

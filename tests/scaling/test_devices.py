@@ -49,8 +49,8 @@ def test_large_tables_are_split_and_small_ones_copied(runs):
 
 
 @several
-def test_the_step_compiles_as_often_as_on_one_device(runs, devices):
-    assert runs[devices]["compiles"] == runs["1"]["compiles"] <= runs["1"]["layouts"] + 1
+def test_the_step_compiles_once_for_each_of_the_two_batch_sizes(runs, devices):
+    assert runs[devices]["compiles"] == runs["1"]["compiles"] == 2
 
 
 def test_a_checkpoint_opens_on_another_layout_with_its_slots(runs):
