@@ -40,7 +40,7 @@ def evaluate(
     session.open(ModeKeys.EVAL, source)
     raw_keys = [*slice_by, *([group_by] if group_by else [])]
     reading = Reading(session.steps.model, source, labelled=True, raw_keys=raw_keys)
-    options = {"ordered": steps is None} if isinstance(source, Dataset) else {}
+    options: dict[str, Any] = {"ordered": steps is None} if isinstance(source, Dataset) else {}
     if isinstance(source, Dataset) and source.epochs is not None:
         options["epochs"] = 1
     options |= shares.share_of(source)
@@ -70,7 +70,7 @@ def predict(
     """Returns an iterator over batches of predictions, in the order of the input."""
     session.open(ModeKeys.PREDICT, source)
     reading = Reading(session.steps.model, source, labelled=False, raw_keys=keep)
-    options = {"ordered": True, "epochs": 1} if isinstance(source, Dataset) else {}
+    options: dict[str, Any] = {"ordered": True, "epochs": 1} if isinstance(source, Dataset) else {}
 
     def batches() -> Iterator[Predictions]:
         encoded = reading.rows(**options)

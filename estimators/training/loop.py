@@ -69,7 +69,7 @@ class _Loop:
             earlier, fingerprint = session.notes.get("place", {}), source.fingerprint()
             wanted = not earlier.get("finished") if resume is None else resume
             run.resumed = wanted and earlier.get("dataset") == fingerprint
-            start = {"dataset": fingerprint, "salt": run.step, "position": {}}
+            start: dict[str, Any] = {"dataset": fingerprint, "salt": run.step, "position": {}}
             self._place = pace.adapted(earlier) if run.resumed else start
             run.epoch = Position(**self._place["position"]).epoch
         hosts.require_same({"their place in the data": self._place, "their `steps`": limit})
