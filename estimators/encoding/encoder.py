@@ -5,17 +5,19 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 import numpy as np
+import pyarrow as pa
 
 from estimators.data.records import Field, Records
 from estimators.data.rows import Ragged, Rows
 from estimators.encoding import values
 from estimators.encoding.farmhash import kernel
-from estimators.encoding.ids import MISSING, IdReader
+from estimators.encoding.ids import MISSING, IdReader, hash_buckets
 from estimators.encoding.numbers import number_field, read_numbers, read_sequence
 from estimators.errors import ConfigError, DataError
 from estimators.feature_column import _kinds as kinds
 
 MAX_BUCKETS = 2**31 - 2**16
+_FEW_ROWS = 256
 
 
 class Lookup(NamedTuple):
@@ -66,7 +68,16 @@ class Encoder:
             for i, stream in enumerate(self.streams)
             if isinstance(stream, kinds.WeightedColumn)
         }
-        fields = [number_field(column) for column in (*self.numbers, *self.number_sequences)]
+        self._hashed = {
+            i: reader.fields[0]
+            for i, reader in enumerate(self.readers)
+            if isinstance(reader.column, kinds.HashedColumn) and reader.column.dtype == "string"
+        }
+        self._hashed_sizes = np.array(
+            [self.streams[i].num_buckets for i in self._hashed], np.uint64
+        )
+        self._number_fields = [number_field(column) for column in self.numbers]
+        fields = self._number_fields + [number_field(column) for column in self.number_sequences]
         fields += [field for reader in self.readers for field in reader.fields]
         self.fields = tuple(dict.fromkeys([*fields, *self._weighted.values()]))
 
@@ -98,16 +109,35 @@ class Encoder:
                 f"Column {largest.name!r} has {largest.num_buckets:,} ids, and a table holds at "
                 f"most {MAX_BUCKETS:,}. Give it fewer buckets."
             )
-        numbers = np.empty((records.size, self._width), np.float32)
-        for column, place in self.numbers.items():
-            numbers[:, place] = read_numbers(column, records)
-        streams = [reader.read(records) for reader in self.readers]
-        rows = {"numbers": numbers, **_interleave(streams, records.size)}
+        streams = self._read_streams(records)
+        rows = {"numbers": self._read_numbers(records), **_interleave(streams, records.size)}
         for i, field in self._weighted.items():
             rows[f"weights/{i}"] = _read_weights(self.streams[i], streams[i], field, records)
         for i, column in enumerate(self.number_sequences):
             rows[f"steps/{i}"] = read_sequence(column, records)
         return rows
+
+    def _read_numbers(self, records: Records) -> np.ndarray:
+        together = _together(records, self._number_fields, pa.DoubleArray)
+        if together is not None and not together.null_count and self._width == len(self.numbers):
+            return together.to_numpy().reshape(-1, records.size).T.astype(np.float32, order="C")
+        numbers = np.empty((records.size, self._width), np.float32)
+        for column, place in self.numbers.items():
+            numbers[:, place] = read_numbers(column, records)
+        return numbers
+
+    def _read_streams(self, records: Records) -> list[Ragged]:
+        read = {}
+        if (words := _together(records, list(self._hashed.values()), pa.BinaryArray)) is not None:
+            ids = hash_buckets(words, self._hashed_sizes.repeat(records.size))
+            offsets = values.one_each(records.size)
+            read = {
+                i: Ragged(own, offsets)
+                for i, own in zip(self._hashed, ids.reshape(-1, records.size), strict=True)
+            }
+        return [
+            read[i] if i in read else reader.read(records) for i, reader in enumerate(self.readers)
+        ]
 
     def blank(self) -> Rows:
         """Returns two rows with no ids, and zeros for numbers. They serve to trace a model."""
@@ -152,6 +182,12 @@ def check_distinct_names(columns: Iterable[kinds.Column]) -> None:
                 f"{times} different columns are named {name!r}, and a name orders the inputs and "
                 "names the variables. Keep one of them."
             )
+
+
+def _together(records: Records, fields: list[Field], kind: type) -> pa.Array | None:
+    """Joins fields of one type end to end, if the rows are so few that calls cost the most."""
+    arrays = [records.columns[field] for field in fields] if 0 < records.size <= _FEW_ROWS else []
+    return pa.concat_arrays(arrays) if set(map(type, arrays)) == {kind} else None
 
 
 def _interleave(streams: list[Ragged], size: int) -> Rows:

@@ -121,7 +121,11 @@ def fingerprints(data: np.ndarray, offsets: np.ndarray) -> np.ndarray:
 
 @kernel
 def chain_products(
-    left: np.ndarray, left_offsets: np.ndarray, right: np.ndarray, right_offsets: np.ndarray, chained: np.ndarray
+    left: np.ndarray,
+    left_offsets: np.ndarray,
+    right: np.ndarray,
+    right_offsets: np.ndarray,
+    chained: np.ndarray,
 ) -> None:
     """Fills `chained` with each `uint64` in a row of `left`, chained to each in that of `right`."""
     filled = 0

@@ -36,6 +36,14 @@ def as_arrow(words: Iterable[Any], dtype: str) -> pa.Array:
     return pa.array(words, pa.int64())
 
 
+def hash_buckets(words: pa.Array, sizes: Any) -> np.ndarray:
+    """Returns each word's id among `sizes` buckets: one `uint64`, or one for each word."""
+    hashes, missing = values.hash_words(words)
+    ids = (hashes % sizes).view(np.int64)
+    ids[missing] = MISSING
+    return ids
+
+
 class IdReader:
     """Reads one column, whose vocabulary or boundaries are known, from blocks of records."""
 
@@ -57,10 +65,7 @@ class IdReader:
 
         def read(records: Records) -> Ragged:
             words, offsets = values.flatten(records.columns[field])
-            hashes, missing = values.hash_words(words)
-            ids = (hashes % size).view(np.int64)
-            ids[missing] = MISSING
-            return Ragged(ids, offsets)
+            return Ragged(hash_buckets(words, size), offsets)
 
         return read
 

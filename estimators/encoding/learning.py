@@ -154,7 +154,9 @@ def resolve(columns: Sequence[kinds.Column], learned: Learned) -> dict[kinds.Col
         }
         if isinstance(column, kinds.CrossedColumn):
             parts["keys"] = tuple(resolved.get(key, key) for key in column.keys)
-            parts["raw_types"] = tuple(sorted((k, t) for k, t in raw_types.items() if k in column.keys))
+            parts["raw_types"] = tuple(
+                sorted((k, t) for k, t in raw_types.items() if k in column.keys)
+            )
         name = topic(column)
         column = dataclasses.replace(column, **parts)
         return _with_learned(column, learned.get(name)) if name else column

@@ -32,7 +32,7 @@ def require(params: Params, *keys: str) -> list[Any]:
 
 def activation(given: Activation) -> Callable[[jax.Array], jax.Array]:
     """Returns the JAX function for a name, a function, TensorFlow's function, or `None`."""
-    if getattr(given, "__module__", "").startswith(("tensorflow", "keras")):
+    if str(getattr(given, "__module__", "")).startswith(("tensorflow", "keras")):
         given = given.__name__  # type: ignore[union-attr]
     if given is None or callable(given):
         return given or (lambda x: x)

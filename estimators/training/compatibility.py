@@ -30,7 +30,7 @@ def meaning(model: Model) -> dict[str, Any]:
     """Returns, as JSON, all besides their shapes that gives a model's variables their meaning."""
     params, columns = model.recipe.params, model.recipe.columns
     settings = {"sparse_combiner": params.get("sparse_combiner")}
-    if getattr(model.recipe.model_fn, "__module__", "").startswith("estimators."):
+    if str(getattr(model.recipe.model_fn, "__module__", "")).startswith("estimators."):
         function = activation(given := params.get("activation_fn", "relu"))
         names = [name for name, known in ACTIVATIONS.items() if known is function]
         settings["activation_fn"] = names[0] if names else None if given is None else PYTHON

@@ -170,7 +170,7 @@ class Model:
                 shape = (capacities[variable.space], *shape[1:])
             return jnp.zeros(shape, jnp.float32)
 
-        inputs = Inputs(self.encoder, self.resolved, batch, record, self._dtype)
+        inputs = Inputs(self.encoder, self.resolved, batch, record)
         spec, nested = _Scope().init_with_output(key, self._call(inputs, mode))
         structure.sequence_groups |= inputs.sequence_groups
         variables = {}

@@ -129,8 +129,12 @@ class Steps:
                     f"The prediction {key!r} must have a row for each of {batch.size} examples, "
                     f"but has shape {jnp.shape(value)}."
                 )
-            if jnp.result_type(value) in (jnp.bfloat16, jnp.float16):
-                predictions[key] = value.astype(jnp.float32)
+        # Outside `jit`, a head has added its words already.
+        predictions = {
+            key: value.astype(jnp.float32) if value.dtype in (jnp.bfloat16, jnp.float16) else value
+            for key, value in predictions.items()
+            if value.dtype != object
+        }
         return EstimatorSpec(spec.mode, self.placement.keep_whole(predictions), head=spec.head)
 
     def _infer(self, variables: Variables, batch: Batch, mode: ModeKeys) -> EstimatorSpec:

@@ -28,7 +28,7 @@ from tests.training.models import (
 
 @pytest.fixture(scope="module")
 def trained():
-    return classifier().train(es.Dataset(table(500), label="y", batch_size=50, epochs=3))
+    return classifier().train(es.Dataset(table(500), label="y", batch_size=50, epochs=10))
 
 
 def step_of(model):
