@@ -10,7 +10,9 @@ from estimators.errors import ConfigError
 
 
 def command(
-    path: Annotated[Path, typer.Argument(help="An export, one of its versions, or a model folder.")],
+    path: Annotated[
+        Path, typer.Argument(help="An export, one of its versions, or a model folder.")
+    ],
     port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes a free one.")] = 8501,
     host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
     name: Annotated[

@@ -1,4 +1,4 @@
-from .loading import ExportedModel as ExportedModel
+from .exported import ExportedModel as ExportedModel
 from .loading import load_export as load_export
 from .versions import is_export as is_export
 from .writing import export_model as export_model

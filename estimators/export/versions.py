@@ -9,7 +9,8 @@ from pathlib import Path
 
 from estimators.errors import CheckpointError
 
-MANIFEST = "export.json"
+FORMAT_VERSION = 1
+MANIFEST, WEIGHTS, GRAPHS = "export.json", "weights", "graphs"
 
 
 def is_export(path: str | os.PathLike[str]) -> bool:

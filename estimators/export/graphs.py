@@ -1,0 +1,213 @@
+"""A model's predict step as `jax.export` graphs, which need none of its Python code."""
+
+import contextlib
+import dataclasses
+import itertools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from estimators import heads
+from estimators.data import rows
+from estimators.encoding.batch import Batch, Layout
+from estimators.encoding.packer import Packer, sequence_lookups
+from estimators.errors import ConfigError
+from estimators.export.outputs import plain_head
+from estimators.feature_column import _kinds as kinds
+from estimators.training.model import Model
+from estimators.training.run_config import RunConfig
+from estimators.training.steps import Steps
+
+PLATFORMS = ("cpu", "cuda", "tpu")
+_DEFAULT_SIZE = _DEFAULT_STEPS = 64
+_LEAST_ROOM, _MOST_ROOM = 2, 256
+
+
+@dataclasses.dataclass(frozen=True)
+class Shapes:
+    """The batches that a model's graphs take.
+
+    Attributes:
+        bags: For each graph, the lookups that may have several ids in an example. The first graph
+            has those that did in training, and the last has all.
+        room: How many ids of an example a bag usually needs room for.
+        steps: The usual padded length of each sequence.
+        fixed_steps: Whether the model works at those lengths only.
+        fixed_size: The batch size, if the model works at one only.
+    """
+
+    bags: Sequence[Sequence[int]]
+    room: int
+    steps: Sequence[int]
+    fixed_steps: bool = False
+    fixed_size: int | None = None
+
+    def layout(self, graph: int, size: int) -> Layout:
+        bags = tuple(self.bags[graph])
+        return Layout(bags, max(size, 16) * self.room if bags else 0, tuple(self.steps))
+
+
+@dataclasses.dataclass(frozen=True)
+class Graphs:
+    """Functions from `(variables, operands(batch))` to a list of predictions.
+
+    Attributes:
+        exported: One for each of `shapes.bags`.
+        variables: The names of the variables that they take.
+        keys: The key of each prediction.
+        head: Adds the predictions that are words.
+        sequence_groups: The sequences that must be equally long.
+    """
+
+    exported: Sequence[jax.export.Exported]
+    shapes: Shapes
+    variables: Sequence[str]
+    keys: Sequence[Any]
+    head: heads.Head | None
+    sequence_groups: Sequence[Any]
+
+
+def operands(batch: Batch) -> dict[str, Any]:
+    """Returns a batch's arrays under the names that the format fixes."""
+    named = {"numbers": batch.numbers, "singles": batch.singles}
+    named |= {} if batch.bags is None else {"bags": batch.bags}
+    named |= {f"weights/{lookup}": weights for lookup, weights in batch.bag_weights.items()}
+    for i, (values, lengths) in enumerate(batch.sequences):
+        named |= {f"sequence/{i}": values, f"lengths/{i}": lengths}
+    return named
+
+
+def trace(model: Model, notes: Mapping[str, Any], *, general_only: bool = False) -> Graphs:
+    """Leaves the batch size and the lengths of sequences open, as far as the model allows.
+
+    Args:
+        model: What to trace.
+        notes: The session's, which tell what batches were like in training.
+        general_only: Whether to make only the graph that takes any batch.
+    """
+    size = notes.get("dataset", {}).get("batch_size", _DEFAULT_SIZE)
+    usual = _usual_shapes(model, notes, size)
+    usual = dataclasses.replace(usual, bags=usual.bags[-1:]) if general_only else usual
+    choices = itertools.product([False, True] if usual.steps else [False], [None, size])
+    *attempts, last = (dataclasses.replace(usual, fixed_steps=s, fixed_size=n) for s, n in choices)
+    for shapes in attempts:
+        # A `model_fn` that needs a concrete size can fail in any way on a symbolic one.
+        with contextlib.suppress(Exception):
+            return _trace(model, shapes, size)
+    try:
+        return _trace(model, last, size)
+    except (ValueError, NotImplementedError) as error:
+        raise ConfigError(f"The `model_fn` cannot be exported: {error}") from error
+
+
+def trace_normalizer(column: kinds.NumericColumn) -> jax.export.Exported:
+    """Returns the graph of a normalizer that is a Python function."""
+    like = jax.ShapeDtypeStruct((*jax.export.symbolic_shape("size"), *column.shape), np.float32)
+    assert callable(column.normalizer_fn)
+    try:
+        return _export(column.normalizer_fn, like)
+    except Exception as error:
+        raise ConfigError(
+            f"The `normalizer_fn` of column {column.key!r} cannot be exported. Write it with "
+            f"`jax.numpy`, for any number of rows. It raised: {error}"
+        ) from error
+
+
+def deserialize(data: np.ndarray) -> jax.export.Exported:
+    """Returns a graph that this JAX can run here, and that makes only custom calls that it lists.
+
+    Exporting the graph once more puts it through JAX's own checks of both.
+    """
+    graph = jax.export.deserialize(bytearray(data))
+    like = [jax.ShapeDtypeStruct(value.shape, value.dtype) for value in graph.in_avals]
+    arguments, _ = graph.in_tree.unflatten(like)
+    jax.export.export(jax.jit(graph.call))(*arguments)
+    return graph
+
+
+def _usual_shapes(model: Model, notes: Mapping[str, Any], size: int) -> Shapes:
+    encoder, blank = model.encoder, model.blank_batch().layout
+    seen = Layout.from_json(notes["layout"]) if "layout" in notes else None
+    pooled = sorted(set(range(len(encoder.lookups))) - set(sequence_lookups(encoder)))
+    bags = list(dict.fromkeys([(seen or blank).bags, tuple(pooled)]))
+    room = min(max((seen or blank).bag_capacity // size, _LEAST_ROOM), _MOST_ROOM)
+    return Shapes(bags, room, seen.steps if seen else [_DEFAULT_STEPS] * len(blank.steps))
+
+
+def _trace(model: Model, shapes: Shapes, size: int) -> Graphs:
+    steps = Steps(model, RunConfig())
+    blank = rows.take(model.encoder.blank(), np.zeros(size, np.int64))
+    samples = [
+        Packer(model.encoder, deduplicate=False, layout=shapes.layout(graph, size))(blank)
+        for graph in range(len(shapes.bags))
+    ]
+    structure = steps.survey(samples[0], heads.ModeKeys.PREDICT)
+    found: dict[str, Any] = {}
+
+    def export(batch: Batch) -> jax.export.Exported:
+        def predict(variables: Any, arrays: Mapping[str, Any]) -> list[jax.Array]:
+            spec = steps.predict_step(variables, _with_operands(batch, arrays))
+            found.update(keys=sorted(spec.predictions, key=str), head=spec.head)
+            return [spec.predictions[key] for key in found["keys"]]
+
+        return _export(predict, structure.shapes, operands(batch))
+
+    exported = [export(_abstract(sample, shapes)) for sample in samples]
+    groups, head = sorted(structure.sequence_groups), plain_head(found["head"])
+    return Graphs(exported, shapes, list(structure.shapes), found["keys"], head, groups)
+
+
+def _abstract(sample: Batch, shapes: Shapes) -> Batch:
+    """Returns the shapes of batches like `sample`, with symbols for the sizes that are open."""
+    names = ["size", "capacity", *(f"steps{i}" for i in range(len(shapes.steps)))]
+    size, capacity, *steps = jax.export.symbolic_shape(", ".join(names))
+    size = shapes.fixed_size or size
+
+    def resized(array: np.ndarray, *leading: Any) -> jax.ShapeDtypeStruct:
+        return jax.ShapeDtypeStruct((*leading, *array.shape[len(leading) :]), array.dtype)
+
+    lengths = shapes.steps if shapes.fixed_steps else steps
+    return sample._replace(
+        numbers=resized(sample.numbers, size),
+        singles=resized(sample.singles, size),
+        bags=None if sample.bags is None else resized(sample.bags, len(sample.bags), 2, capacity),
+        bag_weights={i: resized(weights, capacity) for i, weights in sample.bag_weights.items()},
+        sequences=tuple(
+            (resized(values, size, length), resized(counts, size))
+            for (values, counts), length in zip(sample.sequences, lengths, strict=True)
+        ),
+    )
+
+
+def _with_operands(batch: Batch, arrays: Mapping[str, Any]) -> Batch:
+    """Undoes `operands`."""
+    return batch._replace(
+        numbers=arrays["numbers"],
+        singles=arrays["singles"],
+        bags=arrays.get("bags"),
+        bag_weights={i: arrays[f"weights/{i}"] for i in batch.bag_weights},
+        sequences=tuple(
+            (arrays[f"sequence/{i}"], arrays[f"lengths/{i}"]) for i in range(len(batch.sequences))
+        ),
+    )
+
+
+def _export(function: Callable[..., Any], *arguments: Any) -> jax.export.Exported:
+    # Tracebacks would put this machine's paths into the graph.
+    with jax_option("jax_traceback_in_locations_limit", 0):
+        try:
+            return jax.export.export(jax.jit(function), platforms=PLATFORMS)(*arguments)
+        except NotImplementedError:  # Some operation has no rule for another platform.
+            return jax.export.export(jax.jit(function))(*arguments)
+
+
+@contextlib.contextmanager
+def jax_option(name: str, value: Any) -> Iterator[None]:
+    before = getattr(jax.config, name)
+    jax.config.update(name, value)
+    try:
+        yield
+    finally:
+        jax.config.update(name, before)

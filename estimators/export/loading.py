@@ -1,0 +1,152 @@
+"""Opens an export: by its graphs, or if this JAX cannot run those, by its declaration."""
+
+import json
+import logging
+import os
+from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
+from typing import Any, NoReturn
+
+import jax
+
+from estimators import declarations
+from estimators.checkpoint import Checkpoint, open_checkpoint
+from estimators.errors import CheckpointError
+from estimators.export import graphs, normalizers, versions
+from estimators.export.exported import ExportedModel
+from estimators.feature_column import Column
+from estimators.feature_column._stored import from_json
+from estimators.training import compatibility, state_arrays
+from estimators.training.model import Model
+from estimators.training.placement import Placement
+from estimators.training.recipe import Recipe
+
+_logger = logging.getLogger(__name__)
+
+
+def load_export(
+    path: str | os.PathLike[str],
+    *,
+    model_fn: Callable[..., Any] | None = None,
+    params: Mapping[str, Any] | None = None,
+    feature_columns: Iterable[Column] | None = None,
+) -> ExportedModel:
+    """Opens one version of an export, or the newest under `path`.
+
+    The other arguments stand for what was Python code. They are used only if this JAX cannot run
+    the stored graphs.
+    """
+    folder = _find(Path(path))
+    written_by = _check_manifest(folder)
+    weights, stored = (open_checkpoint(folder / own) for own in (versions.WEIGHTS, versions.GRAPHS))
+    serialized = {name: array[...] for name, array in stored.arrays.items()}
+    try:
+        exported = {name: graphs.deserialize(data) for name, data in serialized.items()}
+    except Exception as error:  # What JAX raises for a graph that it does not take varies.
+        problem = (
+            f"JAX {jax.__version__} does not take the graphs that JAX {written_by} wrote to "
+            f"{folder} ({str(error)[:200]})"
+        )
+        model = _rebuild(weights, model_fn, params or {}, feature_columns, problem)
+        traced = graphs.trace(model, weights.metadata["notes"])
+        _check_variables(traced, weights)
+        _logger.warning("%s. The model was rebuilt from its declaration.", problem)
+    else:
+        model, traced = _from_graphs(exported, stored.metadata, weights.metadata)
+    variables = {name: _load(name, array) for name, array in weights.arrays.items()}
+    return ExportedModel(model, traced, variables, weights.metadata["notes"])
+
+
+def _find(path: Path) -> Path:
+    for folder in (path, *reversed(versions.versions(path).values())):
+        if (folder / versions.MANIFEST).is_file():
+            return folder
+    raise CheckpointError(f"{path} holds no export. Write one with `estimators export`.")
+
+
+def _check_manifest(folder: Path) -> str:
+    """Returns the version of JAX that wrote the folder."""
+    file = folder / versions.MANIFEST
+    try:
+        manifest = json.loads(file.read_bytes())
+        if manifest["format_version"] <= versions.FORMAT_VERSION:
+            return manifest["jax"]
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        raise CheckpointError(f"{file} is damaged ({error!r}). Export the model again.") from error
+    raise CheckpointError(
+        f"{folder} has format version {manifest['format_version']}, and this release reads up to "
+        f"version {versions.FORMAT_VERSION}. Upgrade jax-estimators to open it."
+    )
+
+
+def _from_graphs(
+    exported: Mapping[str, Any], interface: Mapping[str, Any], declaration: Mapping[str, Any]
+) -> tuple[Model, graphs.Graphs]:
+    mentions, shapes = interface["normalizers"], graphs.Shapes(**interface["shapes"])
+    own = {i: exported[name] for i in mentions if (name := f"normalizer/{i}") in exported}
+    columns = normalizers.restore_columns(declaration["columns"], mentions, own)
+    traced = graphs.Graphs(
+        [exported[f"predict/{i}"] for i in range(len(shapes.bags))],
+        shapes,
+        interface["variables"],
+        [tuple(key) if isinstance(key, list) else key for key in interface["keys"]],
+        declarations.rebuild(interface["head"], (), _absent),
+        interface["sequence_groups"],
+    )
+    return _model(Recipe.of(_absent, columns), declaration), traced
+
+
+def _rebuild(
+    weights: Checkpoint, model_fn: Any, params: Mapping[str, Any], columns: Any, problem: str
+) -> Model:
+    declaration = weights.metadata
+    try:
+        stored_columns = from_json(declaration["columns"], need_code=columns is None)
+    except CheckpointError as error:
+        raise CheckpointError(f"{problem}. {error}") from None
+    declared = {column.name: column for column in columns or ()}
+    # The stored `params` name columns by their place in the stored order.
+    by_place = [declared.get(column.name, column) for column in stored_columns]
+
+    def rebuild(stored: Any, argument: str) -> Any:
+        try:
+            return declarations.rebuild(stored, by_place, _absent)
+        except declarations.PythonCode as code:
+            raise CheckpointError(
+                f"{problem}, and `{code}` was Python code, which is never stored. Pass it again: "
+                f"`load(path, {argument})`."
+            ) from None
+
+    model_fn = model_fn or rebuild(declaration["model_fn"], "model_fn=...")
+    others = {
+        name: rebuild(stored, f"params={{{name!r}: ...}}")
+        for name, stored in declaration["params"].items()
+        if name not in params
+    }
+    model = _model(Recipe.of(model_fn, by_place, {**others, **params}), declaration)
+    compatibility.check(model, declaration, weights.path)
+    return model
+
+
+def _model(recipe: Recipe, declaration: Mapping[str, Any]) -> Model:
+    return Model(recipe, declaration["learned"], declaration["precision"])
+
+
+def _check_variables(traced: graphs.Graphs, weights: Checkpoint) -> None:
+    graph = traced.exported[0]
+    (shapes, _), _ = graph.in_tree.unflatten(graph.in_avals)
+    state_arrays.check_shapes(shapes, weights.arrays)
+    if lacking := sorted(shapes.keys() - weights.arrays.keys()):
+        raise CheckpointError(
+            f"{weights.path} lacks the variables {lacking}. Pass the `model_fn` that was exported."
+        )
+
+
+def _load(name: str, array: Any) -> Any:
+    if name == state_arrays.STEP:
+        return array[...]
+    return Placement().load(array, jax.ShapeDtypeStruct(array.shape, array.dtype), striped=False)
+
+
+def _absent(*_: Any) -> NoReturn:
+    raise CheckpointError("An export holds no Python code.")

@@ -1,0 +1,44 @@
+"""Puts an exported JAX graph into a TensorFlow graph."""
+
+import contextlib
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import tensorflow as tf
+from tensorflow.compiler.tf2xla.python import xla
+
+from estimators.export.graphs import jax_option
+
+
+def for_tensorflow() -> contextlib.AbstractContextManager[None]:
+    """Has graphs exported in the oldest calling convention, which most servers know."""
+    oldest = jax.export.minimum_supported_calling_convention_version
+    return jax_option("jax_export_calling_convention_version", oldest)
+
+
+def call(graph: jax.export.Exported, operands: Sequence[Any]) -> list[tf.Tensor]:
+    """Returns the graph's flat results for its flat operands."""
+    shapes = [[n if isinstance(n, int) else None for n in out.shape] for out in graph.out_avals]
+    results = xla.call_module(
+        [operands[i] for i in graph.module_kept_var_idx],
+        version=graph.calling_convention_version,
+        module=_oldest_form(graph),
+        Tout=[tf.as_dtype(out.dtype) for out in graph.out_avals],
+        Sout=shapes,
+        platforms=[platform.upper() for platform in graph.platforms],
+    )
+    return list(results)
+
+
+def _oldest_form(graph: jax.export.Exported) -> bytes:
+    """JAX writes StableHLO that is four weeks old, and a fleet of servers is older than that."""
+    from jaxlib.mlir.dialects import stablehlo
+
+    for version in _STABLEHLO_VERSIONS:
+        with contextlib.suppress(ValueError):
+            return stablehlo.serialize_portable_artifact_str(graph.mlir_module(), version)
+    return graph.mlir_module_serialized
+
+
+_STABLEHLO_VERSIONS = ("0.14.0", "1.0.0")

@@ -1,0 +1,145 @@
+"""The routes of TensorFlow Serving's REST API."""
+
+import asyncio
+import contextlib
+import json
+import os
+from collections.abc import AsyncIterator, Callable
+from pathlib import Path
+from typing import Any
+
+from starlette.applications import Starlette
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import Response
+from starlette.routing import Route
+
+from estimators.errors import ConfigError, DataError
+from estimators.export.versions import MANIFEST
+from estimators.serving import requests, responses
+from estimators.serving.batching import Batcher
+from estimators.serving.servable import Servable
+from estimators.serving.watcher import Watcher
+
+_METHODS = ("predict", "classify", "regress")
+_LARGE_BYTES = 1 << 16
+
+
+def create_app(
+    path: str | os.PathLike[str],
+    *,
+    name: str | None = None,
+    max_batch_size: int = 256,
+    max_request_bytes: int = 8 * 2**20,
+    poll_seconds: float = 1.0,
+) -> Starlette:
+    """Loads and compiles the newest version under `path`, and returns an ASGI application."""
+    path = Path(os.path.abspath(path))
+    is_version = path.name.isdecimal() and (path / MANIFEST).is_file()
+    name = name or (path.parent if is_version else path).name
+    if not name or "/" in name:
+        raise ConfigError(f"A model's name is one part of a URL, which {name!r} is not.")
+    watcher = Watcher(path, max_batch_size)
+    api = _Api(name, watcher, Batcher(max_batch_size), max_request_bytes)
+
+    async def watch() -> None:
+        while True:
+            await asyncio.sleep(poll_seconds)
+            await asyncio.to_thread(watcher.refresh)
+
+    @contextlib.asynccontextmanager
+    async def lifespan(_: Starlette) -> AsyncIterator[None]:
+        watching = asyncio.create_task(watch())
+        yield
+        watching.cancel()
+
+    routes = [
+        route
+        for model in ("/v1/models/{name}", "/v1/models/{name}/versions/{version:int}")
+        for route in (
+            Route(model + ":{method}", api.infer, methods=["POST"]),
+            Route(model + "/metadata", api.metadata),
+            Route(model, api.status),
+        )
+    ]
+    handlers: Any = dict.fromkeys((HTTPException, DataError, ClientDisconnect, Exception), _error)
+    app = Starlette(routes=routes, exception_handlers=handlers, lifespan=lifespan)
+    app.state.name = name
+    return app
+
+
+class _Api:
+    def __init__(self, name: str, watcher: Watcher, batcher: Batcher, most_bytes: int) -> None:
+        self._name, self._watcher, self._batcher = name, watcher, batcher
+        self._most_bytes = most_bytes
+
+    async def infer(self, http: Request) -> Response:
+        body, method = await self._body(http), http.path_params["method"]
+        servable = self._servable(http)
+        if method not in _METHODS:
+            raise HTTPException(400, f"There is no method {method!r}. Choose from {_METHODS}.")
+        large = len(body) > _LARGE_BYTES
+        request = await _call(large, requests.parse, body, method, servable.required)
+        signature = servable.signature(method, request.signature)
+        found = await self._batcher.predict(servable, request)
+        return await _call(
+            large, lambda: _json(responses.results(method, request.form, signature, found))
+        )
+
+    async def status(self, http: Request) -> Response:
+        known = {**self._watcher.problems, self._watcher.current.number: None}
+        wanted = http.path_params.get("version")
+        if http.path_params["name"] != self._name or wanted not in (None, *known):
+            raise _not_found(http)
+        numbers = sorted(known, key=lambda n: bool(known[n])) if wanted is None else [wanted]
+        listed = [responses.version_status(number, known[number]) for number in numbers]
+        return _json({"model_version_status": listed})
+
+    async def metadata(self, http: Request) -> Response:
+        own = self._servable(http)
+        return _json(
+            responses.metadata(self._name, own.number, own.signatures, own.inputs, own.sample)
+        )
+
+    def _servable(self, http: Request) -> Servable:
+        current, given = self._watcher.current, http.path_params
+        if given["name"] != self._name or given.get("version") not in (None, current.number):
+            raise _not_found(http)
+        return current
+
+    async def _body(self, http: Request) -> bytes:
+        chunks, size = [], 0
+        async for chunk in http.stream():
+            chunks.append(chunk)
+            if (size := size + len(chunk)) > self._most_bytes:
+                raise HTTPException(
+                    413,
+                    f"The request is larger than {self._most_bytes:,} bytes. Send fewer examples "
+                    "at a time, or raise `--max-request-bytes`.",
+                )
+        return b"".join(chunks)
+
+
+async def _call(large: bool, function: Callable[..., Any], *arguments: Any) -> Any:
+    """Keeps the work on a large request from holding up the others."""
+    return await asyncio.to_thread(function, *arguments) if large else function(*arguments)
+
+
+def _not_found(http: Request) -> HTTPException:
+    name, version = http.path_params["name"], http.path_params.get("version")
+    wanted = f"Latest({name})" if version is None else f"Specific({name}, {version})"
+    return HTTPException(404, f"Servable not found for request: {wanted}")
+
+
+async def _error(_: Request, error: Exception) -> Response:
+    if isinstance(error, HTTPException):
+        return _json({"error": error.detail}, error.status_code, error.headers)
+    if isinstance(error, DataError | ClientDisconnect):
+        return _json({"error": str(error)}, 400)
+    return _json({"error": "The server failed. Its log says why."}, 500)
+
+
+def _json(content: Any, status: int = 200, headers: Any = None) -> Response:
+    # Unlike Starlette's encoder, this writes NaN and Infinity, as the API does.
+    text = json.dumps(content, separators=(",", ":"))
+    return Response(text, status, headers, media_type="application/json")

@@ -1,0 +1,113 @@
+"""One version of a model, compiled, which answers several requests in one step."""
+
+import itertools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from estimators.data import Field, Records, buffers, rows
+from estimators.data.arrays import to_arrow
+from estimators.data.convert import convert, describe
+from estimators.errors import DataError, suggest
+from estimators.export import ExportedModel
+from estimators.export.outputs import DEFAULT, Signature, signatures
+from estimators.export.text import training_style
+from estimators.serving.requests import Column, Request
+from estimators.training.inference import Predictions
+
+_DTYPES = {"float": "float32", "integer": "int64"}
+_USUAL_TYPES: dict[str, set[type]] = {
+    "float": {float, int},
+    "integer": {int},
+    "string": {str, bytes, int},
+    "any": {str, bytes},
+}
+
+
+class Servable:
+    """A loaded version.
+
+    Attributes:
+        required: For each feature, whether `:predict` needs its key.
+        inputs: For each feature, its type and the shape of one example.
+        sample: Predictions that show each output's type and shape.
+    """
+
+    def __init__(self, number: int, model: ExportedModel, max_batch_size: int) -> None:
+        self.number, self._predictor = number, model._predictor
+        encoder = self._encoder = self._predictor.encoder
+        self._styles = {field: training_style(model._notes, field.key) for field in encoder.fields}
+        self.required = {field.key: False for field in encoder.fields}
+        self.required |= {field.key: True for field in encoder.fields if not field.optional}
+        shapes = {column.key: column.shape for column in encoder.numbers}
+        self.inputs = {
+            field.key: (_DTYPES.get(field.kind, "string"), shapes.get(field.key, (-1,)))
+            for field in encoder.fields
+        }
+        self._usual = [
+            (field.key, {type(None), *_USUAL_TYPES["any" if field.text_only else field.kind]})
+            for field in encoder.fields
+        ]
+        self._predictor.compile(max_batch_size)
+        self._compile_encoder()
+        self.sample = self._predictor(encoder.blank())
+        own = signatures(self._predictor.graphs.head, list(self.sample))
+        self.signatures = own | {DEFAULT: own["predict"]}
+
+    def signature(self, method: str, name: str) -> Signature:
+        """Left out, the signature is the first that has the method; for `predict`, all outputs."""
+        fitting = {n: s for n, s in self.signatures.items() if method in ("predict", s.method)}
+        if not fitting:
+            raise DataError(f"This model has no signature to {method} with. Use ':predict'.")
+        if name in ("", DEFAULT):
+            name = DEFAULT if method == "predict" else next(iter(fitting))
+        if name not in fitting:
+            hint = suggest(name, fitting)
+            raise DataError(f"'signature_name': there is no {name!r:.200} to {method} with. {hint}")
+        if method == "regress" and self.sample[fitting[name].outputs["outputs"]][0].size != 1:
+            raise DataError("This model gives several numbers for an example. Use ':predict'.")
+        return fitting[name]
+
+    def answer(self, requests: Sequence[Request]) -> list[Predictions | Exception]:
+        """Returns for each request what it would get alone: its predictions, or its error."""
+        if len(requests) == 1 or all(map(self._is_usual, requests)):
+            try:
+                found = self._predictor(self._encoder.encode(self._records(requests)))
+            except Exception as error:
+                if len(requests) == 1:
+                    return [error]
+            else:
+                ends = itertools.accumulate((request.size for request in requests), initial=0)
+                return [dict(rows.take(found, slice(*own))) for own in itertools.pairwise(ends)]
+        half = len(requests) // 2
+        return self.answer(requests[:half]) + self.answer(requests[half:])
+
+    def _is_usual(self, request: Request) -> bool:
+        """Whether its values read the same beside any others. Arrow gives a mixture one type."""
+        columns = request.columns
+        return all(types.issuperset(map(type, columns[key].values)) for key, types in self._usual)
+
+    def _records(self, requests: Sequence[Request]) -> Records:
+        where = f"{requests[0].form}[{{}}]".format
+        columns = {field: self._read(field, requests, where) for field in self._styles}
+        return Records(columns, sum(request.size for request in requests), where)
+
+    def _read(self, field: Field, requests: Sequence[Request], where: Callable[[int], str]) -> Any:
+        columns = [request.columns[field.key] for request in requests]
+        lengths = [length for column in columns for length in column.lengths]
+        array = to_arrow([value for column in columns for value in column.values], describe(field))
+        if lengths.count(1) < len(lengths):
+            array = buffers.lists(np.cumsum([0, *lengths]), array)
+        return convert(array, field, self._styles[field], where)
+
+    def _compile_encoder(self) -> None:
+        """Made-up requests bring in the host's kernels. They need not be valid to do so."""
+        for count, word in itertools.product((1, 2), ("0", "a word")):
+            columns = {
+                key: Column([word if dtype == "string" else 0] * n, [n])
+                for key, (dtype, shape) in self.inputs.items()
+                for n in [count if shape == (-1,) else math.prod(shape)]
+            }
+            self.answer([Request("instances", "", 1, columns)] * 2)
