@@ -160,7 +160,8 @@ def checked(values: tf.Tensor, condition: tf.Tensor, problem: str) -> tf.Tensor:
 
 def _dtypes(parts: Iterable[Any]) -> dict[str, str]:
     """Where columns read a key in several types, it is parsed as one that gives the others."""
-    declared, raw = [], {}
+    declared = []
+    raw: dict[str, str] = {}
     for part in parts:
         if isinstance(part, kinds.CrossedColumn):
             raw |= {key: "string" for key in part.keys if isinstance(key, str)}

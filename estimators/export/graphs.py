@@ -122,7 +122,7 @@ def deserialize(data: np.ndarray) -> jax.export.Exported:
     """
     graph = jax.export.deserialize(bytearray(data))
     like = [jax.ShapeDtypeStruct(value.shape, value.dtype) for value in graph.in_avals]
-    arguments, _ = graph.in_tree.unflatten(like)
+    arguments, _ = jax.tree.unflatten(graph.in_tree, like)
     jax.export.export(jax.jit(graph.call))(*arguments)
     return graph
 

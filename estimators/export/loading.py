@@ -134,7 +134,7 @@ def _model(recipe: Recipe, declaration: Mapping[str, Any]) -> Model:
 
 def _check_variables(traced: graphs.Graphs, weights: Checkpoint) -> None:
     graph = traced.exported[0]
-    (shapes, _), _ = graph.in_tree.unflatten(graph.in_avals)
+    (shapes, _), _ = jax.tree.unflatten(graph.in_tree, graph.in_avals)
     state_arrays.check_shapes(shapes, weights.arrays)
     if lacking := sorted(shapes.keys() - weights.arrays.keys()):
         raise CheckpointError(

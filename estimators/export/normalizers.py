@@ -50,7 +50,7 @@ def _with_functions(stored: Any, functions: Iterator[Callable[..., Any]]) -> Any
 
 
 def _stand_in(graph: jax.export.Exported | None) -> Callable[[np.ndarray], np.ndarray]:
-    call = graph and jax.jit(graph.call, compiler_options=_AS_WRITTEN)
+    call = None if graph is None else jax.jit(graph.call, compiler_options=_AS_WRITTEN)
 
     def normalize(x: np.ndarray) -> np.ndarray:
         if call is None:

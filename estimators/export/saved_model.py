@@ -110,7 +110,7 @@ def _pack(encoder: Encoder, examples: Examples, shapes: graphs.Shapes) -> Batch:
         for i, column in columns.items()
         if isinstance(column, kinds.WeightedColumn)
     }
-    sequences = [(ids[i], MISSING) for i in sequence_lookups(encoder)]
+    sequences: list[Any] = [(ids[i], MISSING) for i in sequence_lookups(encoder)]
     sequences += [(examples.number_steps(c), c.default_value) for c in encoder.number_sequences]
     fixed = shapes.steps if shapes.fixed_steps else [None] * len(sequences)
     numbers = [tf.zeros([size, 0]), *map(examples.numbers, encoder.numbers)]

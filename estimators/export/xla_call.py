@@ -6,9 +6,13 @@ from typing import Any
 
 import jax
 import tensorflow as tf
+from jaxlib.mlir.dialects import stablehlo
 from tensorflow.compiler.tf2xla.python import xla
 
 from estimators.export.graphs import jax_option
+
+# TensorFlow 2.15 reads the first. A graph with a newer operation takes the next.
+_STABLEHLO_VERSIONS = ("0.14.0", "1.0.0")
 
 
 def for_tensorflow() -> contextlib.AbstractContextManager[None]:
@@ -20,9 +24,13 @@ def for_tensorflow() -> contextlib.AbstractContextManager[None]:
 def call(graph: jax.export.Exported, operands: Sequence[Any]) -> list[tf.Tensor]:
     """Returns the graph's flat results for its flat operands."""
     shapes = [[n if isinstance(n, int) else None for n in out.shape] for out in graph.out_avals]
+    version = graph.calling_convention_version
+    # TensorFlow 2.15 stops at convention 8, from which 9 differs only in how effects are passed.
+    if version == 9 and not graph.ordered_effects:
+        version = 8
     results = xla.call_module(
         [operands[i] for i in graph.module_kept_var_idx],
-        version=graph.calling_convention_version,
+        version=version,
         module=_oldest_form(graph),
         Tout=[tf.as_dtype(out.dtype) for out in graph.out_avals],
         Sout=shapes,
@@ -33,12 +41,7 @@ def call(graph: jax.export.Exported, operands: Sequence[Any]) -> list[tf.Tensor]
 
 def _oldest_form(graph: jax.export.Exported) -> bytes:
     """JAX writes StableHLO that is four weeks old, and a fleet of servers is older than that."""
-    from jaxlib.mlir.dialects import stablehlo
-
     for version in _STABLEHLO_VERSIONS:
         with contextlib.suppress(ValueError):
             return stablehlo.serialize_portable_artifact_str(graph.mlir_module(), version)
     return graph.mlir_module_serialized
-
-
-_STABLEHLO_VERSIONS = ("0.14.0", "1.0.0")

@@ -1,3 +1,8 @@
+import json
+import os
+import subprocess
+import sys
+
 import flax.linen as nn
 import jax.numpy as jnp
 import numpy as np
@@ -39,8 +44,32 @@ def run(loaded, columns, signature="predict"):
 
 
 @pytest.fixture(scope="module")
-def saved(every_kind, tmp_path_factory):
-    return load(every_kind, tmp_path_factory.mktemp("saved"))
+def path(every_kind, tmp_path_factory):
+    return every_kind.export(tmp_path_factory.mktemp("saved"), format="saved_model")
+
+
+@pytest.fixture(scope="module")
+def saved(path):
+    return tf.saved_model.load(path)
+
+
+def test_tensorflow_alone_runs_it_in_a_session_as_its_server_does(every_kind, path):
+    """`OLD_TENSORFLOW_PYTHON` may name an interpreter that has another release."""
+    rows = features(20, seed=4, wild=True)
+    script = """if True:
+        import json, sys, tensorflow.compat.v1 as tf
+        with tf.Graph().as_default(), tf.Session() as session:
+            own = tf.saved_model.load(session, ["serve"], sys.argv[1]).signature_def["predict"]
+            fed = {own.inputs["examples"].name: [bytes.fromhex(line) for line in sys.stdin]}
+            found = session.run({key: out.name for key, out in own.outputs.items()}, fed)
+        print(json.dumps({key: values.tolist() for key, values in found.items()}))
+    """
+    command = [os.environ.get("OLD_TENSORFLOW_PYTHON", sys.executable), "-c", script, path]
+    lines = "\n".join(example.hex() for example in serialize(rows))
+
+    printed = subprocess.check_output(command, input=lines, text=True)
+
+    assert_same(json.loads(printed), predictions(every_kind, rows))
 
 
 @pytest.mark.parametrize(("size", "wild"), [(1, False), (60, True)])
