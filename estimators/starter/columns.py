@@ -11,7 +11,9 @@ from estimators.starter.fields import Feature, Role
 from estimators.starter.yaml_text import Noted
 
 _FEW, _TOO_MANY_TO_LIST = 100, 20_000
-_SKEWED = 2.0
+_SKEWED, _SMALL = 2, 50
+_BIAS = "bias"
+"""No column of the linear part may have its bias's name."""
 
 
 class Columns:
@@ -65,26 +67,22 @@ class Columns:
     def _add_categories(self) -> None:
         groups = collections.defaultdict(list)
         for feature in self._having(Role.CATEGORY, Role.BAG):
-            groups[feature.role, *_ids(feature).items()].append(feature)
-        for (role, *ids), features in groups.items():
-            distinct = max(feature.distinct for feature in features)
+            many = feature.distinct > _FEW and feature.key != _BIAS
+            groups[feature.role, many, tuple(_ids(feature).items())].append(feature)
+        for (role, many, settings), features in groups.items():
+            keys, ids = [feature.key for feature in features], dict(settings)
+            if many and role == Role.CATEGORY:
+                comment = "Fields with many values. A weight for each overfits less than a vector."
+                self._add(self.wide, "ids", {"type": ids["type"], "for_each": keys} | ids, comment)
+                continue
             name, comment = "categories", "The values are learned from the training rows."
             if role == Role.BAG:
                 name, comment = "lists", "Several values in a row, whose vectors are averaged."
-            elif distinct > _FEW:
-                name, comment = "ids", "Fields with many values."
-            entry = {
-                "type": "embedding",
-                "for_each": [feature.key for feature in features],
-                "categorical_column": dict(ids),
-                "dimension": 4 if distinct <= 8 else 8,
-                "initializer": 0,
-            }
-            self._add(self.deep, name, entry, comment)
+            entry = {"type": "embedding", "for_each": keys, "categorical_column": ids}
+            self._add(self.deep, name, entry | {"dimension": 8, "initializer": 0}, comment)
 
     def _add_exact(self, keys: list[str]) -> None:
-        # The linear model's bias has that name.
-        keys = [key for key in keys if key != "bias"]
+        keys = [key for key in keys if key != _BIAS]
         entry = {"type": "vocabulary", "for_each": keys, "dtype": "int64", "min_count": 2}
         comment = "Numbers whose exact values say more than their size, as ids do."
         self._add(self.wide, "codes", entry, comment)
@@ -107,10 +105,11 @@ class Columns:
 
 
 def _is_skewed(feature: Feature) -> bool:
-    """A blank would become 0, which is far from the others unless 0 is common."""
+    """`log1p` does not centre, so it suits only numbers that are mostly small, such as counts."""
     numbers = np.asarray(feature.values.numbers)
-    skew = np.mean(((numbers - numbers.mean()) / numbers.std()) ** 3)
-    return feature.role == Role.NUMBER and numbers.min() >= 0 and skew > _SKEWED
+    if feature.role != Role.NUMBER or numbers.min() < 0 or np.median(numbers) > _SMALL:
+        return False
+    return np.mean(((numbers - numbers.mean()) / numbers.std()) ** 3) > _SKEWED
 
 
 def _ids(feature: Feature) -> dict[str, Any]:
@@ -118,7 +117,7 @@ def _ids(feature: Feature) -> dict[str, Any]:
     if feature.distinct > _TOO_MANY_TO_LIST:
         ids = {"type": "hash_bucket", "hash_bucket_size": _round_up(feature.distinct)}
     elif feature.distinct > _FEW:
-        ids["min_count"] = 5
+        ids["min_count"] = 2
     return ids | ({"dtype": "int64"} if feature.dtype == "int64" else {})
 
 

@@ -84,7 +84,9 @@ def _find_crosses(
         if gains[best] < least:
             break
         group = _crossed(groups, best)
-        rest, found[best] = rest - _means(group, rest)[group], len(np.unique(group))
+        found[best] = len(np.unique(group))
+        for _ in range(2):  # What shrinking leaves over must not count for a longer cross.
+            rest = rest - _means(group, rest)[group]
         longer = [tuple(k for k in groups if k in (*best, key)) for key in groups]
         candidates = [cross for cross in dict.fromkeys(others + longer) if cross not in found]
     return found

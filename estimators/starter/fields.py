@@ -82,8 +82,8 @@ def _numeric_role(values: Values, counts: np.ndarray) -> Role | str:
 def _categorical_role(values: Values, counts: np.ndarray) -> Role | str:
     if not values.flat.keys() & {"integer", "string"}:
         return "has one value, where it has any"
-    if strays := stray_words(values):
-        return f"holds numbers, but also {strays[0]!r}; if that means missing, use --na-value"
+    if problem := spoilt_numbers(values):
+        return problem
     if _repeated_share(counts) < 0.05:
         dates = all(map(_DATE.fullmatch, values.words(_GLANCE) or [""]))
         advice = "; add fields for its month, weekday or hour" if dates else ", like an id"
@@ -108,11 +108,12 @@ def _zero_padded(values: Values) -> bool:
     return any(re.fullmatch(r"0\d\d+", word) for word in values.words(_GLANCE))
 
 
-def stray_words(values: Values) -> list[str]:
-    """Returns the few words that keep a field of many numbers from being read as numbers."""
+def spoilt_numbers(values: Values) -> str | None:
+    """Says what is wrong, if only a few words keep a field from being read as numbers."""
     words = set() if values.numbers is not None else set(values.words(20 * _GLANCE))
-    strays = sorted(word[:80] for word in words if not _NUMBER.fullmatch(word))
-    return strays if len(strays) <= 3 and len(words) > 30 else []
+    if len(words) <= 30 or sum(not _NUMBER.fullmatch(word) for word in words) > 3:
+        return None
+    return f"is mostly numbers ({values.not_numbers} Name a missing value with --na-value)"
 
 
 def find_separator(values: Values) -> str | None:

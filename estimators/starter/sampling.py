@@ -36,6 +36,7 @@ class Values:
         flat: The values end to end, in each type that they can be read as, narrowest first.
         finite: Whether every number in the source fits in a float32.
         source_rows: How many rows the sample was drawn from, held-out ones included.
+        not_numbers: Why the field cannot be read as numbers, if it cannot.
     """
 
     key: str
@@ -43,6 +44,7 @@ class Values:
     flat: dict[Kind, pa.Array]
     finite: bool
     source_rows: int
+    not_numbers: str | None
 
     @property
     def numbers(self) -> np.ndarray | None:
@@ -98,37 +100,38 @@ class Sample:
 def take_sample(data: Dataset, keys: Sequence[str], label: str) -> Sample:
     """Reads the label and `keys` as features. A key that has no readable type is left out."""
     fields = [Field(key, kind) for key in [label, *keys] for kind in _KINDS]
-    blocks = 1
-    while True:
-        fields = _readable(data, fields, blocks)
-        if not any(field.key == label for field in fields):
-            raise DataError(f"The label {label!r} must be one field of numbers or of text.")
-        with contextlib.suppress(DataError):
-            return _read(data, fields, label)
-        blocks *= 64
+    problems: dict[Field, str] = {}
+    # Most fields show their type in the first block. If one fails later, all rows are tried.
+    with contextlib.suppress(DataError):
+        problems = _problems(data, fields, blocks=1)
+        fields = [field for field in fields if field not in problems]
+        return _read(data, fields, label, problems)
+    problems |= _problems(data, fields, blocks=None)
+    return _read(data, [field for field in fields if field not in problems], label, problems)
 
 
-def _readable(data: Dataset, fields: Sequence[Field], blocks: int) -> list[Field]:
-    """Returns the fields that the first blocks can be read as."""
+def _problems(data: Dataset, fields: Sequence[Field], blocks: int | None) -> dict[Field, str]:
+    """Finds, by bisection, the fields that the first blocks cannot be read as."""
 
     def attempt(some: Sequence[Field]) -> None:
-        with contextlib.closing(data.blocks(some)) as stream:  # type: ignore[type-var]
-            collections.deque(itertools.islice(stream, blocks), maxlen=0)
+        collections.deque(itertools.islice(data.blocks(some), blocks), maxlen=0)
 
-    def sift(some: Sequence[Field]) -> list[Field]:
+    def sift(some: Sequence[Field]) -> dict[Field, str]:
         try:
             attempt(some)
-        except DataError:
+        except DataError as error:
             half = len(some) // 2
-            return sift(some[:half]) + sift(some[half:]) if half else []
-        return list(some)
+            return sift(some[:half]) | sift(some[half:]) if half else {some[0]: str(error)}
+        return {}
 
     attempt([])  # A fault of the file itself is the user's to hear of.
-    return [field for kind in _KINDS for field in sift([f for f in fields if f.kind == kind])]
+    return sift(sorted(fields, key=lambda field: field.kind))
 
 
-def _read(data: Dataset, fields: Sequence[Field], label: str) -> Sample:
-    target = next(field for field in fields if field.key == label)
+def _read(data: Dataset, fields: Sequence[Field], label: str, problems: dict[Field, str]) -> Sample:
+    target = next((field for field in fields if field.key == label), None)
+    if target is None:
+        raise DataError(f"The label {label!r} must be one field of numbers or of text.")
     labels, reservoir, infinite = Labels(), _Reservoir(fields), set()
     for records in data.blocks(fields):
         rows = np.arange(labels.rows, labels.rows + records.size + 1)
@@ -141,7 +144,8 @@ def _read(data: Dataset, fields: Sequence[Field], label: str) -> Sample:
         read = {f.kind: _present(columns[f]) for k in _KINDS if (f := Field(key, k)) in columns}
         lengths = next(iter(read.values()))[0]
         flat = {kind: values for kind, (_, values) in read.items()}
-        by_key[key] = Values(key, lengths, flat, key not in infinite, labels.rows)
+        problem = problems.get(Field(key, "float"))
+        by_key[key] = Values(key, lengths, flat, key not in infinite, labels.rows, problem)
     return Sample(by_key, labels)
 
 

@@ -58,16 +58,16 @@ def starter_config(
     if not features:
         raise DataError(f"No field of {source} can help to predict {label!r}. {' '.join(notes)}")
 
-    quantiles = min(max(sample.train_rows // 100, 4), 32)
+    quantiles = min(max(sample.train_rows // 200, 8), 64)
     evidence = weigh(features, task.targets, quantiles)
+    notes += _leaks(evidence.alone)
     columns = Columns(features, evidence, quantiles)
     if split := {f.key: separators[f.key] for f in features if f.key in separators}:
         reading["separators"] = split
     where = {"train": _path_from(folder, os.fspath(source)), **reading, "label": label}
     batch_size = _batch_size(sample.train_rows)
     return yaml_text.document(
-        [f"Predicts {task.summary}, from {sample.labels.rows:,} rows.", *notes]
-        + _leaks(evidence.alone),
+        [f"Predicts {task.summary}, from {sample.labels.rows:,} rows.", *notes],
         {
             "model_dir": "runs/" + (re.findall(r"\w[\w-]*", Path(source).name) or ["model"])[0],
             "data": where | _data(sample, task, batch_size),
@@ -123,16 +123,17 @@ def _report(unused: Sequence[Unused], ignored: Sequence[str]) -> list[str]:
 
 
 def _leaks(alone: dict[str, float]) -> list[str]:
-    """Warns of the fields that give the label away, and returns comments on all strong ones."""
-    comments = []
-    for key, share in alone.items():
-        verdict = "gives the label away" if share >= _GIVES_AWAY else "may give the label away"
-        if share >= _SUSPICIOUS:
-            comments.append(
-                f"{key!r} {verdict}: alone it explains {share:.0%} of it. If it is not known at "
-                "the time of prediction, leave it out with --ignore."
-            )
-            warnings.warn(comments[-1], stacklevel=3)
+    """Warns of a field that explains nearly all, or far more than any other. Returns comments."""
+    second = sorted([0.0, 0.0, *alone.values()])[-2]
+    comments = [
+        f"{key!r} {'gives' if share >= _GIVES_AWAY else 'may give'} the label away: alone it "
+        f"explains {share:.0%} of it. If it is not known at the time of prediction, leave it out "
+        "with --ignore."
+        for key, share in alone.items()
+        if share >= min(_GIVES_AWAY, max(_SUSPICIOUS, 3 * second))
+    ]
+    for comment in comments:
+        warnings.warn(comment, stacklevel=3)
     return comments
 
 
@@ -159,26 +160,27 @@ def _data(sample: Sample, task: Task, batch_size: int) -> dict[str, Any]:
 
 
 def _model(task: Task, columns: Columns, rows: int) -> dict[str, Any]:
-    wide = {
-        "linear_feature_columns": columns.wide,
-        "linear_optimizer": {"type": "adam", "learning_rate": 0.003},
+    adagrad = {"type": "adagrad", "learning_rate": 0.05, "initial_accumulator_value": 0.0001}
+    wide = {"linear_feature_columns": columns.wide, "linear_optimizer": adagrad}
+    deep = {
+        "dnn_feature_columns": columns.deep,
+        "dnn_hidden_units": [256, 128] if rows > 2000 else [64, 32],
+        "dnn_optimizer": {"type": "adam", "learning_rate": 0.005},
     }
     return {
         "type": f"DNNLinearCombined{task.kind}",
         **task.model,
         **(wide if columns.wide else {}),
-        "dnn_feature_columns": columns.deep,
-        "dnn_hidden_units": [256, 128] if rows > 2000 else [64, 32],
-        "dnn_optimizer": {"type": "adam", "learning_rate": 0.003},
+        **(deep if columns.deep else {}),
     }
 
 
 def _train(steps_per_epoch: int) -> dict[str, Any]:
-    interval = min(max(int(round(steps_per_epoch, -2)), 100), 2000)
+    interval = min(max(round(steps_per_epoch, -2), 100), 2000)
     return {
         "validation": Noted(_VALIDATION, "A part of the training rows decides when to stop."),
         "eval_every_steps": interval,
         "reduce_rate": {"patience": 2},
         "early_stopping": {"patience": 5},
-        "max_steps": max(60 * interval, 3 * steps_per_epoch),
+        "max_steps": max(40 * interval, 3 * steps_per_epoch),
     }

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from estimators.errors import ConfigError, DataError
-from estimators.starter.fields import stray_words
+from estimators.starter.fields import spoilt_numbers
 from estimators.starter.sampling import MAX_CLASSES, Labels, Values
 
 _MOST_NUMBERED_CLASSES = 20
@@ -64,11 +64,8 @@ def _check(label: Values, labels: Labels, needs_numbers: bool) -> None:
         raise DataError(f"{subject} is {state} in every row. Choose another.")
     if not label.finite:
         raise DataError(f"{subject} is infinite, or too large for float32, in some row. Mend it.")
-    if strays := stray_words(label):
-        raise DataError(
-            f"{subject} holds numbers, but also {strays[0]!r}. If that means a missing label, "
-            "pass it as `--na-value`."
-        )
+    if problem := spoilt_numbers(label):
+        raise DataError(f"{subject} {problem}.")
     if needs_numbers and label.numbers is None:
         raise ConfigError(
             f"{subject} holds text, such as {label.words(1)[0]!r:.80}, and `--threshold` and "

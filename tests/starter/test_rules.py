@@ -1,0 +1,280 @@
+"""What `init` makes of small files, seen in the config that it prints."""
+
+import numpy as np
+import pandas as pd
+import pytest
+from ruamel.yaml import YAML
+from typer.testing import CliRunner
+
+import estimators as es
+from estimators.cli.app import app
+from estimators.starter import starter_config
+from estimators.starter.sampling import take_sample
+
+ROWS = 600
+pytestmark = pytest.mark.filterwarnings("error")
+
+
+@pytest.fixture
+def rng():
+    return np.random.default_rng(0)
+
+
+@pytest.fixture
+def save(tmp_path, rng):
+    """Saves fields beside a number `x` and a label `y` that have nothing to do with each other."""
+
+    def save(fields, name="data.csv", **options):
+        rows = len(next(iter(fields.values()), range(ROWS)))
+        frame = pd.DataFrame({"x": rng.normal(size=rows), "y": rng.integers(2, size=rows)} | fields)
+        write = frame.to_parquet if name.endswith("parquet") else frame.to_csv
+        write(tmp_path / name, index=False, **options)
+        return tmp_path / name
+
+    return save
+
+
+def parsed(path, label="y", **options):
+    return YAML(typ="safe").load(starter_config(path, label, **options))
+
+
+def entries_of(config, key):
+    return {name for name, entry in config["columns"].items() if key in entry.get("for_each", ())}
+
+
+def built(path, label="y", **options):
+    config = path.with_name("config.yaml")
+    config.write_text(starter_config(path, label, **options), "utf-8")
+    return es.from_config(config, ["train.max_steps=60"], path.with_name("model"))
+
+
+@pytest.mark.parametrize(
+    ("labels", "kind", "arguments"),
+    [
+        ([0, 1], "Classifier", {}),
+        (["true", "false"], "Classifier", {}),
+        (["<=50K", "<=50K", ">50K"], "Classifier", {"label_vocabulary": ["<=50K", ">50K"]}),
+        (["no", "yes", "yes"], "Classifier", {"label_vocabulary": ["yes", "no"]}),
+        ([0, 1, 2], "Classifier", {"n_classes": 3}),
+        ([1, 2, 3], "Classifier", {"n_classes": 3, "label_vocabulary": ["1", "2", "3"]}),
+        ([0.5, 1.5, 4.0], "Regressor", {"label_normalizer": "standard"}),
+        (list(range(100)), "Regressor", {"label_normalizer": "standard"}),
+    ],
+)
+def test_the_label_decides_the_task(save, labels, kind, arguments):
+    model = parsed(save({"y": np.resize(labels, ROWS)}))["model"]
+
+    assert model["type"].endswith(kind)
+    assert {k: v for k, v in model.items() if k.startswith(("label", "n_"))} == arguments
+
+
+def test_a_class_that_only_a_held_out_row_has_is_listed(save):
+    labels = np.resize(["a", "b"], ROWS)
+    labels[4] = "c"
+
+    assert parsed(save({"y": labels}))["model"]["label_vocabulary"] == ["a", "b", "c"]
+
+
+def test_a_threshold_makes_two_classes_and_blank_labels_are_counted(save):
+    path = save({"y": np.resize([3.0, 20.0, 40.0, np.nan], ROWS)})
+
+    config = parsed(path, threshold=15.0)
+
+    assert config["model"]["type"].endswith("Classifier")
+    assert config["data"]["label_threshold"] == 15
+    assert config["data"]["skip_missing_labels"] is True
+    assert "no label: 150." in starter_config(path, "y")
+
+
+def test_few_whole_numbers_may_be_a_quantity(save):
+    config = parsed(save({"y": np.resize([1, 2, 3], ROWS)}), classes=False)
+
+    assert config["model"]["type"].endswith("Regressor")
+
+
+@pytest.mark.parametrize(
+    ("fields", "options", "message"),
+    [
+        ({}, {"label": "why"}, "--label names 'why'.*--names"),
+        ({}, {"ignore": ["xx"]}, "--ignore names 'xx'.*'x'"),
+        ({}, {"ignore": ["x"]}, "No field"),
+        ({}, {"threshold": 1}, "from 0 to 1.*one class"),
+        ({"y": ["a", "b"] * 50}, {"threshold": 1}, "holds text"),
+        ({"y": [1] * 100}, {}, "the same in every row"),
+        ({"y": [None] * 100}, {}, "missing in every row"),
+        ({"y": [*range(99), np.inf]}, {}, "infinite"),
+        ({"y": [*range(50), *["-"] * 50]}, {}, "line 52.*'-'.*--na-value"),
+        ({"y": [f"w{i}" for i in range(1500)]}, {}, "too many classes"),
+        ({"y": [0, 1] * 5}, {}, "10 labelled rows"),
+    ],
+)
+def test_what_cannot_be_trained_is_refused(save, fields, options, message):
+    with pytest.raises(es.EstimatorsError, match=message):
+        parsed(save(fields), **options)
+
+
+def test_a_broken_line_far_down_is_reported(save):
+    path = save({"y": np.resize([0, 1], 40_000)})
+    path.write_text(path.read_text() + "1,0,extra\n")
+
+    with pytest.raises(es.DataError, match="line 40002"):
+        parsed(path)
+
+
+def test_each_kind_of_field_gets_its_column(save, rng):
+    seconds = pd.to_timedelta(rng.integers(20 * 86_400, size=ROWS), "s")
+    fields = {
+        "flag": rng.integers(2, size=ROWS),
+        "blanks": rng.choice([1.5, 2.5, 3.5, np.nan], ROWS),
+        "city": rng.choice(["New York", "San Jose", "Los Angeles"], ROWS),
+        "storeId": rng.integers(5, size=ROWS),
+        "area": rng.choice(["00501", "02134", "90210"], ROWS),
+        "clicks": rng.zipf(2, ROWS),
+        "paid": rng.integers(50, size=ROWS),
+        "genres": ["|".join(rng.choice([*"abcde"], n)) for n in rng.integers(1, 4, ROWS)],
+        "review": [" ".join(rng.choice([*"abcdefgh"], 6)) for _ in range(ROWS)],
+        "when": pd.Timestamp("2024-01-01") + seconds,
+        "year": [2024] * ROWS,
+        "nothing": [None] * ROWS,
+    }
+
+    config = parsed(save(fields))
+
+    def types(key):
+        entries = [config["columns"][name] for name in entries_of(config, key)]
+        ids = [entry.get("categorical_column", entry) for entry in entries]
+        return {(i["type"], i.get("dtype")) for i in ids if isinstance(i, dict)}
+
+    assert entries_of(config, "clicks") == {"skewed", "ranges"}
+    assert types("flag") == {("numeric", None)}
+    assert types("blanks") == types("paid") == {("numeric", None), ("bucketized", None)}
+    assert types("city") == types("area") == types("genres") == {("vocabulary", None)}
+    assert types("storeId") == {("vocabulary", "int64")}
+    assert types("year") == types("nothing") == set()
+    assert config["data"]["separators"] == {"genres": "|", "review": " ", "when": " "}
+
+
+def test_a_word_far_down_makes_a_field_text(save):
+    grades = np.resize(["1", "2", "3"], 40_000)
+    grades[-1] = "F"
+
+    assert entries_of(parsed(save({"grade": grades})), "grade") == {"categories"}
+
+
+@pytest.mark.parametrize(
+    ("values", "message"),
+    [
+        (np.arange(ROWS) + 1000, "unique per row, like a row number"),
+        ([f"{i * 7919:x}z" for i in range(ROWS)], "unique per row, or nearly, like an id"),
+        (pd.date_range("2020-01-01", periods=ROWS), "month, weekday or hour"),
+        ([*np.linspace(0, 1, ROWS - 1), "n.a."], "line 601.*'n.a.'.*--na-value"),
+        ([*np.linspace(0, 1, ROWS - 1), np.inf], "infinite"),
+    ],
+)
+def test_a_useless_field_is_left_out_aloud(save, values, message):
+    with pytest.warns(UserWarning, match=f"'odd' is left out.*{message}"):
+        config = parsed(save({"odd": values}))
+
+    assert not entries_of(config, "odd")
+
+
+@pytest.mark.parametrize("task", ["classes", "quantity"])
+def test_a_field_that_gives_the_label_away_is_named(save, rng, task):
+    amount = rng.lognormal(size=3000)
+    label = np.where(amount > 1, "big", "small") if task == "classes" else amount**2
+
+    with pytest.warns(UserWarning, match="'amount' gives the label away"):
+        text = starter_config(save({"amount": amount, "y": label}), "y")
+
+    assert "# 'amount' gives the label away" in text
+
+
+def test_a_strong_field_is_suspect_only_if_it_stands_alone(save, rng):
+    size = rng.normal(size=3000)
+    weight, height = size + rng.normal(0, 0.6, (2, 3000))
+
+    starter_config(save({"weight": weight, "height": height, "y": size}), "y")
+    with pytest.warns(UserWarning, match="'weight' may give the label away"):
+        starter_config(save({"weight": weight, "y": size}), "y")
+
+
+def test_only_fields_that_matter_together_are_crossed(save, rng):
+    a, b, c = rng.integers(6, size=(3, 3000))
+    words = np.array([*"uvwxyz"])
+
+    config = parsed(save({"a": words[a], "b": words[b], "c": words[c], "y": (a + b) % 2}))
+
+    crosses = [entry["keys"] for entry in config["columns"].values() if "keys" in entry]
+    assert crosses == [["a", "b"]]
+
+
+def test_a_number_that_acts_as_an_id_also_gets_a_vocabulary(save, rng):
+    route = rng.integers(300, size=6000)
+    late = rng.random(6000) < rng.uniform(0.1, 0.9, 300)[route]
+
+    assert "codes" in entries_of(parsed(save({"route": route, "y": late})), "route")
+
+
+AWKWARD = ["no", "1e3", "a: b", "#c", "[d]", "it's", 'say "e"', "f\\n", "*g", "é\u2028ü", "h\ni"]
+
+
+def test_any_name_or_class_stays_text(save, rng):
+    fields = {name: rng.choice(["p", "q"], ROWS) for name in [*AWKWARD, "numbers", "<<"]}
+    path = save(fields | {"y": rng.choice(AWKWARD, ROWS)})
+
+    model = built(path).estimator
+
+    parts = [part for column in model.feature_columns for part in column.walk()]
+    assert {part.key for part in parts if hasattr(part, "key")} == {"x", *fields}
+    assert sorted(model.params["head"].label_vocabulary) == sorted(AWKWARD)
+
+
+def test_a_typed_file_trains_as_it_stands(save, rng):
+    kind = rng.integers(3, size=ROWS)
+    fields = {
+        "vector": list(np.eye(3)[kind] + rng.normal(0, 0.1, (ROWS, 3))),
+        "tags": [list(rng.choice([*"abc"], n)) for n in rng.integers(3, size=ROWS)],
+        "item_ids": [list(rng.integers(9, size=n)) for n in rng.integers(1, 4, ROWS)],
+        "day": rng.choice(pd.date_range("2024-01-01", periods=9), ROWS),
+        "user_id": rng.choice([1.0, 2.0, 3.0, np.nan], ROWS),
+        "y": kind + 1.0,
+    }
+
+    assert built(save(fields, "data.parquet")).run()["accuracy"] > 0.95
+
+
+def test_a_spreadsheets_export_trains_as_it_stands(save, rng):
+    size = rng.uniform(1, 9, ROWS)
+    fields = {"Größe m²": size, "other": rng.uniform(1, 9, ROWS)}
+    price = 1000 * (size + fields["other"] + rng.normal(size=ROWS)) + 50_000
+    path = save(fields | {"y": price}, sep=";", decimal=",", encoding="utf-16")
+
+    assert built(path).run()["average_loss"] < 0.3 * price.var()
+
+
+def test_the_sample_is_bounded_even_and_free_of_held_out_rows():
+    rows = np.arange(400_000)
+
+    sample = take_sample(es.Dataset({"row": rows, "y": rows % 2}), ["row"], "y")
+
+    taken = sample.fields["row"].numbers
+    assert len(taken) <= 100_000
+    assert not (taken % 5 == 4).any()
+    np.testing.assert_allclose(np.histogram(taken, 4)[0], 25_000, rtol=0.03)
+    assert sample.labels.counts == {0: 200_000, 1: 200_000}
+
+
+def test_a_saved_config_finds_its_data_from_anywhere(save, tmp_path, monkeypatch):
+    save({"z": np.resize([*range(40), "-"], ROWS)}, header=False)
+    monkeypatch.chdir(tmp_path)
+    arguments = "init data.csv --label b --names a,b,c --na-value - -o configs/new.yaml"
+
+    first, second = CliRunner().invoke(app, arguments), CliRunner().invoke(app, arguments)
+    monkeypatch.chdir(tmp_path.parent)
+
+    assert first.exit_code == 0
+    assert second.exit_code != 0
+    config = tmp_path / "configs" / "new.yaml"
+    assert "train: ../data.csv" in config.read_text()
+    assert "c" in [column.name for column in es.from_config(config).estimator.feature_columns]
+    assert es.from_config(config).train_data.keys() == ["a", "b", "c"]
