@@ -22,7 +22,9 @@ def _words(ranks, column):
     """Gives each rank of each column its own eight hex digits."""
     codes = (ranks + column * DISTINCT) * 2654435761 % 2**32
     digits = _HEX[codes[:, None] >> np.arange(28, -1, -4) & 15]
-    return pa.array(digits.view("S8").ravel()).cast(pa.string())
+    return pa.Array.from_buffers(pa.binary(8), len(ranks), [None, pa.py_buffer(digits)]).cast(
+        pa.string()
+    )
 
 
 def generate(rows, seed=0, words=WORDS, bags=False):

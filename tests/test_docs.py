@@ -26,7 +26,9 @@ def run(page, folder):
     return runpy.run_path(str(folder / "page.py"))
 
 
-@pytest.mark.parametrize("page", [p for p in PAGES[1:] if blocks(p, "python")], ids=lambda p: p.name)
+@pytest.mark.parametrize(
+    "page", [p for p in PAGES[1:] if blocks(p, "python")], ids=lambda p: p.name
+)
 def test_the_code_on_a_page_runs(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
@@ -58,7 +60,11 @@ def test_links_lead_to_files(page):
 
 
 def test_the_migration_page_lists_each_deviation_with_its_reason():
-    rows = re.findall(r"^\| (`.+`) \| (.+) \|$", (ROOT / "docs" / "migrating.md").read_text().split("## Recorded cases")[1], re.MULTILINE)
+    rows = re.findall(
+        r"^\| (`.+`) \| (.+) \|$",
+        (ROOT / "docs" / "migrating.md").read_text().split("## Recorded cases")[1],
+        re.MULTILINE,
+    )
 
     listed = {name: reason for names, reason in rows for name in re.findall(r"`(\w+)`", names)}
 
@@ -79,7 +85,9 @@ def public_api():
 
 def members(path, cls):
     for name, member in sorted(vars(cls).items()):
-        if not name.startswith("_") and (inspect.isfunction(member) or isinstance(member, property)):
+        if not name.startswith("_") and (
+            inspect.isfunction(member) or isinstance(member, property)
+        ):
             yield f"{path}.{name}{parameters(member)}"
 
 
@@ -87,7 +95,9 @@ def parameters(value):
     if not callable(value) or (inspect.isclass(value) and issubclass(value, Exception | str)):
         return ""
     signature = inspect.signature(value)
-    bare = [parameter.replace(annotation=parameter.empty) for parameter in signature.parameters.values()]
+    bare = [
+        parameter.replace(annotation=parameter.empty) for parameter in signature.parameters.values()
+    ]
     return re.sub(r" at 0x\w+", "", str(inspect.Signature(bare)))
 
 

@@ -22,7 +22,9 @@ def test_a_tf_data_pipeline_trains_as_the_same_lists_do():
 
     def input_fn():
         spec = fc.make_parse_example_spec(columns)
-        records = tf.data.Dataset.from_tensor_slices(([serialized(*r) for r in rows], [r[2] for r in rows]))
+        records = tf.data.Dataset.from_tensor_slices(
+            ([serialized(*r) for r in rows], [r[2] for r in rows])
+        )
         return records.batch(4).map(lambda x, y: (tf.io.parse_example(x, spec), y)).repeat()
 
     words, ages, labels = map(list, zip(*rows, strict=True))
@@ -33,4 +35,6 @@ def test_a_tf_data_pipeline_trains_as_the_same_lists_do():
         for given, activation in ((input_fn, tf.nn.tanh), (lists, "tanh"))
     )
 
-    np.testing.assert_allclose(*(m.get_variable_value(columns[0]) for m in (theirs, ours)), atol=1e-6)
+    np.testing.assert_allclose(
+        *(m.get_variable_value(columns[0]) for m in (theirs, ours)), atol=1e-6
+    )

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import gc
 import io
 import os
 import sys
@@ -80,5 +81,6 @@ for _module in (init, train, evaluate, predict, inspect, export, serve, schema):
 def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):  # The locale may lack a letter of the data.
         sys.stdout.reconfigure(errors="backslashreplace")
+    gc.set_threshold(200_000)  # Imports and tracing make many objects, and little garbage.
     use_compile_cache()
     app(prog_name="estimators")

@@ -17,6 +17,12 @@ def view(array: pa.Array, dtype: type) -> np.ndarray:
     return np.frombuffer(array.buffers()[1], dtype, array.offset + len(array))[array.offset :]
 
 
+def numbers(array: pa.Array, null: float = np.nan) -> np.ndarray:
+    """Returns a flat array of numbers, with `null` for a null. Unlike `to_numpy`, no pandas."""
+    values = view(array, array.type.to_pandas_dtype())
+    return np.where(flags(array.is_valid()), values, null) if array.null_count else values
+
+
 def flags(array: pa.Array) -> np.ndarray:
     """Returns an array of booleans that has no nulls as NumPy."""
     return view(array.cast(pa.uint8()), np.bool_)

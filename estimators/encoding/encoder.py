@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 
+from estimators.data import buffers
 from estimators.data.records import Field, Records
 from estimators.data.rows import Ragged, Rows
 from estimators.encoding import values
@@ -120,7 +121,7 @@ class Encoder:
     def _read_numbers(self, records: Records) -> np.ndarray:
         together = _together(records, self._number_fields, pa.DoubleArray)
         if together is not None and not together.null_count and self._width == len(self.numbers):
-            return together.to_numpy().reshape(-1, records.size).T.astype(np.float32, order="C")
+            return buffers.numbers(together).reshape(-1, records.size).T.astype(np.float32, "C")
         numbers = np.empty((records.size, self._width), np.float32)
         for column, place in self.numbers.items():
             numbers[:, place] = read_numbers(column, records)
@@ -220,7 +221,7 @@ def _by_row(by_stream: np.ndarray, lengths: np.ndarray, cursors: np.ndarray) -> 
 def _read_weights(column: kinds.Column, ids: Ragged, field: Field, records: Records) -> Ragged:
     """Returns a weight for each id that is not `MISSING`, matched by place in the row."""
     given, offsets = values.flatten(records.columns[field])
-    weights = np.append(given.to_numpy(zero_copy_only=False), np.nan).astype(np.float32)
+    weights = np.append(buffers.numbers(given), np.nan).astype(np.float32)
     rows = np.repeat(np.arange(len(ids)), ids.lengths)
     places = np.arange(len(rows)) - ids.offsets[rows] + offsets[rows]
     matched = weights[np.where(places < offsets[rows + 1], places, -1)]

@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from estimators.data import buffers
 from estimators.data.records import Field, Records
 from estimators.data.rows import Ragged
 from estimators.encoding.values import flatten, one_each
@@ -35,8 +36,8 @@ def normalize(column: NumericColumn, x: Any) -> Any:
 def read_with_gaps(column: NumericColumn, records: Records) -> tuple[np.ndarray, np.ndarray | None]:
     """Returns `float32[rows or steps, width]`, and where it is missing, if anywhere."""
     values, offsets = flatten(records.columns[number_field(column)])
-    numbers = values.to_numpy(zero_copy_only=False).astype(np.float32, copy=False)
-    missing = values.is_null().to_numpy(zero_copy_only=False) if values.null_count else None
+    numbers = buffers.numbers(values).astype(np.float32, copy=False)
+    missing = buffers.flags(values.is_null()) if values.null_count else None
     width = column.width
     if width > 1 or offsets is not one_each(records.size):
         lengths = np.diff(offsets)

@@ -5,10 +5,9 @@ import functools
 import numpy as np
 import pyarrow as pa
 
+from estimators.data import buffers
 from estimators.data.rows import Ragged
 from estimators.encoding.farmhash import fingerprints, kernel
-
-_NO_BYTES = np.frombuffer(b"", np.uint8)
 
 
 @functools.lru_cache(maxsize=8)
@@ -22,7 +21,7 @@ def flatten(array: pa.Array) -> tuple[pa.Array, np.ndarray]:
     if not isinstance(array, pa.ListArray):
         return array, one_each(len(array))
     offsets = np.zeros(len(array) + 1, np.int64)
-    np.cumsum(array.value_lengths().fill_null(0).to_numpy(), out=offsets[1:])
+    np.cumsum(buffers.numbers(array.value_lengths(), 0), out=offsets[1:])
     return array.flatten(), offsets
 
 
@@ -36,7 +35,7 @@ def keep(bags: Ragged, wanted: np.ndarray) -> Ragged:
 
 def integers(values: pa.Array) -> np.ndarray:
     """Returns `int64` values, with -1 for a missing one."""
-    return (values.fill_null(-1) if values.null_count else values).to_numpy()
+    return buffers.numbers(values, -1)
 
 
 def is_text(values: pa.Array) -> bool:
@@ -69,12 +68,9 @@ def codes(values: pa.Array, *, digits_are_integers: bool = False) -> tuple[np.nd
 def _bytes(values: pa.Array) -> tuple[np.ndarray, np.ndarray]:
     if values.null_count:
         values = values.fill_null("")
-    _, offsets, data = values.buffers()
-    starts = np.frombuffer(offsets, np.int32, len(values) + 1, 4 * values.offset)
-    characters = np.frombuffer(data, np.uint8) if data else _NO_BYTES
-    # Numba compiles once for arrays that may be written and again for those that may not.
-    starts.flags.writeable = characters.flags.writeable = False
-    return characters, starts
+    starts = buffers.offsets_of(values)
+    starts.flags.writeable = False  # As the characters are, so that Numba compiles once.
+    return buffers.read_only(values.buffers()[2] or b""), starts
 
 
 @kernel

@@ -8,6 +8,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from estimators.data import buffers
 from estimators.data.records import Field, Records
 from estimators.errors import DataError, suggest
 
@@ -121,4 +122,4 @@ def class_hint(labels: np.ndarray, n_classes: int) -> str:
 
 
 def _numpy(array: pa.Array) -> np.ndarray:
-    return array.to_numpy(zero_copy_only=False)
+    return buffers.flags(array) if pa.types.is_boolean(array.type) else buffers.numbers(array)

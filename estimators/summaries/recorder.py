@@ -1,7 +1,6 @@
 """Decides what goes into a model folder's logs, and when."""
 
 import contextlib
-import importlib
 import numbers
 import time
 from collections.abc import Iterator, Mapping
@@ -73,8 +72,6 @@ class _TrainingHook(Hook):
         self._start_clock(run)
         if self._writes:
             self._recorder.rewind(self._folder, run.step)
-            # This overlaps with the compiling of the first step.
-            self._pending.append(self._background.submit(importlib.import_module, "tensorboardX"))
 
     def after_step(self, run: Run) -> None:
         if run.step == run.first_step + 1:

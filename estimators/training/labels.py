@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from estimators.data import SOLE_LABEL, Dataset, Field, Pairs, Records, Rows
+from estimators.data import SOLE_LABEL, Dataset, Field, Pairs, Records, Rows, buffers
 from estimators.data.arrays import as_columns, is_frame
 from estimators.encoding.packer import EXTRAS, LABELS
 from estimators.encoding.statistics import Moments
@@ -115,7 +115,7 @@ class _LabelMoments:
 def _plain_label(field: Field, records: Records) -> np.ndarray:
     """Returns `int32` or `float32[rows, k]` for a label that no head reads."""
     given, offsets = flatten(records.columns[field])
-    numbers, lengths = given.to_numpy(zero_copy_only=False), np.diff(offsets)
+    numbers, lengths = buffers.numbers(given), np.diff(offsets)
     label = numbers.astype(np.int32 if numbers.dtype.kind == "i" else np.float32)
     subject = f"the label {field.key!r}" if field.key else "the label"
     if (uneven := np.flatnonzero(lengths != max(lengths[0], 1))).size:
