@@ -120,7 +120,7 @@ def _pack(encoder: Encoder, examples: Examples, shapes: graphs.Shapes) -> Batch:
         singles=tf.zeros([size, 0], tf.int32),
         bags=tf.cast(tf.stack(laid), tf.int32) if bags else None,
         bag_weights=weights,
-        sequences=tuple(_sequence(*own, n) for own, n in zip(sequences, fixed, strict=True)),
+        sequences=tuple(_sequence(s, pad, n) for (s, pad), n in zip(sequences, fixed, strict=True)),
         rows=None,
         labels={},
         extras={},

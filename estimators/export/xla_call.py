@@ -11,7 +11,7 @@ from tensorflow.compiler.tf2xla.python import xla
 
 from estimators.export.graphs import jax_option
 
-# TensorFlow 2.15 reads the first. A graph with a newer operation takes the next.
+# TensorFlow 2.14 reads the first. A graph with a newer operation takes the next.
 _STABLEHLO_VERSIONS = ("0.14.0", "1.0.0")
 
 
@@ -25,7 +25,7 @@ def call(graph: jax.export.Exported, operands: Sequence[Any]) -> list[tf.Tensor]
     """Returns the graph's flat results for its flat operands."""
     shapes = [[n if isinstance(n, int) else None for n in out.shape] for out in graph.out_avals]
     version = graph.calling_convention_version
-    # TensorFlow 2.15 stops at convention 8, from which 9 differs only in how effects are passed.
+    # Up to 2.15, TensorFlow stops at convention 8. 9 differs only in how effects are passed.
     if version == 9 and not graph.ordered_effects:
         version = 8
     results = xla.call_module(
