@@ -46,15 +46,14 @@ def train(
         except NanLossError:
             session.forget()
             raise
-        except Exception as error:
-            # A save takes every process, and the others may know nothing of this error.
-            if shares.is_shared(error):
+        except BaseException as error:
+            # A second Ctrl-C may come between a step and the note of its place. And a save takes
+            # every process, which may know nothing of this one's error.
+            forced = isinstance(error, KeyboardInterrupt) and received
+            if shares.is_shared(error) and not forced:
                 loop.rescue()
             else:
                 session.forget()
-            raise
-        except BaseException:
-            session.forget()  # It may have come between a step and the note of its place.
             raise
 
 

@@ -192,6 +192,17 @@ def test_a_bad_row_is_named_and_the_steps_before_it_are_kept(tmp_path):
     assert step_of(classifier(tmp_path)) == 2
 
 
+def test_input_that_exits_leaves_the_steps_before_it_saved(tmp_path):
+    def batches():
+        yield from [pair()] * 3
+        raise SystemExit
+
+    with pytest.raises(SystemExit):
+        classifier(tmp_path).train(batches)
+
+    assert step_of(classifier(tmp_path)) == 3
+
+
 def test_a_field_that_a_file_lacks_is_an_error_despite_a_default(tmp_path):
     (tmp_path / "a.csv").write_text("agee,y\n1,0\n")
 
