@@ -7,11 +7,13 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
+import numpy as np
 from jax.extend.core import Primitive
 from jax.interpreters import batching, mlir
 
 _logger = logging.getLogger(__name__)
-_KERNELS = ("gather", "scatter", "combine", "combine_transposed")
+_TARGET = "estimators_rows"
+KERNELS = ("gather", "scatter", "combine", "combine_transposed")
 
 _either = Primitive("kernel_or_plain")
 _either.multiple_results = True
@@ -24,7 +26,7 @@ def kernel_or_plain(
     results: Sequence[jax.ShapeDtypeStruct],
     aliases: Mapping[int, int] | None = None,
 ) -> list[jax.Array]:
-    """Returns `plain(*operands)`, computed by `cpu_kernels.<kernel>` where that can run.
+    """Returns `plain(*operands)`, computed by one of `cpu_kernels` where that can run.
 
     That is on one CPU device, outside `jax.export`, unless `ESTIMATORS_KERNELS=0`. The result
     cannot be differentiated. `aliases` maps operands to the results that overwrite them.
@@ -39,9 +41,8 @@ def _register_kernels() -> bool:
     from estimators.layers import cpu_kernels
 
     try:
-        for name in _KERNELS:
-            handler = jax.ffi.pycapsule(getattr(cpu_kernels, name).ctypes)
-            jax.ffi.register_ffi_target(f"estimators_{name}", handler, platform="cpu")
+        handler = jax.ffi.pycapsule(cpu_kernels.handler.ctypes)
+        jax.ffi.register_ffi_target(_TARGET, handler, platform="cpu")
     except jax.errors.JaxRuntimeError as error:
         _logger.warning("This JAX does not take our CPU kernels, so steps are slower: %s", error)
         return False
@@ -53,8 +54,8 @@ def _plain(*operands: Any, plain: Callable[..., Any], **_: Any) -> list[Any]:
 
 
 def _kernel(*operands: Any, kernel: str, shapes: Any, aliases: Any, **_: Any) -> Any:
-    call = jax.ffi.ffi_call(f"estimators_{kernel}", shapes, input_output_aliases=dict(aliases))
-    return call(*operands)
+    call = jax.ffi.ffi_call(_TARGET, shapes, input_output_aliases=dict(aliases))
+    return call(*operands, np.array([KERNELS.index(kernel)], np.int32))
 
 
 def _lower_for_cpu(context: Any, *operands: Any, **parameters: Any) -> Any:

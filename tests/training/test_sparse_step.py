@@ -214,7 +214,7 @@ def test_the_compiled_step_updates_every_table_in_place(large, kernels, monkeypa
     assert memory.alias_size_in_bytes > 3 * table_bytes
     assert memory.temp_size_in_bytes < table_bytes / 20
     assert memory.output_size_in_bytes - memory.alias_size_in_bytes < 1000
-    assert ("estimators_scatter" in step.as_text()) == (kernels == "1")
+    assert ("estimators_rows" in step.as_text()) == (kernels == "1")
 
 
 @pytest.mark.parametrize("platform", ["cuda", "tpu"])

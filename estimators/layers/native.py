@@ -1,0 +1,119 @@
+"""What Numba lacks for work on raw addresses: loads, vectors, atomics and calls to C."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numba
+from llvmlite import ir
+from numba.core.cgutils import get_or_insert_function
+from numba.extending import intrinsic
+
+_I8, _I32, _I64, _F32 = ir.IntType(8), ir.IntType(32), ir.IntType(64), ir.FloatType()
+_INT = numba.int64
+
+helper = numba.njit(error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True)
+exported = numba.cfunc(_INT(_INT), cache=True, error_model="numpy")
+"""Compiles a function of one address for C to call."""
+
+
+def _instruction(*arguments: Any, result: Any = numba.void) -> Callable[[Any], Any]:
+    """Makes a Numba function, of up to three arguments, from the builder of its LLVM code."""
+
+    def decorate(emit: Callable[..., Any]) -> Any:
+        def generate(context: Any, builder: Any, _: Any, values: Any) -> Any:
+            return emit(builder, *values) or context.get_dummy_value()
+
+        typed = (result(*arguments), generate)
+        by_count = [lambda _: typed, lambda _, a: typed, lambda _, a, b: typed]
+        return intrinsic([*by_count, lambda _, a, b, c: typed][len(arguments)])
+
+    return decorate
+
+
+def _element(builder: Any, address: Any, kind: Any, index: Any = None) -> Any:
+    pointer = builder.inttoptr(address, kind.as_pointer())
+    return pointer if index is None else builder.gep(pointer, [index])
+
+
+@_instruction(_INT, _INT, result=_INT)
+def int_at(builder: Any, address: Any, index: Any) -> Any:
+    return builder.sext(builder.load(_element(builder, address, _I32, index)), _I64)
+
+
+@_instruction(_INT, _INT, result=_INT)
+def word_at(builder: Any, address: Any, index: Any) -> Any:
+    return builder.load(_element(builder, address, _I64, index))
+
+
+@_instruction(_INT, _INT, _INT)
+def set_word(builder: Any, address: Any, index: Any, value: Any) -> None:
+    builder.store(value, _element(builder, address, _I64, index))
+
+
+@_instruction(_INT, _INT, _INT, result=_INT)
+def fetch_add(builder: Any, address: Any, index: Any, value: Any) -> Any:
+    """Adds to a word atomically, and returns what it held."""
+    return builder.atomic_rmw("add", _element(builder, address, _I64, index), value, "acq_rel")
+
+
+@_instruction(_INT)
+def prefetch(builder: Any, address: Any) -> None:
+    kind = ir.FunctionType(ir.VoidType(), [_I8.as_pointer(), _I32, _I32, _I32])
+    function = builder.module.declare_intrinsic("llvm.prefetch.p0", fnty=kind)
+    builder.call(function, [_element(builder, address, _I8), _I32(0), _I32(3), _I32(1)])
+
+
+@_instruction(_INT, _INT, result=_INT)
+def call(builder: Any, function: Any, argument: Any) -> Any:
+    """Calls the C function of one word at an address."""
+    return builder.call(_element(builder, function, ir.FunctionType(_I64, [_I64])), [argument])
+
+
+def address_of(symbol: str) -> Any:
+    """Returns a Numba function that gives the address of a C function, found when it is linked."""
+
+    @_instruction(result=_INT)
+    def address(builder: Any) -> Any:
+        kind = ir.FunctionType(_I64, [_I64])
+        return builder.ptrtoint(get_or_insert_function(builder.module, kind, symbol), _I64)
+
+    return address
+
+
+def _vector_instruction(lanes: int, operation: str) -> Any:
+    kind = ir.VectorType(_F32, lanes)
+
+    @_instruction(_INT, _INT, numba.float32)
+    def emit(builder: Any, target: Any, source: Any, factor: Any) -> None:
+        target, value = _element(builder, target, kind), kind(None)
+        if operation != "clear":
+            value = builder.load(_element(builder, source, kind), align=4)
+        if operation == "add":
+            factors = kind(None)
+            for lane in range(lanes):
+                factors = builder.insert_element(factors, factor, _I32(lane))
+            value = builder.fadd(builder.load(target, align=4), builder.fmul(value, factors))
+        builder.store(value, target, align=4)
+
+    return emit
+
+
+def _row_operation(operation: str) -> Any:
+    """Returns `f(target, source, size, factor)`, which copies, adds or clears `size` bytes."""
+    eight, one = _vector_instruction(8, operation), _vector_instruction(1, operation)
+
+    def apply(target: int, source: int, size: int, factor: float) -> None:
+        done = 0
+        while done + 32 <= size:
+            eight(target + done, source + done, factor)
+            done += 32
+        while done < size:
+            one(target + done, source + done, factor)
+            done += 4
+
+    # Numba cannot tell closures apart by name, and would link one in place of another.
+    apply.__name__ = apply.__qualname__ = f"{operation}_row"
+    return helper(apply)
+
+
+copy_row, add_row, clear_row = map(_row_operation, ("copy", "add", "clear"))
