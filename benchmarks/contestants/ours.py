@@ -113,13 +113,15 @@ def start(folder, size):
             "optimizer": {"type": "adagrad", "learning_rate": RATE},
         },
     }
+    shutil.rmtree(folder / "start", ignore_errors=True)
     (folder / "start.yaml").write_text(json.dumps(config))
     LoggingHook.after_step = lambda _, run: (run.loss, spec.report_first_step())
     _command("train", folder / "start.yaml", "--model-dir", folder / "start")
 
 
 def predict_file(folder, size):
-    _command("predict", folder / "ours", folder / "long.csv", "-o", folder / "predicted.csv")
+    paths = (folder / "ours", folder / "long.csv", "-o", folder / "predicted.csv")
+    _command("predict", *paths, "--only", "logistic")
     return {}
 
 

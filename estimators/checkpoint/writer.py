@@ -23,7 +23,7 @@ from estimators.checkpoint.arrays import (
 )
 from estimators.errors import CheckpointError
 
-_PARTS_IN_FLIGHT = 12
+_PARTS_IN_FLIGHT = 6
 _THREADS = 3
 
 

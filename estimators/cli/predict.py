@@ -8,7 +8,7 @@ import typer
 from estimators.cli import options
 from estimators.errors import ConfigError
 
-_BATCH_SIZE = 8192
+_BATCH_SIZE = 2048
 
 
 def command(
@@ -28,6 +28,10 @@ def command(
         list[str] | None,
         typer.Option(metavar="KEY", help="A field to copy to the output. Repeatable."),
     ] = None,
+    only: Annotated[
+        list[str] | None,
+        typer.Option(metavar="KEY", help="A prediction to write, in place of all. Repeatable."),
+    ] = None,
     settings: options.ReadingSettings = None,
 ) -> None:
     """Write a row of predictions for each row of DATA, in order."""
@@ -39,4 +43,5 @@ def command(
         raise ConfigError(f"{output} is part of the input. Write the predictions to another file.")
     saved = SavedModel(model_dir)
     dataset = saved.dataset(data, settings or [], batch_size=_BATCH_SIZE, skip_missing_labels=False)
-    write_predictions(saved.model.predict(dataset, yield_single_examples=False, keep=keep), output)
+    keys = only and [tuple(key.split("/")) if key.count("/") == 1 else key for key in only]
+    write_predictions(saved.model.predict(dataset, keys or None, False, keep=keep), output)

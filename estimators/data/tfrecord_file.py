@@ -102,11 +102,17 @@ def _columns(data: np.ndarray, keys: Keys, spans: np.ndarray) -> dict[str, pa.Ar
     if verdict:
         raise BadValue(row, f"{keys[key]!r} cannot be read: {_PROBLEMS[verdict]}")
     return {
-        name: buffers.lists(ends, _values(kind, count, numbers[first:], raw[first : first + size]))
+        name: _by_row(ends, _values(kind, count, numbers[first:], raw[first : first + size]))
         for name, ends, (kind, count, size, first) in zip(
             keys, offsets, states.tolist(), strict=True
         )
     }
+
+
+def _by_row(ends: np.ndarray, values: pa.Array) -> pa.Array:
+    """Spares later steps the lists, if each record has one value."""
+    one_each = len(values) == len(ends) - 1 and (ends[1:] > ends[:-1]).all()
+    return values if one_each else buffers.lists(ends, values)
 
 
 def _values(kind: int, count: int, numbers: np.ndarray, raw: np.ndarray) -> pa.Array:

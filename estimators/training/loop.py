@@ -64,6 +64,7 @@ class _Loop:
         self._session, self._run, self._limit = session, run, limit
         self._reading = Reading(session.steps.model, source, labelled=True)
         self._place: dict[str, Any] = {}
+        self._epochs = self._reading.epochs(endless=limit is not None)
         if isinstance(source, Dataset):
             earlier, fingerprint = session.notes.get("place", {}), source.fingerprint()
             wanted = not earlier.get("finished") if resume is None else resume
@@ -127,7 +128,7 @@ class _Loop:
         packer, groups = session.packer(ModeKeys.TRAIN), session.steps.structure.sequence_groups
         options = {"start": starts[hosts.index()], "salt": place["salt"]} if place else {}
         options |= shares.share_of(self._reading.source)
-        cache = session.cache(ModeKeys.TRAIN, self._reading)
+        cache = session.cache(ModeKeys.TRAIN, self._reading, once=self._epochs == 1)
         rows = self._reading.rows(limit=self._limit, repeat=True, cache=cache, **options)
 
         def pack(encoded: Rows) -> Batch:
@@ -138,11 +139,9 @@ class _Loop:
 
     def _estimate_last_step(self, source: Source) -> int | None:
         left = math.inf if self._limit is None else self._limit
-        if isinstance(source, Dataset):
-            epochs = (None if self._limit else 1) if source.epochs == "auto" else source.epochs
-            if epochs is not None and (rows := source.estimated_rows()):
-                start = Position(**self._place["position"])
-                per_epoch = math.ceil(rows / source.batch_size)
-                steps = (epochs - start.epoch) * per_epoch - start.row // source.batch_size
-                left = min(left, max(steps, 0))
+        if isinstance(source, Dataset) and self._epochs and (rows := source.estimated_rows()):
+            start = Position(**self._place["position"])
+            per_epoch = math.ceil(rows / source.batch_size)
+            steps = (self._epochs - start.epoch) * per_epoch - start.row // source.batch_size
+            left = min(left, max(steps, 0))
         return None if left == math.inf else self._run.step + int(left)

@@ -89,6 +89,11 @@ class Reading:
         }
         return Packer(self._encoder, deduplicate=False)(rows)
 
+    def epochs(self, *, endless: bool) -> int | None:
+        """Returns the number of passes. Input that does not say has one, or is `endless`."""
+        given: Any = getattr(self.source, "epochs", "auto")
+        return (None if endless else 1) if given == "auto" else given
+
     def rows(
         self,
         *,
@@ -107,8 +112,7 @@ class Reading:
         """
         batches: Any
         if isinstance(self.source, Dataset):
-            epochs = self.source.epochs
-            epochs = (None if repeat and limit else 1) if epochs == "auto" else epochs
+            epochs = self.epochs(endless=repeat and limit is not None)
             options = {"epochs": epochs, "cache": cache} | options
             batches = self.source.batches(self.fields, self.prepare, **options)
         else:

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from estimators.training.hooks import Hook
 
 _BEST = "best"
-_STEPS_AHEAD = 4
+_STEPS_AHEAD = 2
 """How far the host runs ahead of the losses that it has checked, so that it seldom waits."""
 
 

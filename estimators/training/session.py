@@ -155,13 +155,18 @@ class Session:
             self._packers[mode] = Packer(encoder, deduplicate=self.steps.placement.devices > 1)
         return self._packers[mode]
 
-    def cache(self, mode: ModeKeys, read: Reading) -> Cache | None:
-        """Returns the encoded rows that are kept for the dataset last read in this mode."""
+    def cache(self, mode: ModeKeys, read: Reading, *, once: bool = True) -> Cache | None:
+        """Returns the encoded rows that are kept for the dataset last read in this mode.
+
+        None are kept for a call that reads them `once`, until another call comes for them.
+        """
         if not isinstance(read.source, Dataset):
             return None
         key = (read.source, read.fields, read.raw_keys)
         if self._caches.get(mode, (None,))[0] != key:
             self._caches[mode] = (key, Cache(read.source.cache_bytes))
+            if once:
+                return None
         return self._caches[mode][1]
 
     def _check_others_agree(self, mode: ModeKeys, source: Source | None) -> None:

@@ -147,6 +147,16 @@ def test_predict_gives_every_row_however_the_file_is_saved(
     np.testing.assert_allclose(found, expected["probabilities"], rtol=1e-6)
 
 
+def test_predict_writes_only_the_keys_asked_for(model, tmp_path):
+    (tmp_path / "new.csv").write_text(
+        ",".join(TABLE) + "\n" + ",".join(str(values[0]) for values in TABLE.values()) + "\n"
+    )
+
+    output = run("predict", model, tmp_path / "new.csv", "--only", "logistic").stdout
+
+    assert output.splitlines()[0] == '"logistic"'
+
+
 def test_predict_asks_when_a_line_may_be_a_row_or_a_header(model, tmp_path):
     (tmp_path / "new.csv").write_text("a;;Brno;NO\n")
 
