@@ -57,7 +57,8 @@ def _hardware():
     name = re.search(r"model name\s*: (.*)", info)
     vectors = next((f for f in ("avx512f", "avx2") if f" {f} " in info), "")
     processor = f"{name[1] if name else platform.processor()} {vectors}".strip()
-    return f"{os.cpu_count()} cores of {processor}; JAX {jax.__version__} on {jax.devices()[0].device_kind}"
+    device = jax.devices()[0].device_kind
+    return f"{os.cpu_count()} cores of {processor}; JAX {jax.__version__} on {device}"
 
 
 def report(rounds, size):

@@ -21,7 +21,7 @@ DEVIATIONS: dict[str, str] = {
     "dnn_classifier_adam_vocabulary_weights": (
         "A shared table trains. TensorFlow 2 leaves it as it started; a multiplier of 0 does too."
     ),
-    "adam_with_skipped_steps": "A step that loss scaling skips does not count in Adam's correction.",
+    "adam_with_skipped_steps": "A step that loss scaling skips is no step for Adam either.",
     "binary_large_batch": (
         "AUC uses every distinct score as a threshold, here and in all other cases. "
         "`num_thresholds=200` gives TensorFlow's value."

@@ -98,7 +98,7 @@ def _learn(
             f"{wanted} before training, but this iterator can be read only once. Pass a list, "
             "or a function that returns a new iterator."
         )
-    _logger.info("Learning the %s.", "; the ".join(learners))
+    _logger.info("Reading the data once, to learn vocabularies and statistics.")
     fields = list(dict.fromkeys(f for learner in learners.values() for f in learner.fields))
     with contextlib.closing(source.blocks(fields)) as blocks:
         for records in itertools.islice(blocks, batches if isinstance(source, Pairs) else None):
