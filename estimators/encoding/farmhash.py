@@ -11,7 +11,7 @@ _U = np.uint64
 _K0, _K1, _K2 = _U(0xC3A5C85C97CB3127), _U(0xB492B66FBE98F273), _U(0x9AE16A3B2F90404F)
 _CHAIN = _U(0xC6A4A7935BD1E995)
 
-kernel = numba.njit(nogil=True, cache=True, no_cfunc_wrapper=True)
+kernel = numba.njit(nogil=True, cache=True, no_cfunc_wrapper=True)  # type: ignore[call-overload]
 _helper = register_jitable(no_cfunc_wrapper=True)
 
 

@@ -127,7 +127,7 @@ _worker = address_of("estimators_work")
 
 @exported
 def handler(frame: int) -> int:
-    """Runs the kernel that the last operand names, by its place in `platforms.KERNELS`.
+    """Runs the kernel that the last operand names, as `platforms.KERNELS` numbers them.
 
     gather: `(starts, ids, *tables) -> buffers`. Table `i` has the ids from `starts[i]` on.
     scatter: `(starts, ids, *buffers, *tables) -> tables`, whose results alias the tables.

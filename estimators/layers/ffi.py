@@ -1,9 +1,19 @@
 """XLA's foreign function interface (`c_api.h`, version 0.3), as a Numba handler sees it."""
 
-from estimators.layers.native import address_of, call, fetch_add, helper, int_at, set_word, word_at
+from estimators.layers.native import (
+    address_of,
+    allocate,
+    call,
+    fetch_add,
+    helper,
+    int_at,
+    release,
+    set_word,
+    word_at,
+)
 
 _MINOR_VERSION = 3
-_malloc, _free, _yield = map(address_of, ("malloc", "free", "sched_yield"))
+_yield = address_of("sched_yield")
 
 # Places, in words, in a call frame, in XLA's table of functions, and in a job of ours.
 _EXTENSION, _API, _CONTEXT, _OPERANDS, _RESULTS = 1, 2, 3, 9, 14
@@ -67,7 +77,7 @@ def share_out(frame: int, worker: int, kind: int, pieces: int, most_threads: int
     A thread that comes late finds nothing to claim. It must not read the frame, which is gone by
     then, so the job lives on the heap until its last holder lets go.
     """
-    job = call(_malloc(), 8 * (_SCRATCH + 6))
+    job, _ = allocate(8 * (_SCRATCH + 6))
     for index, word in enumerate((frame, kind, pieces, 0, 0, 2)):
         set_word(job, index, word)
     scratch = job + 8 * _SCRATCH
@@ -93,4 +103,4 @@ def claim(job: int, finished: int) -> tuple[int, int, int]:
 @helper
 def let_go(job: int) -> None:
     if fetch_add(job, _HOLDERS, -1) == 1:
-        call(_free(), job)
+        release(job)

@@ -1,6 +1,6 @@
 """`input_layer`, `sequence_input_layer` and `linear_model`."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import jax
@@ -12,12 +12,20 @@ from estimators.errors import ConfigError, suggest
 from estimators.feature_column import _kinds as kinds
 from estimators.layers.features import Inputs
 from estimators.layers.lookups import Part, clip_rows, combine, pool
+from estimators.layers.product import product
 from estimators.layers.rows import take
 from estimators.layers.variables import Variable
 
 
 def input_layer(features: Mapping[str, Any], feature_columns: Iterable[kinds.Column]) -> jax.Array:
     """Returns `[batch, total width]`: dense columns side by side, in order of name."""
+    return input_with_product(features, feature_columns)[0]
+
+
+def input_with_product(
+    features: Mapping[str, Any], feature_columns: Iterable[kinds.Column]
+) -> tuple[jax.Array, Callable[[jax.Array], jax.Array]]:
+    """Returns `input_layer`, and the quickest function that multiplies it by a kernel."""
     inputs = Inputs.behind(features)
     terms = _Terms(inputs)
     for column in inputs.columns(feature_columns, "input_layer"):
@@ -27,7 +35,8 @@ def input_layer(features: Mapping[str, Any], feature_columns: Iterable[kinds.Col
         else:
             terms.add_dense(_dense(inputs, column))
         terms.advance()
-    return terms.combined().astype(inputs.dtype)
+    x = terms.combined().astype(inputs.dtype)
+    return x, lambda kernel: x @ kernel if (quick := terms.times(kernel)) is None else quick
 
 
 def linear_model(
@@ -128,6 +137,9 @@ class _Terms:
     def advance(self) -> None:
         """Puts the next part beside the last, not on top of it."""
         self._offset += self._tables[-1].shape[1]
+
+    def times(self, kernel: jax.Array) -> jax.Array | None:
+        return product(self._parts, self._tables, self._inputs.batch, kernel)
 
     def combined(self) -> jax.Array:
         batch = self._inputs.batch

@@ -67,11 +67,14 @@ def combine(
     bags = np.zeros((1, 2, 1), np.int32) if bags is None else bags
     shapes = tuple(table.shape for table in tables)
     if not buffered:
-        return _plain(tuple(parts), False, singles, bags, *tables)
+        return combine_plainly(tuple(parts), False, singles, bags, *tables)
     return _combine(tuple(parts), shapes, singles, bags, tables)
 
 
-def _plain(parts: tuple[Part, ...], buffered: bool, singles: Any, bags: Any, *tables: Any) -> Any:
+def combine_plainly(
+    parts: tuple[Part, ...], buffered: bool, singles: Any, bags: Any, *tables: Any
+) -> Any:
+    """Computes `combine` in plain JAX."""
     found: dict[Part, jax.Array] = {}
     groups = collections.defaultdict(list)
     for part in parts:
@@ -109,7 +112,7 @@ def _combine(parts: tuple[Part, ...], shapes: Any, singles: Any, bags: Any, tabl
     out = jax.ShapeDtypeStruct((singles.shape[0], width), jnp.float32)
 
     def plain(_: Any, *operands: Any) -> list[jax.Array]:
-        return [_plain(parts, True, *operands)]
+        return [combine_plainly(parts, True, *operands)]
 
     return kernel_or_plain("combine", plain, [_plan(parts), singles, bags, *tables], [out])[0]
 
@@ -122,7 +125,7 @@ def _backward(parts: Any, shapes: Any, positions: Any, gradient: Any) -> tuple[N
     tables = [jax.ShapeDtypeStruct(shape, jnp.float32) for shape in shapes]
 
     def plain(_: Any, singles: Any, bags: Any, gradient: Any) -> Any:
-        forward = functools.partial(_plain, parts, True, singles, bags)
+        forward = functools.partial(combine_plainly, parts, True, singles, bags)
         return jax.vjp(forward, *(jnp.zeros(shape, jnp.float32) for shape in shapes))[1](gradient)
 
     operands = [_plan(parts), *positions, gradient]

@@ -5,13 +5,17 @@ from typing import Any
 
 import numba
 from llvmlite import ir
-from numba.core.cgutils import get_or_insert_function
+from numba.core import cgutils
 from numba.extending import intrinsic
+
+from estimators.layers.tiles import TILE_COLUMNS, TILE_ROWS
 
 _I8, _I32, _I64, _F32 = ir.IntType(8), ir.IntType(32), ir.IntType(64), ir.FloatType()
 _INT = numba.int64
 
-helper = numba.njit(error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True)
+_UNWRAPPED: dict[str, Any] = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True}
+
+helper = numba.njit(error_model="numpy", **_UNWRAPPED)
 exported = numba.cfunc(_INT(_INT), cache=True, error_model="numpy")
 """Compiles a function of one address for C to call."""
 
@@ -75,9 +79,62 @@ def address_of(symbol: str) -> Any:
     @_instruction(result=_INT)
     def address(builder: Any) -> Any:
         kind = ir.FunctionType(_I64, [_I64])
-        return builder.ptrtoint(get_or_insert_function(builder.module, kind, symbol), _I64)
+        return builder.ptrtoint(cgutils.get_or_insert_function(builder.module, kind, symbol), _I64)
 
     return address
+
+
+_malloc, _free = address_of("malloc"), address_of("free")
+
+
+@helper
+def allocate(size: int) -> tuple[int, int]:
+    """Returns what to `release`, and the start of `size` bytes on a cache line."""
+    memory = call(_malloc(), size + 64)
+    return memory, (memory + 63) & ~63
+
+
+@helper
+def release(memory: int) -> None:
+    call(_free(), memory)
+
+
+def _broadcast(builder: Any, value: Any, kind: Any) -> Any:
+    first = builder.insert_element(kind(None), value, _I32(0))
+    return builder.shuffle_vector(first, first, ir.VectorType(_I32, kind.count)(None))
+
+
+@_instruction(*[numba.types.UniTuple(_INT, 3)] * 3)
+def multiply_tile(builder: Any, *triples: Any) -> None:
+    """Sets a tile of C to A @ B, or adds that to it.
+
+    It takes `(C, its row stride, whether to add)`, `(A, its row stride, its column stride)` and
+    `(B, its row stride, its number of rows)`.
+    """
+    (c, c_row, adds), (a, a_row, a_column), (b, b_row, depth) = (
+        cgutils.unpack_tuple(builder, triple) for triple in triples
+    )
+    kind = ir.VectorType(_F32, TILE_COLUMNS)
+    fused = builder.module.declare_intrinsic(
+        f"llvm.fmuladd.v{TILE_COLUMNS}f32", fnty=ir.FunctionType(kind, [kind] * 3)
+    )
+
+    def at(start: Any, index: Any, stride: Any) -> Any:
+        return builder.add(start, builder.mul(index, stride))
+
+    targets = [_element(builder, at(c, _I64(i), c_row), kind) for i in range(TILE_ROWS)]
+    sums = [cgutils.alloca_once_value(builder, kind(None)) for _ in targets]
+    with builder.if_then(builder.icmp_signed("!=", adds, _I64(0))):
+        for total, target in zip(sums, targets, strict=True):
+            builder.store(builder.load(target, align=4), total)
+    with cgutils.for_range(builder, depth) as loop:
+        row = builder.load(_element(builder, at(b, loop.index, b_row), kind), align=4)
+        for i, total in enumerate(sums):
+            factor = _element(builder, at(at(a, _I64(i), a_row), loop.index, a_column), _F32)
+            factors = _broadcast(builder, builder.load(factor), kind)
+            builder.store(builder.call(fused, [factors, row, builder.load(total)]), total)
+    for total, target in zip(sums, targets, strict=True):
+        builder.store(builder.load(total), target, align=4)
 
 
 def _vector_instruction(lanes: int, operation: str) -> Any:
@@ -89,9 +146,7 @@ def _vector_instruction(lanes: int, operation: str) -> Any:
         if operation != "clear":
             value = builder.load(_element(builder, source, kind), align=4)
         if operation == "add":
-            factors = kind(None)
-            for lane in range(lanes):
-                factors = builder.insert_element(factors, factor, _I32(lane))
+            factors = _broadcast(builder, factor, kind)
             value = builder.fadd(builder.load(target, align=4), builder.fmul(value, factors))
         builder.store(value, target, align=4)
 

@@ -1,6 +1,7 @@
 """Chooses between a CPU kernel and plain JAX when a function is lowered for its platform."""
 
 import functools
+import importlib
 import logging
 import os
 from collections.abc import Callable, Mapping, Sequence
@@ -12,8 +13,15 @@ from jax.extend.core import Primitive
 from jax.interpreters import batching, mlir
 
 _logger = logging.getLogger(__name__)
-_TARGET = "estimators_rows"
-KERNELS = ("gather", "scatter", "combine", "combine_transposed")
+KERNELS = {
+    "gather": ("cpu_kernels", 0),
+    "scatter": ("cpu_kernels", 1),
+    "combine": ("cpu_kernels", 2),
+    "combine_transposed": ("cpu_kernels", 3),
+    "product": ("product_kernels", 0),
+    "product_transposed": ("product_kernels", 1),
+}
+"""Each kernel's module, and the last operand by which that module's handler knows it."""
 
 _either = Primitive("kernel_or_plain")
 _either.multiple_results = True
@@ -26,7 +34,7 @@ def kernel_or_plain(
     results: Sequence[jax.ShapeDtypeStruct],
     aliases: Mapping[int, int] | None = None,
 ) -> list[jax.Array]:
-    """Returns `plain(*operands)`, computed by one of `cpu_kernels` where that can run.
+    """Returns `plain(*operands)`, computed by one of `KERNELS` where that can run.
 
     That is on one CPU device, outside `jax.export`, unless `ESTIMATORS_KERNELS=0`. The result
     cannot be differentiated. `aliases` maps operands to the results that overwrite them.
@@ -37,12 +45,12 @@ def kernel_or_plain(
 
 
 @functools.cache
-def _register_kernels() -> bool:
-    from estimators.layers import cpu_kernels
-
+def _register(module: str) -> bool:
+    """Compiles or loads a module's kernels, and hands them to XLA."""
+    handler = importlib.import_module(f"estimators.layers.{module}").handler
     try:
-        handler = jax.ffi.pycapsule(cpu_kernels.handler.ctypes)
-        jax.ffi.register_ffi_target(_TARGET, handler, platform="cpu")
+        capsule = jax.ffi.pycapsule(handler.ctypes)
+        jax.ffi.register_ffi_target(f"estimators_{module}", capsule, platform="cpu")
     except jax.errors.JaxRuntimeError as error:
         _logger.warning("This JAX does not take our CPU kernels, so steps are slower: %s", error)
         return False
@@ -54,8 +62,9 @@ def _plain(*operands: Any, plain: Callable[..., Any], **_: Any) -> list[Any]:
 
 
 def _kernel(*operands: Any, kernel: str, shapes: Any, aliases: Any, **_: Any) -> Any:
-    call = jax.ffi.ffi_call(_TARGET, shapes, input_output_aliases=dict(aliases))
-    return call(*operands, np.array([KERNELS.index(kernel)], np.int32))
+    module, kind = KERNELS[kernel]
+    call = jax.ffi.ffi_call(f"estimators_{module}", shapes, input_output_aliases=dict(aliases))
+    return call(*operands, np.array([kind], np.int32))
 
 
 def _lower_for_cpu(context: Any, *operands: Any, **parameters: Any) -> Any:
@@ -66,7 +75,7 @@ def _lower_for_cpu(context: Any, *operands: Any, **parameters: Any) -> Any:
         and not module.lowering_parameters.for_export
         and all(value.dtype.itemsize == 4 for value in (*context.avals_in, *context.avals_out))
     )
-    function = _kernel if fits and _register_kernels() else _plain
+    function = _kernel if fits and _register(KERNELS[parameters["kernel"]][0]) else _plain
     return mlir.lower_fun(function)(context, *operands, **parameters)
 
 

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 
 from estimators.heads import EstimatorSpec, ModeKeys
 from estimators.layers.features import Inputs
-from estimators.layers.inputs import input_layer, linear_model
+from estimators.layers.inputs import input_with_product, linear_model
 from estimators.layers.variables import Variable
 from estimators.models.parts import Params, dense, hidden_layers, require
 
@@ -51,7 +51,8 @@ def baseline_model_fn(features: Any, labels: Any, mode: ModeKeys, params: Params
 
 
 def _deep(features: Any, columns: Any, mode: ModeKeys, params: Params) -> jax.Array:
-    x = hidden_layers(input_layer(features, columns), mode, params)
+    x, product = input_with_product(features, columns)
+    x = hidden_layers(x, mode, params, product=product)
     return dense(x, params["head"].logits_dimension, "dnn/logits")
 
 

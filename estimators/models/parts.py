@@ -10,6 +10,7 @@ from estimators.errors import ConfigError, suggest
 from estimators.heads import ModeKeys
 
 Params = Mapping[str, Any]
+Product = Callable[[jax.Array], jax.Array]
 Activation = str | Callable[[jax.Array], jax.Array] | None
 
 ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
@@ -50,18 +51,23 @@ def check_layers(hidden_units: Iterable[int], dropout: float | None) -> Sequence
     return [int(size) for size in units]
 
 
-def dense(x: jax.Array, units: int, name: str) -> jax.Array:
-    return nn.Dense(units, kernel_init=nn.initializers.glorot_uniform(), name=name)(x)
+def dense(x: jax.Array, units: int, name: str, product: Product | None = None) -> jax.Array:
+    """Applies a dense layer. `product` takes its kernel, and stands in for `x @ kernel`."""
+    dot = product and (lambda _, kernel, *__, **___: product(kernel))
+    initializer = nn.initializers.glorot_uniform()
+    return nn.Dense(units, kernel_init=initializer, dot_general=dot, name=name)(x)
 
 
-def hidden_layers(x: jax.Array, mode: ModeKeys, params: Params, name: str = "dnn") -> jax.Array:
+def hidden_layers(
+    x: jax.Array, mode: ModeKeys, params: Params, name: str = "dnn", product: Product | None = None
+) -> jax.Array:
     """Applies `hidden_units`, each followed by `activation_fn`, `dropout` and `batch_norm`."""
     (hidden_units,) = require(params, "hidden_units")
     activate, dropout = activation(params.get("activation_fn", "relu")), params.get("dropout")
     training = mode == ModeKeys.TRAIN
     for i, units in enumerate(check_layers(hidden_units, dropout)):
         layer = f"{name}/hiddenlayer_{i}"
-        x = activate(dense(x, units, layer))
+        x = activate(dense(x, units, layer, None if i else product))
         if dropout:
             x = nn.Dropout(dropout, deterministic=not training, name=f"{layer}/dropout")(x)
         if params.get("batch_norm"):

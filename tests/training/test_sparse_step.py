@@ -94,6 +94,43 @@ def test_sparse_equals_dense_and_the_cpu_kernels_equal_plain_jax(seed, monkeypat
     assert all(value.any() for name, value in sparse.items() if str(name).startswith("linear/"))
 
 
+@pytest.mark.parametrize(("seed", "units"), [(0, 32), (1, 96)])
+def test_a_first_layer_over_distinct_rows_equals_plain_flax(seed, units, monkeypatch):
+    random = np.random.default_rng(seed)
+    ids = {key: fc.categorical_column_with_identity(key, 5000) for key in "abcdefg"}
+    columns = [
+        fc.embedding_column(ids[k], width)
+        for k, width in zip("abcde", (16, 5, 48, 16, 16), strict=True)
+    ]
+    columns += [*fc.shared_embeddings([ids["f"], ids["g"]], 32), fc.numeric_column("c_x", 3)]
+    features = {key: random.integers(-1, random.integers(2, 60), 301) for key in "abcfg"}
+    features |= {"d": random.integers(5000, size=301), "e": random.integers(9, size=(301, 2))}
+    features["c_x"], labels = random.normal(size=(301, 3)), random.normal(size=301)
+    params = {"feature_columns": columns, "head": es.RegressionHead(), "hidden_units": [units]}
+
+    def plain_flax(features, labels, mode, params):
+        x = nn.Dense(units, name="dnn/hiddenlayer_0")(es.input_layer(features, columns))
+        logits = nn.Dense(1, name="dnn/logits")(nn.relu(x))
+        return params["head"].create_estimator_spec(features, mode, logits, labels)
+
+    def stepped(model_fn, start=None):
+        program = es.compile_model(
+            model_fn, feature_columns=columns, params=params, optimizer=optax.sgd(1.0)
+        )
+        batch = program.encode(features, labels)
+        start = start or program.init(KEY, batch)
+        step = jax.jit(program.train_step).lower(start, batch)
+        state, info = step.compile()(start, batch)
+        return start, state.variables | {"loss": info.loss}, "product_kernels" in step.as_text()
+
+    start, quick, used = stepped(es.dnn_model_fn)
+
+    assert used
+    assert_same(quick, stepped(plain_flax, start)[1], rtol=1e-5, atol=2e-6)
+    monkeypatch.setenv("ESTIMATORS_KERNELS", "0")
+    assert_same(quick, stepped(es.dnn_model_fn, start)[1], rtol=1e-5, atol=2e-6)
+
+
 def test_lazy_adam_leaves_an_unseen_row_alone_and_dense_adam_lets_it_drift():
     column = fc.embedding_column(fc.categorical_column_with_identity("k", 3), 2)
     for sparse in (True, False):
@@ -214,7 +251,7 @@ def test_the_compiled_step_updates_every_table_in_place(large, kernels, monkeypa
     assert memory.alias_size_in_bytes > 3 * table_bytes
     assert memory.temp_size_in_bytes < table_bytes / 20
     assert memory.output_size_in_bytes - memory.alias_size_in_bytes < 1000
-    assert ("estimators_rows" in step.as_text()) == (kernels == "1")
+    assert ("estimators_cpu_kernels" in step.as_text()) == (kernels == "1")
 
 
 @pytest.mark.parametrize("platform", ["cuda", "tpu"])

@@ -1,0 +1,99 @@
+"""The product of an input layer and a kernel, with less arithmetic where ids repeat.
+
+A row that many examples name need be multiplied by the kernel only once, and in the gradient their
+terms can be added up first. On a click log that halves the work of a network's largest layer.
+"""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from estimators.encoding.batch import SINGLE, Batch
+from estimators.layers.lookups import Part, combine, combine_plainly
+from estimators.layers.platforms import kernel_or_plain
+from estimators.layers.tiles import BLOCK, TILE_COLUMNS, TILE_ROWS
+
+_MOST_DISTINCT, _LEAST_EXAMPLES = 0.65, 256
+
+
+def product(
+    parts: Sequence[Part], tables: Sequence[Any], batch: Batch, kernel: jax.Array
+) -> jax.Array | None:
+    """Returns `combine(...) @ kernel` for parts side by side; `None` if that is no faster."""
+    suits = kernel.dtype == jnp.float32 and kernel.shape[1] % BLOCK == 0
+    if not (suits and batch.rows is not None and jax.default_backend() == "cpu"):
+        return None
+    repeating = [part for part in parts if _repeats(part, tables[part.table].shape, batch.size)]
+    if 2 * sum(tables[part.table].shape[1] for part in repeating) < len(kernel):
+        return None
+    own = tuple(part._replace(table=i) for i, part in enumerate(repeating))
+    result = _product(own, batch.singles, kernel, [tables[part.table] for part in repeating])
+    if others := [part for part in parts if part not in repeating]:
+        own, arrays = _side_by_side(others, tables), [tables[part.table] for part in others]
+        x = combine(own, arrays, batch.singles, batch.bags, buffered=True)
+        result += x @ _rows_of(kernel, others, tables)
+    return result
+
+
+def _repeats(part: Part, shape: tuple[int, ...], examples: int) -> bool:
+    tiled = shape[0] % TILE_ROWS == 0 and shape[1] % TILE_COLUMNS == 0
+    few = shape[0] <= _MOST_DISTINCT * examples and examples >= _LEAST_EXAMPLES
+    return part.kind == SINGLE and tiled and few
+
+
+def _side_by_side(parts: Sequence[Part], tables: Sequence[Any]) -> tuple[Part, ...]:
+    """Returns the parts with no gaps between them, each over the table of its own number."""
+    offsets = np.cumsum([0, *(tables[part.table].shape[1] for part in parts)]).tolist()
+    return tuple(part._replace(table=i, offset=offsets[i]) for i, part in enumerate(parts))
+
+
+def _rows_of(kernel: jax.Array, parts: Sequence[Part], tables: Sequence[Any]) -> jax.Array:
+    rows = np.concatenate([p.offset + np.arange(tables[p.table].shape[1]) for p in parts])
+    adjacent = rows[-1] - rows[0] == len(rows) - 1
+    return kernel[rows[0] : rows[-1] + 1] if adjacent else kernel[rows]
+
+
+def _plain(parts: tuple[Part, ...], singles: Any, rows: jax.Array, *tables: Any) -> jax.Array:
+    return combine_plainly(_side_by_side(parts, tables), True, singles, None, *tables) @ rows
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _product(parts: tuple[Part, ...], singles: Any, kernel: jax.Array, tables: Any) -> jax.Array:
+    def plain(_: Any, singles: Any, kernel: jax.Array, *tables: Any) -> list[jax.Array]:
+        return [_plain(parts, singles, _rows_of(kernel, parts, tables), *tables)]
+
+    out = jax.ShapeDtypeStruct((singles.shape[0], kernel.shape[1]), jnp.float32)
+    operands = [np.array(parts, np.int32), singles, kernel, *tables]
+    return kernel_or_plain("product", plain, operands, [out])[0]
+
+
+def _forward(parts: Any, *operands: Any) -> tuple[jax.Array, Any]:
+    return _product(parts, *operands), operands
+
+
+def _backward(parts: Any, saved: Any, gradient: jax.Array) -> tuple[None, jax.Array, Any]:
+    singles, kernel, tables = saved
+    widths, units = [table.shape[1] for table in tables], kernel.shape[1]
+
+    def plain(_: Any, singles: Any, kernel: jax.Array, *arrays: Any) -> list[jax.Array]:
+        forward, rows = functools.partial(_plain, parts, singles), _rows_of(kernel, parts, arrays)
+        by_rows, *by_tables = jax.vjp(forward, rows, *arrays[:-1])[1](arrays[-1])
+        return [*by_tables, *jnp.split(by_rows, np.cumsum(widths[:-1]))]
+
+    shapes = [*(table.shape for table in tables), *((width, units) for width in widths)]
+    operands = [np.array(parts, np.int32), singles, kernel, *tables, gradient]
+    results = [jax.ShapeDtypeStruct(shape, jnp.float32) for shape in shapes]
+    found = kernel_or_plain("product_transposed", plain, operands, results)
+    pieces, end = [], 0
+    for part, piece in zip(parts, found[len(parts) :], strict=True):
+        pieces += [jnp.zeros((part.offset - end, units), jnp.float32), piece]
+        end = part.offset + len(piece)
+    pieces.append(jnp.zeros((len(kernel) - end, units), jnp.float32))
+    return None, jnp.concatenate([piece for piece in pieces if len(piece)]), found[: len(parts)]
+
+
+_product.defvjp(_forward, _backward)
