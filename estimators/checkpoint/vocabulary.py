@@ -1,16 +1,15 @@
 """Moves a table's rows when its vocabulary changes."""
 
-import codecs
 import dataclasses
 import os
 import zlib
 from collections.abc import Callable, Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from estimators.checkpoint.arrays import LazyArray, RowReader, block_rows
+from estimators.encoding.vocabulary_file import read_words
 from estimators.errors import CheckpointError, ConfigError
 
 Vocabulary = str | os.PathLike[str] | Sequence[str | bytes | int]
@@ -112,22 +111,26 @@ def backup(name: str, info: VocabInfo, fresh: LazyArray) -> LazyArray:
     return RowReader(fresh.shape, fresh.dtype, read)
 
 
-def _places(name: str, field: str, vocabulary: Vocabulary, size: int) -> dict[bytes, int]:
+def _places(name: str, field: str, vocabulary: Vocabulary, size: int) -> dict[str, int]:
     where = f"`{field}` in the VocabInfo of {name!r}"
     if isinstance(vocabulary, str | os.PathLike):
         try:
-            words = Path(vocabulary).read_bytes().removeprefix(codecs.BOM_UTF8).splitlines()
-        except OSError as error:
-            raise ConfigError(f"Cannot read {vocabulary}, {where}: {error.strerror}.") from error
+            words = read_words(vocabulary)
+        except (OSError, UnicodeError) as error:
+            reason = getattr(error, "strerror", None) or error
+            raise ConfigError(f"Cannot read {vocabulary}, {where}: {reason}.") from error
     else:
-        words = [word if isinstance(word, bytes) else str(word).encode() for word in vocabulary]
+        words = [
+            word.decode("utf-8", "surrogateescape") if isinstance(word, bytes) else str(word)
+            for word in vocabulary
+        ]
     if size > len(words):
         raise ConfigError(f"{where} has {len(words)} words, but `{field}_size` is {size}.")
-    places: dict[bytes, int] = {}
+    places: dict[str, int] = {}
     for place, word in enumerate(words if size < 0 else words[:size]):
         if places.setdefault(word, place) != place:
             raise ConfigError(
-                f"{where} has {word.decode(errors='replace')!r} twice, as words "
+                f"{where} has {word!r} twice, as words "
                 f"{places[word] + 1} and {place + 1}. Give the vocabulary that the model uses."
             )
     return places

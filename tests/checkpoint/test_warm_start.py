@@ -196,8 +196,10 @@ def test_buckets_start_afresh_if_their_number_changes(old):
     assert (new[TABLE], new[MU]) == ([[2], [1], [0], [0]], [[20], [10], [-1], [-1]])
 
 
-def test_a_vocabulary_file_reads_however_it_was_saved(old, tmp_path):
-    (tmp_path / "old.txt").write_bytes("\ufeffa b\r\né\r\nc".encode())
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("end", ["", "\r\n\r\n"])
+def test_a_vocabulary_file_reads_however_it_was_saved(old, tmp_path, encoding, end):
+    (tmp_path / "old.txt").write_bytes(f"a b\r\né\r\nc{end}".encode(encoding))
     new = remap(old, VocabInfo(["é", "c", "a b"], -1, 1, tmp_path / "old.txt"))
     assert new[TABLE] == [[2], [3], [1], [4]]
 
