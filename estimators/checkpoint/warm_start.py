@@ -103,17 +103,17 @@ def selects(source: WarmStartSource, variable: str) -> bool:
     settings = as_settings(source)
     opened = open_source(settings, [variable], ())
     renames = settings.var_name_to_prev_var_name or {}
-    name = next((renames[key] for key in renames if _resolve(key, [variable])), variable)
+    name = next((renames[key] for key in renames if resolve_name(key, [variable])), variable)
     return _asks_for(settings, opened, variable) and opened.find(name) is not None
 
 
 def _asks_for(settings: WarmStartSettings, source: Source, variable: str) -> bool:
     if not patterns(settings):
-        return any(_resolve(key, [variable]) for key in settings.var_name_to_vocab_info or {})
+        return any(resolve_name(key, [variable]) for key in settings.var_name_to_vocab_info or {})
     return any(matches(p, variable, source.from_tensorflow) for p in patterns(settings))
 
 
-def _resolve(name: str, variables: Collection[str]) -> str | None:
+def resolve_name(name: str, variables: Collection[str]) -> str | None:
     """Returns the variable that a name means, in our spelling or TensorFlow's."""
     if name in variables:
         return name
@@ -126,7 +126,7 @@ def _by_variable(
 ) -> dict[str, T]:
     resolved = {}
     for name, value in (given or {}).items():
-        variable = _resolve(name, variables)
+        variable = resolve_name(name, variables)
         if variable is None:
             raise CheckpointError(
                 f"`{field}` names {name!r}, which the model lacks. {suggest(name, variables)}"

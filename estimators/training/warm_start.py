@@ -10,6 +10,7 @@ import jax
 from estimators import checkpoint
 from estimators.checkpoint import InputColumn, VocabInfo, WarmStartSettings, WarmStartSource
 from estimators.checkpoint.sources import as_settings
+from estimators.checkpoint.warm_start import resolve_name
 from estimators.encoding import learning
 from estimators.feature_column import _kinds as kinds
 from estimators.feature_column._stored import from_json
@@ -96,24 +97,22 @@ def _with_vocabulary_changes(model: Model, settings: WarmStartSettings) -> WarmS
     stored = from_json(metadata.get("columns", []), need_code=False)
     old = _vocabularies(learning.resolve(stored, metadata.get("learned", {})))
     given = dict(settings.var_name_to_vocab_info or {})
-    taken = {*given, *(settings.var_name_to_prev_var_name or {})}
+    renames = settings.var_name_to_prev_var_name or {}
     for name, new in _vocabularies(model.resolved).items():
-        changed = name in old and old[name] != new
-        if (
-            changed
-            and not any(name.partition("/")[2] in other for other in taken)
-            and checkpoint.selects(settings, name)
-        ):
-            given[name] = VocabInfo(
-                new.vocabulary_list, -1, new.num_oov_buckets, old[name].vocabulary_list
-            )
+        if any(resolve_name(key, [name]) for key in given):
+            continue
+        previous = next((renames[key] for key in renames if resolve_name(key, [name])), name)
+        found = resolve_name(previous, old)
+        if found and old[found] != new and checkpoint.selects(settings, name):
+            old_words = old[found].vocabulary_list
+            given[name] = VocabInfo(new.vocabulary_list, -1, new.num_oov_buckets, old_words)
     return dataclasses.replace(settings, var_name_to_vocab_info=given or None)
 
 
 def _vocabularies(resolved: Mapping[Any, kinds.Column]) -> dict[str, kinds.VocabularyListColumn]:
     """Returns the vocabulary that orders the rows of each table, by the table's name."""
     found = {}
-    for column in resolved.values():
+    for column in sorted(resolved.values(), key=lambda column: column.name):
         ids = kinds.ids_of(column)
         while isinstance(ids, kinds.WeightedColumn | kinds.SequenceColumn):
             ids = ids.categorical_column

@@ -257,6 +257,36 @@ def test_a_reordered_vocabulary_is_refused_and_a_warm_start_moves_its_rows(tmp_p
     np.testing.assert_array_equal(new.get_slot("w_embedding", "mu"), [c, [0, 0], a, unknown])
 
 
+def words(key, vocabulary):
+    return fc.categorical_column_with_vocabulary_list(key, list(vocabulary))
+
+
+def test_a_warm_start_moves_the_rows_of_a_renamed_table_and_of_its_namesake(tmp_path):
+    batch = {"city": list("abc"), "town": list("abc")}, [0, 1, 1]
+    old = es.LinearClassifier([words("city", "abc"), words("town", "abc")], tmp_path).train(batch)
+    old.train(({"city": ["b"], "town": ["c"]}, [0]))
+    renames = {"linear/home_city": "linear/town"}
+
+    new = es.LinearClassifier(
+        [words("city", "cab"), words("home_city", "bca")],
+        warm_start_from=es.WarmStartSettings(tmp_path, var_name_to_prev_var_name=renames),
+    )
+
+    for name, before, rows in [("city", "city", [2, 0, 1]), ("home_city", "town", [1, 2, 0])]:
+        np.testing.assert_array_equal(
+            new.get_variable_value(name), old.get_variable_value(before)[rows]
+        )
+
+
+def test_a_warm_start_leaves_a_shared_table_as_it_is_when_its_columns_swap_places(tmp_path):
+    columns = fc.shared_embeddings([words("city", "abc"), words("town", "cba")], 2)
+    old = classifier(tmp_path, columns).train(({"city": ["a"], "town": ["b"]}, [1]))
+
+    new = classifier(None, columns[::-1], warm_start_from=tmp_path)
+
+    np.testing.assert_array_equal(*(model.get_variable_value(columns[0]) for model in (new, old)))
+
+
 def test_a_model_keeps_its_vocabulary_when_the_file_is_edited_or_deleted(tmp_path):
     (file := tmp_path / "words.txt").write_text("a\nb\nc\n")
     column, folder = fc.categorical_column_with_vocabulary_file("w", file), tmp_path / "model"
