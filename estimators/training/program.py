@@ -1,6 +1,7 @@
 """`compile_model`: a model as pure functions, for programs with their own training loop."""
 
 import os
+import warnings
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
@@ -69,7 +70,15 @@ class Program:
 
         If `state.slots` is `None`, no slot is read. Restore again once there are slots.
         """
-        return state_arrays.overwrite(self._steps, state, open_checkpoint(path).arrays)
+        checkpoint, own = open_checkpoint(path), self._steps.model.learned
+        stored = checkpoint.metadata.get("learned", {})
+        if changed := [topic for topic in own if stored.get(topic, own[topic]) != own[topic]]:
+            warnings.warn(
+                f"{checkpoint.path} was trained with another {changed[0]}, so its variables do "
+                "not fit this model's input. Pass the same data as `learn_from`.",
+                stacklevel=2,
+            )
+        return state_arrays.overwrite(self._steps, state, checkpoint.arrays)
 
 
 def compile_model(

@@ -1,4 +1,5 @@
 import shutil
+import warnings
 from pathlib import Path
 
 import jax
@@ -163,6 +164,27 @@ def test_a_pure_state_is_saved_and_restored(original, tmp_path):
     restored, _ = program.restore(tmp_path / "saved", program.init(jax.random.key(2), batch))
 
     assert jax.tree.all(jax.tree.map(lambda a, b: (a == b).all(), state, restored))
+
+
+def test_a_pure_restore_warns_if_the_columns_have_learned_otherwise(tmp_path):
+    columns = [fc.categorical_column_with_vocabulary("city")]
+    params = {"head": es.BinaryClassHead(), "feature_columns": columns}
+
+    def compiled(cities):
+        batch = {"city": list(cities)}, [0, 1, 1]
+        program = es.compile_model(
+            es.models.linear_model_fn, feature_columns=columns, params=params, learn_from=batch
+        )
+        return program, program.init(jax.random.key(0), program.encode(*batch))
+
+    program, state = compiled("aab")
+    program.save(tmp_path, state)
+    with warnings.catch_warnings(action="error"):
+        program.restore(tmp_path, state)
+
+    other, state = compiled("abb")
+    with pytest.warns(UserWarning, match="another vocabulary of city"):
+        other.restore(tmp_path, state)
 
 
 def test_a_damaged_newest_checkpoint_is_reported_and_kept_and_training_goes_on_before_it(folder):
