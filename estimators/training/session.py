@@ -1,9 +1,8 @@
-"""A model's state in memory, and its traffic with checkpoints."""
+"""Keeps a model's state in memory, and decides when to make, restore and save it."""
 
 import contextlib
 import copy
 import functools
-import logging
 import os
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -18,14 +17,12 @@ from estimators.encoding.batch import Layout
 from estimators.encoding.packer import Packer
 from estimators.errors import CheckpointError, ConfigError
 from estimators.heads import ModeKeys
-from estimators.training import compatibility, hosts, reading, state_arrays, warm_start
+from estimators.training import compatibility, hosts, reading, restoring, state_arrays, warm_start
 from estimators.training.model import Model
 from estimators.training.reading import Reading, Source
 from estimators.training.recipe import Recipe
 from estimators.training.run_config import RunConfig
 from estimators.training.steps import Steps, TrainState
-
-_logger = logging.getLogger(__name__)
 
 
 class Session:
@@ -50,16 +47,13 @@ class Session:
         warm_start_from: WarmStartSource | None = None,
     ) -> None:
         self.recipe, self.config, self._warm_start_from = recipe, config, warm_start_from
-        self.store = (
-            None
-            if model_dir is None
-            else Store(model_dir, config.keep_checkpoint_max, hosts.team())
-        )
+        keep = config.keep_checkpoint_max
+        self.store = None if model_dir is None else Store(model_dir, keep, hosts.team())
         self.origin: Checkpoint | None = None
         self.describe: Callable[[Recipe], dict[str, Any]] = lambda recipe: {}
         self.notes: dict[str, Any] = {}
         self.best: dict[str, Any] = {}
-        self.steps = Steps(Model(recipe, {}, config.precision), config)
+        self.steps = Steps(self._model({}), config)
         self._state: TrainState | None = None
         self._opened: Checkpoint | None = None
         self._saved_step: int | None = None
@@ -104,10 +98,8 @@ class Session:
         if self._state is not None and self._opened is None and self.store is None:
             arrays, step = state_arrays.to_arrays(self.steps, self._state), int(self._state.step)
             self.origin = Checkpoint(arrays, self._metadata(), step, Path("(in memory)"))
-        self.recipe, self.steps = (
-            recipe,
-            Steps(Model(recipe, {}, self.config.precision), self.config),
-        )
+        self.recipe = recipe
+        self.steps = Steps(self._model({}), self.config)
         self._packers.clear()
         self.forget()
 
@@ -189,12 +181,15 @@ class Session:
         saved = self.store.steps() if self.store else []
         return not saved or saved[-1] == self._saved_step
 
+    def _model(self, learned: learning.Learned) -> Model:
+        return Model(self.recipe, learned, self.config.precision)
+
     def _use(self, learned: learning.Learned, mode: ModeKeys, source: Source | None) -> None:
         """Fits the steps to what was learned, and traces the model."""
         if source is not None:
             learned = {**learned, **learning.learn_raw_types(self.recipe.columns, learned, source)}
         if learned != self.steps.model.learned:
-            self.steps = Steps(Model(self.recipe, learned, self.config.precision), self.config)
+            self.steps = Steps(self._model(learned), self.config)
             self._caches.clear()
         self._packers.clear()
         self.steps.model.check_learned()
@@ -204,66 +199,31 @@ class Session:
 
     def _start(self, mode: ModeKeys, source: Source | None, batches: int | None) -> None:
         if mode != ModeKeys.TRAIN and self._warm_start_from is None:
-            where = (
-                f"{self.store.model_dir} holds no checkpoint"
-                if self.store
-                else "it has no `model_dir`"
-            )
+            store = self.store
+            where = f"{store.model_dir} holds no checkpoint" if store else "it has no `model_dir`"
             raise CheckpointError(
                 f"The model has not been trained, and {where}. Call `train` first, or give "
                 "`model_dir` or `warm_start_from` a trained model."
             )
         learned = warm_start.inherited(self.recipe, self._warm_start_from)
         if mode == ModeKeys.TRAIN and source is not None:
-            learned = reading.learn(
-                Model(self.recipe, learned, self.config.precision), source, batches
-            )
+            learned = reading.learn(self._model(learned), source, batches)
         self._use(learning.learn_all(self.recipe.columns, learned, None), mode, source)
         self.notes = {}
-        self._state = warm_start.start(
-            self.steps, jax.random.key(self.config.seed), self._warm_start_from
-        )
+        key = jax.random.key(self.config.seed)
+        self._state = warm_start.start(self.steps, key, self._warm_start_from)
 
     def _restore(self, checkpoint: Checkpoint, mode: ModeKeys, source: Source | None) -> bool:
         if checkpoint.format != "estimators":
             raise CheckpointError(
                 f"{checkpoint.path} is TensorFlow's checkpoint. Give it as `warm_start_from`."
             )
-        metadata, arrays = checkpoint.metadata, checkpoint.arrays
+        metadata = checkpoint.metadata
         compatibility.check(self.steps.model, metadata, checkpoint.path)
-        self._use(
-            learning.learn_all(self.recipe.columns, metadata.get("learned", {}), None), mode, source
-        )
-        steps, training = self.steps, mode == ModeKeys.TRAIN
-        shapes = steps.structure.shapes
-        state_arrays.check_shapes(shapes, arrays)
-        stored = {key for key in arrays if not state_arrays.is_slot(key)} - {state_arrays.STEP}
-        lacking, spare = shapes.keys() - stored, stored - shapes.keys() if training else set()
-        if lacking or spare:
-            raise CheckpointError(
-                f"The model does not fit the checkpoint {checkpoint.path}: only the model has "
-                f"{sorted(lacking)}, and only the checkpoint has {sorted(spare)}. Use a new "
-                "`model_dir`, and `warm_start_from` this one."
-            )
-        fresh = {
-            name: steps.placement.load(
-                arrays[name], like, steps.is_striped(name, training=training)
-            )
-            for name, like in shapes.items()
-        }
-        state = steps.start(jax.random.key(self.config.seed), {}, () if training else None)
-        if training:
-            fresh |= state_arrays.flat_slots(steps, steps.create_slots(fresh))
-        rest = {key: array for key, array in arrays.items() if key not in shapes}
-        self._state, report = state_arrays.assemble(steps, fresh, state, rest)
-        if training and (afresh := [key for key in report.missing if state_arrays.is_slot(key)]):
-            _logger.warning(
-                "Starting afresh, as the checkpoint lacks them: %s.", state_arrays.describe(afresh)
-            )
-        if training and (unused := [key for key in report.unused if state_arrays.is_slot(key)]):
-            _logger.warning(
-                "The optimizer has no use for the saved %s.", state_arrays.describe(unused)
-            )
+        learned = learning.learn_all(self.recipe.columns, metadata.get("learned", {}), None)
+        self._use(learned, mode, source)
+        key, training = jax.random.key(self.config.seed), mode == ModeKeys.TRAIN
+        self._state = restoring.restore(self.steps, checkpoint, key, training=training)
         self.notes = copy.deepcopy(metadata.get("notes", {}))
         self._opened, self._saved_step = checkpoint, checkpoint.step
         return True
