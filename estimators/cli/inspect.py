@@ -46,8 +46,7 @@ def _contents(path: Path) -> dict[str, Any]:
     from estimators.checkpoint.tensorflow.bundle import ATTRIBUTE
     from estimators.export import versions
 
-    exports = [path, *reversed(versions.versions(path).values())]
-    export = next((folder for folder in exports if (folder / versions.MANIFEST).is_file()), None)
+    export = versions.newest(path)
     checkpoint = open_checkpoint(export / versions.WEIGHTS if export else path)
     variables, slots = {}, []
     arrays = dict(checkpoint.arrays)

@@ -36,7 +36,9 @@ def load_export(
     The other arguments stand for what was Python code. They are used only if this JAX cannot run
     the stored graphs.
     """
-    folder = _find(Path(path))
+    folder = versions.newest(path)
+    if folder is None:
+        raise CheckpointError(f"{path} holds no export. Write one with `estimators export`.")
     written_by = _check_manifest(folder)
     weights, stored = (open_checkpoint(folder / own) for own in (versions.WEIGHTS, versions.GRAPHS))
     serialized = {name: array[...] for name, array in stored.arrays.items()}
@@ -55,13 +57,6 @@ def load_export(
         model, traced = _from_graphs(exported, stored.metadata, weights.metadata)
     variables = {name: _load(name, array) for name, array in weights.arrays.items()}
     return ExportedModel(model, traced, variables, weights.metadata["notes"])
-
-
-def _find(path: Path) -> Path:
-    for folder in (path, *reversed(versions.versions(path).values())):
-        if (folder / versions.MANIFEST).is_file():
-            return folder
-    raise CheckpointError(f"{path} holds no export. Write one with `estimators export`.")
 
 
 def _check_manifest(folder: Path) -> str:

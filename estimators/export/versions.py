@@ -15,9 +15,13 @@ MANIFEST, WEIGHTS, GRAPHS = "export.json", "weights", "graphs"
 
 def is_export(path: str | os.PathLike[str]) -> bool:
     """Tells whether `path` is one version of an export, or a folder of versions."""
-    return (Path(path) / MANIFEST).is_file() or any(
-        (folder / MANIFEST).is_file() for folder in versions(path).values()
-    )
+    return newest(path) is not None
+
+
+def newest(path: str | os.PathLike[str]) -> Path | None:
+    """Returns `path` if it is one version of an export, or else the newest under it."""
+    folders = (Path(path), *reversed(versions(path).values()))
+    return next((folder for folder in folders if (folder / MANIFEST).is_file()), None)
 
 
 def versions(path: str | os.PathLike[str]) -> dict[int, Path]:

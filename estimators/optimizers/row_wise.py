@@ -84,18 +84,6 @@ def examine(
     return Verdict({name: dense[name] for name in tables if name in dense}, raw)
 
 
-def dense_tables(
-    tx: optax.GradientTransformation, shapes: Shapes, tables: Collection[str]
-) -> dict[str, str]:
-    """Returns `examine(...).dense`."""
-    return examine(tx, shapes, tables).dense
-
-
-def untouched(optimizer: optax.GradientTransformation, shapes: Shapes) -> list[str]:
-    """Returns `examine(...).untouched`."""
-    return examine(optimizer, shapes, ()).untouched
-
-
 class _Update:
     """An optimizer's update, as a function from gradients, state and variables to flat outputs."""
 
