@@ -32,9 +32,8 @@ def describe(value: Any, columns: Sequence[Column]) -> Any:
         return [describe(item, columns) for item in value]
     if isinstance(value, Mapping) and all(isinstance(key, str) for key in value):
         return {"dict": {key: describe(item, columns) for key, item in value.items()}}
-    if getattr(heads, type(value).__name__, None) is type(value) and dataclasses.is_dataclass(
-        value
-    ):
+    is_our_head = getattr(heads, type(value).__name__, None) is type(value)
+    if is_our_head and dataclasses.is_dataclass(value):
         given = {f.name: getattr(value, f.name) for f in dataclasses.fields(value) if f.init}
         return {"head": [type(value).__name__, describe(given, columns)]}
     for name, function in _FUNCTIONS.items():

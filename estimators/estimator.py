@@ -227,12 +227,8 @@ class Estimator:
 
 def _describe(kind: str, config: RunConfig, recipe: Recipe) -> dict[str, Any]:
     """Returns what `load` needs beside the columns."""
-    given = {
-        f.name: getattr(recipe, f.name) for f in dataclasses.fields(recipe) if f.name != "columns"
-    }
-    arguments = {
-        name: declarations.describe(value, recipe.columns) for name, value in given.items()
-    }
+    names = [field.name for field in dataclasses.fields(recipe) if field.name != "columns"]
+    arguments = {n: declarations.describe(getattr(recipe, n), recipe.columns) for n in names}
     run = dataclasses.asdict(config.replace(model_dir=None, devices=1))
     return {"estimator": {"class": kind, "arguments": arguments, "run": run}}
 

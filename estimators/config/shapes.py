@@ -160,12 +160,11 @@ class MapOf(Shape):
         return isinstance(node.value, dict)
 
     def convert(self, node: Node, scope: Scope) -> dict[Any, Any]:
-        return {
-            self.key.read(Node(key, item.where, not key, node.name), scope): self.item.read(
-                item, scope
-            )
-            for key, item in node.value.items()
-        }
+        converted = {}
+        for text, item in node.value.items():
+            key = self.key.read(Node(text, item.where, not text, node.name), scope)
+            converted[key] = self.item.read(item, scope)
+        return converted
 
     def schema(self, definitions: dict[str, Schema]) -> Schema:
         return {"type": "object", "additionalProperties": self.item.schema(definitions)}

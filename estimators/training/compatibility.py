@@ -72,9 +72,8 @@ def check_label_mapping(stored: Mapping[str, Any], given: Mapping[str, Any]) -> 
 
 def _labels(head: Head | None) -> Any:
     if isinstance(head, MultiHead):
-        return {str(part.name): _labels(part) for part in head.heads} | {
-            "order": [part.name for part in head.heads]
-        }
+        parts = {str(part.name): _labels(part) for part in head.heads}
+        return parts | {"order": [part.name for part in head.heads]}
     settings = {name: to_json(getattr(head, name, None)) for name in _LABEL_SETTINGS}
     return {"kind": head and type(head).__name__, **settings}
 

@@ -71,9 +71,9 @@ class _MetricWatcher(Hook):
     def __init__(self, metric: str, patience: int, min_delta: float, higher: bool | None) -> None:
         check_count("patience", patience)
         self._metric, self._patience, self._min_delta = metric, patience, min_delta
-        self._sign = (
-            -1 if (metric.startswith(self._HIGHER_IS_BETTER) if higher is None else higher) else 1
-        )
+        if higher is None:
+            higher = metric.startswith(self._HIGHER_IS_BETTER)
+        self._sign = -1 if higher else 1
 
     def begin(self, run: "Run") -> None:
         self._evaluated = False
@@ -94,11 +94,10 @@ class _MetricWatcher(Hook):
         record, value, self._evaluated = self._record(run), self._value(metrics), True
         best = math.inf if record["best"] is None else self._sign * record["best"]
         improved = self._sign * value < best - self._min_delta
-        record |= (
-            {"best": value, "step": run.step, "stalls": 0}
-            if improved
-            else {"stalls": record["stalls"] + 1}
-        )
+        if improved:
+            record.update(best=value, step=run.step, stalls=0)
+        else:
+            record["stalls"] += 1
         return improved
 
     def _value(self, metrics: Mapping[str, Any]) -> float:

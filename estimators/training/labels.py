@@ -22,11 +22,8 @@ Shapes = dict[str, tuple[int, ...] | None]
 def shapes_of(labels: Any) -> Shapes:
     if labels is None:
         return {}
-    named = (
-        as_columns(labels)
-        if isinstance(labels, Mapping) or is_frame(labels)
-        else {SOLE_LABEL: labels}
-    )
+    is_named = isinstance(labels, Mapping) or is_frame(labels)
+    named = as_columns(labels) if is_named else {SOLE_LABEL: labels}
     return {key: _row_shape(value) for key, value in named.items()}
 
 
@@ -71,9 +68,8 @@ class LabelReader:
         labels = {key: self._shaped(key, v) for key, v in (labels | self._headed(records)).items()}
         if self._own_key not in (SOLE_LABEL, getattr(self._head, "name", None)):
             labels = {SOLE_LABEL: labels[self._own_key]}
-        return {LABELS + key: value for key, value in labels.items()} | {
-            EXTRAS + key: value for key, value in weights.items()
-        }
+        extras = {EXTRAS + key: value for key, value in weights.items()}
+        return {LABELS + key: value for key, value in labels.items()} | extras
 
     def _headed(self, records: Records) -> dict[str, np.ndarray]:
         if isinstance(self._head, SingleHead):

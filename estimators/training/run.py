@@ -69,9 +69,8 @@ class Run:
             raise ConfigError(
                 "A schedule-free optimizer sets its own rate, which cannot be scaled."
             )
-        session.state = session.state._replace(
-            rate_scale=session.steps.placement.put(np.float32(scale))
-        )
+        placed = session.steps.placement.put(np.float32(scale))
+        session.state = session.state._replace(rate_scale=placed)
 
     def request_stop(self) -> None:
         """Ends the run. The next `train` on the same `Dataset` goes on from this place in it."""
@@ -97,11 +96,8 @@ class Run:
     def restore_best(self) -> None:
         """Goes back to what `keep_best` kept. The global step stays."""
         session = self._session
-        best = (
-            open_checkpoint(session.store.model_dir / _BEST).arrays
-            if session.store
-            else session.best
-        )
+        store = session.store
+        best = open_checkpoint(store.model_dir / _BEST).arrays if store else session.best
         arrays = {k: v for k, v in best.items() if k != state_arrays.STEP}
         session.state, _ = state_arrays.overwrite(session.steps, session.state, arrays)
 

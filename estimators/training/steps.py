@@ -95,22 +95,15 @@ class Steps:
         steps, slots = updates.tx.update(gradients, slots, trainable, value=loss, **extra)
         if (finite := last_step_finite(slots)) is not None:
             changed = {name: jnp.where(finite, v, visible[name]) for name, v in changed.items()}
-        moved, new_leaves, step, loss = self.placement.keep_whole(
-            (
-                optax.apply_updates(trainable, steps) | changed,
-                jax.tree.leaves(slots),
-                state.step + 1,
-                loss,
-            )
-        )
-
+        moved = optax.apply_updates(trainable, steps) | changed
+        results = moved, jax.tree.leaves(slots), state.step + 1, loss
+        moved, new_leaves, step, loss = self.placement.keep_whole(results)
         tables = {name: table for name, table in by_row.items() if name in moved}
         moved |= self._scatter(tables, moved, {name: name for name in tables}, batch)
         scattered = self._scatter(row_slots, new_leaves, updates.row_slots, batch)
         slots = slot_tree.unflatten([scattered.get(i, leaf) for i, leaf in enumerate(new_leaves)])
-        return state._replace(step=step, variables=state.variables | moved, slots=slots), StepInfo(
-            loss
-        )
+        state = state._replace(step=step, variables=state.variables | moved, slots=slots)
+        return state, StepInfo(loss)
 
     def eval_step(self, variables: Variables, batch: Batch) -> tuple[jax.Array, dict[str, Any]]:
         """Returns the batch's loss, and its metrics for `metrics.Tally` to add up."""

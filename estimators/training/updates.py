@@ -35,16 +35,15 @@ class Updates:
 
     def __init__(self, recipe: Recipe, structure: Structure, *, loss_scaling: bool) -> None:
         def named(argument: str, names: Any, noun: str = "variable") -> dict[str, Any]:
-            return {
-                key
-                if key.endswith("*") and argument == "table_optimizers"
-                else find_variable(key, names, recipe.columns, f"`{argument}`", noun): value
-                for key, value in getattr(recipe, argument).items()
-            }
+            def find(key: str) -> str:
+                if key.endswith("*") and argument == "table_optimizers":
+                    return key
+                return find_variable(key, names, recipe.columns, f"`{argument}`", noun)
 
-        self.lr_multipliers = _unwrapped(
-            named("embedding_lr_multipliers", structure.spaces, "table")
-        )
+            return {find(key): value for key, value in getattr(recipe, argument).items()}
+
+        by_table = named("embedding_lr_multipliers", structure.spaces, "table")
+        self.lr_multipliers = _unwrapped(by_table)
         frozen = frozen_variables(self.lr_multipliers)
         shapes = {
             name: shape
@@ -60,12 +59,11 @@ class Updates:
         self.optimizer = unwrap(recipe.optimizer)
         if self.table_optimizers:
             self.optimizer = per_variable(self.optimizer, _unwrapped(self.table_optimizers))
+        gradient_multipliers = in_use(named("gradient_multipliers", structure.shapes))
         self.tx = assemble(
             self.optimizer,
             lr_multipliers=in_use(self.lr_multipliers),
-            gradient_multipliers=_unwrapped(
-                in_use(named("gradient_multipliers", structure.shapes))
-            ),
+            gradient_multipliers=_unwrapped(gradient_multipliers),
             clip_norm=recipe.gradient_clip_norm,
             loss_scaling=loss_scaling,
         )

@@ -31,17 +31,14 @@ def inherited(recipe: Recipe, source: WarmStartSource | None) -> dict[str, Any]:
     if source is None or not learned:
         return {}
     settings = as_settings(source)
-    dropped: set[str] = set()
-    for column in recipe.columns:
-        if isinstance(column, kinds.EmbeddingColumn) and not checkpoint.selects(
-            settings, column.table_name
-        ):
-            dropped |= learning.topics([column]).keys()
-    for column in recipe.columns:
-        if kinds.ids_of(column) and checkpoint.selects(settings, variable_name(column)):
-            dropped -= learning.topics([column]).keys()
+    tables = [column for column in recipe.columns if kinds.ids_of(column)]
+    brought = [c for c in tables if checkpoint.selects(settings, variable_name(c))]
+    fresh = [c for c in tables if isinstance(c, kinds.EmbeddingColumn) and c not in brought]
+    dropped = learning.topics(fresh).keys() - learning.topics(brought).keys()
     return {
-        k: v for k, v in learned.items() if k not in dropped and not k.startswith("vocabulary file")
+        topic: value
+        for topic, value in learned.items()
+        if topic not in dropped and not topic.startswith("vocabulary file")
     }
 
 
@@ -51,9 +48,8 @@ def start(steps: Steps, key: jax.Array, source: WarmStartSource | None) -> Train
     for settings in _sources(steps.model, source):
         state, slots = _overwrite_variables(steps, state, settings)
         # Slots start from the new variables, which some optimizers copy.
-        fresh = state.variables | state_arrays.flat_slots(
-            steps, steps.create_slots(state.variables)
-        )
+        fresh = state_arrays.flat_slots(steps, steps.create_slots(state.variables))
+        fresh |= state.variables
         state, _ = state_arrays.assemble(steps, fresh, state, slots)
     return state
 
@@ -123,13 +119,11 @@ def _vocabularies(resolved: Mapping[Any, kinds.Column]) -> dict[str, kinds.Vocab
 
 def _dense_inputs(model: Model) -> list[InputColumn]:
     params = model.recipe.params
-    declared = params.get(
-        "dnn_feature_columns", params.get("feature_columns", model.recipe.columns)
-    )
+    declared = params.get("feature_columns", model.recipe.columns)
+    declared = params.get("dnn_feature_columns", declared)
+    columns = [model.resolved[column] for column in declared if column in model.resolved]
     inputs, declared_as = [], {resolved: own for own, resolved in model.resolved.items()}
-    for column in sorted(
-        (model.resolved[c] for c in declared if c in model.resolved), key=lambda c: c.name
-    ):
+    for column in sorted(columns, key=lambda column: column.name):
         if column.kind in ("embedding", "indicator", "bucketized", "numeric"):
             ids = kinds.ids_of(column)
             width = getattr(column, "dimension", None) or (ids.num_buckets if ids else column.width)
