@@ -141,7 +141,7 @@ def test_a_pure_restore_reports_what_it_matched_and_may_come_before_the_slots(or
 
     state, report = adam.restore(original.model_dir, fresh._replace(slots=None))
     report.assert_existing_objects_matched()
-    with pytest.raises(es.CheckpointError, match="Nothing took.*slot 'mu'"):
+    with pytest.raises(es.CheckpointError, match=r"Nothing took.*slot 'mu'"):
         report.assert_consumed()
     state, report = adam.restore(original.model_dir, state._replace(slots=fresh.slots))
     report.assert_consumed()
