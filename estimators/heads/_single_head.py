@@ -111,10 +111,8 @@ class SingleHead(Head):
         predictions = self._predictions(outputs)
         loss, found = None, {}
         if mode != ModeKeys.PREDICT:
-            labels, weights = (
-                self._labels(labels, len(logits)),
-                self._weights(features, len(logits)),
-            )
+            labels = self._labels(labels, len(logits))
+            weights = self._weights(features, len(logits))
             if mode == ModeKeys.TRAIN:
                 losses = self._losses(features, self._in_logit_units(features, labels), logits)
             else:
@@ -122,9 +120,8 @@ class SingleHead(Head):
                 found = {"average_loss": metrics.mean(losses, weights)}
                 found |= self._metrics(labels, predictions, weights)
                 found = {self._metric_key(key): metric for key, metric in found.items()}
-            loss = REDUCTIONS[self.loss_reduction](
-                losses, jnp.ones(()) if weights is None else weights
-            )
+            reduce = REDUCTIONS[self.loss_reduction]
+            loss = reduce(losses, jnp.ones(()) if weights is None else weights)
         if not any(isinstance(value, jax.core.Tracer) for value in predictions.values()):
             predictions = self.decode_predictions(predictions)
         return self._spec(mode, predictions, loss, found, regularization_losses)
@@ -183,9 +180,8 @@ class SingleHead(Head):
         loss_fn = getattr(self, "loss_fn", None)
         if loss_fn is None:
             return self._default_losses(labels, logits)
-        extra = (
-            {"features": features} if "features" in inspect.signature(loss_fn).parameters else {}
-        )
+        takes_features = "features" in inspect.signature(loss_fn).parameters
+        extra = {"features": features} if takes_features else {}
         losses = at_least_float32(loss_fn(labels=labels, logits=logits, **extra))
         shape = (len(logits), self._loss_width)
         if (losses.shape + (1,) * (losses.ndim == 1)) != shape:
