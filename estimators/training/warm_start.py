@@ -10,6 +10,7 @@ import jax
 from estimators import checkpoint
 from estimators.checkpoint import InputColumn, VocabInfo, WarmStartSettings, WarmStartSource
 from estimators.checkpoint.sources import as_settings
+from estimators.checkpoint.warm_start import resolve_name
 from estimators.encoding import learning
 from estimators.feature_column import _kinds as kinds
 from estimators.feature_column._stored import from_json
@@ -30,17 +31,14 @@ def inherited(recipe: Recipe, source: WarmStartSource | None) -> dict[str, Any]:
     if source is None or not learned:
         return {}
     settings = as_settings(source)
-    dropped: set[str] = set()
-    for column in recipe.columns:
-        if isinstance(column, kinds.EmbeddingColumn) and not checkpoint.selects(
-            settings, column.table_name
-        ):
-            dropped |= learning.topics([column]).keys()
-    for column in recipe.columns:
-        if kinds.ids_of(column) and checkpoint.selects(settings, variable_name(column)):
-            dropped -= learning.topics([column]).keys()
+    tables = [column for column in recipe.columns if kinds.ids_of(column)]
+    brought = [c for c in tables if checkpoint.selects(settings, variable_name(c))]
+    fresh = [c for c in tables if isinstance(c, kinds.EmbeddingColumn) and c not in brought]
+    dropped = learning.topics(fresh).keys() - learning.topics(brought).keys()
     return {
-        k: v for k, v in learned.items() if k not in dropped and not k.startswith("vocabulary file")
+        topic: value
+        for topic, value in learned.items()
+        if topic not in dropped and not topic.startswith("vocabulary file")
     }
 
 
@@ -50,9 +48,8 @@ def start(steps: Steps, key: jax.Array, source: WarmStartSource | None) -> Train
     for settings in _sources(steps.model, source):
         state, slots = _overwrite_variables(steps, state, settings)
         # Slots start from the new variables, which some optimizers copy.
-        fresh = state.variables | state_arrays.flat_slots(
-            steps, steps.create_slots(state.variables)
-        )
+        fresh = state_arrays.flat_slots(steps, steps.create_slots(state.variables))
+        fresh |= state.variables
         state, _ = state_arrays.assemble(steps, fresh, state, slots)
     return state
 
@@ -96,24 +93,22 @@ def _with_vocabulary_changes(model: Model, settings: WarmStartSettings) -> WarmS
     stored = from_json(metadata.get("columns", []), need_code=False)
     old = _vocabularies(learning.resolve(stored, metadata.get("learned", {})))
     given = dict(settings.var_name_to_vocab_info or {})
-    taken = {*given, *(settings.var_name_to_prev_var_name or {})}
+    renames = settings.var_name_to_prev_var_name or {}
     for name, new in _vocabularies(model.resolved).items():
-        changed = name in old and old[name] != new
-        if (
-            changed
-            and not any(name.partition("/")[2] in other for other in taken)
-            and checkpoint.selects(settings, name)
-        ):
-            given[name] = VocabInfo(
-                new.vocabulary_list, -1, new.num_oov_buckets, old[name].vocabulary_list
-            )
+        if any(resolve_name(key, [name]) for key in given):
+            continue
+        previous = next((renames[key] for key in renames if resolve_name(key, [name])), name)
+        found = resolve_name(previous, old)
+        if found and old[found] != new and checkpoint.selects(settings, name):
+            old_words = old[found].vocabulary_list
+            given[name] = VocabInfo(new.vocabulary_list, -1, new.num_oov_buckets, old_words)
     return dataclasses.replace(settings, var_name_to_vocab_info=given or None)
 
 
 def _vocabularies(resolved: Mapping[Any, kinds.Column]) -> dict[str, kinds.VocabularyListColumn]:
     """Returns the vocabulary that orders the rows of each table, by the table's name."""
     found = {}
-    for column in resolved.values():
+    for column in sorted(resolved.values(), key=lambda column: column.name):
         ids = kinds.ids_of(column)
         while isinstance(ids, kinds.WeightedColumn | kinds.SequenceColumn):
             ids = ids.categorical_column
@@ -124,13 +119,11 @@ def _vocabularies(resolved: Mapping[Any, kinds.Column]) -> dict[str, kinds.Vocab
 
 def _dense_inputs(model: Model) -> list[InputColumn]:
     params = model.recipe.params
-    declared = params.get(
-        "dnn_feature_columns", params.get("feature_columns", model.recipe.columns)
-    )
+    declared = params.get("feature_columns", model.recipe.columns)
+    declared = params.get("dnn_feature_columns", declared)
+    columns = [model.resolved[column] for column in declared if column in model.resolved]
     inputs, declared_as = [], {resolved: own for own, resolved in model.resolved.items()}
-    for column in sorted(
-        (model.resolved[c] for c in declared if c in model.resolved), key=lambda c: c.name
-    ):
+    for column in sorted(columns, key=lambda column: column.name):
         if column.kind in ("embedding", "indicator", "bucketized", "numeric"):
             ids = kinds.ids_of(column)
             width = getattr(column, "dimension", None) or (ids.num_buckets if ids else column.width)
