@@ -36,6 +36,7 @@ class EvalSpec:
         steps: The most batches to evaluate; all of them if `None`.
         name: Keeps the logs of several evaluation sets apart.
         hooks: They get `after_evaluation`, as the training hooks do.
+        exporters: Holds TensorFlow's place. Call `Estimator.export` after training.
         start_delay_secs: The time before the first evaluation.
         throttle_secs: The least time between the starts of two.
         every_steps: Evaluates after every so many steps, in place of by the clock.
@@ -46,14 +47,17 @@ class EvalSpec:
     steps: int | None = 100
     name: str | None = None
     hooks: Sequence[Hook] | None = None
-    _: dataclasses.KW_ONLY
+    exporters: None = None
     start_delay_secs: float = 120
     throttle_secs: float = 600
+    _: dataclasses.KW_ONLY
     every_steps: int | None = None
     every_epochs: int | None = None
 
     def __post_init__(self) -> None:
         evaluation_folder(self.name)
+        if self.exporters:
+            raise ConfigError("There are no `exporters`. Call `estimator.export` after training.")
         for name in ("steps", "every_steps", "every_epochs"):
             if getattr(self, name) is not None:
                 check_count(name, getattr(self, name))

@@ -43,5 +43,5 @@ def command(
         raise ConfigError(f"{output} is part of the input. Write the predictions to another file.")
     saved = SavedModel(model_dir)
     dataset = saved.dataset(data, settings or [], batch_size=_BATCH_SIZE, skip_missing_labels=False)
-    keys = only and [tuple(key.split("/")) if key.count("/") == 1 else key for key in only]
+    keys = [tuple(key.split("/")) if key.count("/") == 1 else key for key in only or ()]
     write_predictions(saved.model.predict(dataset, keys or None, False, keep=keep), output)

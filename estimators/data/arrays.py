@@ -32,6 +32,8 @@ def from_arrays(
     fields: Sequence[Field],
     *,
     where: Callable[[int], str] = "row {}".format,
+    separators: Mapping[str, str] | None = None,
+    na_values: Sequence[str] | None = None,
 ) -> Records:
     """Reads `fields` from one batch.
 
@@ -41,6 +43,7 @@ def from_arrays(
         labels: `None`, one such value, or a mapping of them.
         fields: What to read.
         where: Names a row in errors.
+        separators: As in `Dataset.options()`, like `na_values`.
 
     Example:
         >>> wire = Field("wire", "string")
@@ -48,7 +51,8 @@ def from_arrays(
         [[b'omar', b'marlo'], []]
     """
     features = as_columns(features)
-    columns, size, rest = _read_small_lists(features, fields)
+    spelled = bool(separators) or na_values is not None
+    columns, size, rest = ({}, 0, fields) if spelled else _read_small_lists(features, fields)
     first = next(iter(columns), None)
     sparse, absent = set(), []
     for field in rest:
@@ -66,7 +70,11 @@ def from_arrays(
                 f"Every part of a batch needs the same number of rows, but {describe(first)} "
                 f"has {size} and {describe(field)} has {len(array)}."
             )
-        columns[field] = convert(array, field, _PLAIN if is_plain(value) else _FRAME, where)
+        style = _PLAIN if is_plain(value) else _FRAME
+        if spelled and not field.label:
+            words = None if na_values is None else frozenset(na_values)
+            style = Style(style.plain, na_values=words, separator=(separators or {}).get(field.key))
+        columns[field] = convert(array, field, style, where)
     if first is None:
         size = _any_size(features)
     for field in absent:

@@ -20,6 +20,7 @@ class Pairs:
     Attributes:
         single: Whether there is just one, given bare.
         reiterable: Whether `blocks` can be called more than once.
+        spelling: The `separators` and `na_values` to read with, if any.
     """
 
     def __init__(self, batches: Any, remake: Callable[[], Any] | None = None) -> None:
@@ -27,6 +28,7 @@ class Pairs:
         self._one_shot = not self.single and isinstance(batches, Iterator)
         self.reiterable = not self._one_shot or remake is not None
         self._batches, self._remake = [batches] if self.single else batches, remake
+        self.spelling: Mapping[str, Any] = {}
         self._used = False
         self._peeked: tuple[Any, Iterator[Any]] | None = None
 
@@ -69,10 +71,11 @@ class Pairs:
             )
         features, labels = (batch, None) if _is_features(batch) else batch
         if self.single:
-            return arrays.from_arrays(features, labels, fields)
+            return arrays.from_arrays(features, labels, fields, **self.spelling)
         prefix = f"batch {number}"
         try:
-            return arrays.from_arrays(features, labels, fields, where=f"{prefix}, row {{}}".format)
+            where = f"{prefix}, row {{}}".format
+            return arrays.from_arrays(features, labels, fields, where=where, **self.spelling)
         except DataError as error:
             if str(error).startswith(prefix):
                 raise

@@ -46,7 +46,8 @@ class ExportedModel:
         """Yields a dict for each example, as `Estimator.predict` does."""
         keys = [predict_keys] if isinstance(predict_keys, str) else predict_keys
         kept = [keep] if isinstance(keep, str) else list(keep or ())
-        reading = Reading(self._model, as_input(input_fn), labelled=False, raw_keys=kept)
+        source = as_input(input_fn)
+        reading = Reading(self._model, source, self._notes, labelled=False, raw_keys=kept)
         batches = self._batches(reading, keys)
         return inference.examples(batches) if yield_single_examples else batches
 
@@ -66,3 +67,4 @@ class ExportedModel:
                 reading.report()
                 found = inference.select(self._predictor(own), keys)
                 yield inference.with_kept(found, raw_text(own))
+        reading.report(finished=True)

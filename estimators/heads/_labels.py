@@ -118,7 +118,7 @@ def class_hint(labels: np.ndarray, n_classes: int) -> str:
     """Says what to do about labels that are not all ids below `n_classes`."""
     if labels.size and labels.min() >= 1 and labels.max() == n_classes:
         return f"The labels look 1-based, but class ids start at 0. {_MAP_HINT}"
-    return f"Class ids start at 0. {_MAP_HINT}"
+    return f"Class ids start at 0, and `n_classes` is {n_classes}. {_MAP_HINT}"
 
 
 def _numpy(array: pa.Array) -> np.ndarray:

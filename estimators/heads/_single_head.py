@@ -3,6 +3,7 @@
 import abc
 import inspect
 import math
+import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -96,6 +97,12 @@ class SingleHead(Head):
             cells = Cells.read(records, field)
             wide = (cells.lengths[:1] > 1).any()
             weights[field.key] = cells.numbers(self._loss_width if wide else 1)
+            if (weights[field.key] < 0).any():
+                warnings.warn(
+                    f"Some weights {field.key!r} are negative, so training raises those examples' "
+                    "loss, and metrics may leave their range.",
+                    stacklevel=2,
+                )
         return weights
 
     def create_estimator_spec(

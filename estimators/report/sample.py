@@ -40,7 +40,7 @@ def heads_of(session: Session) -> list[SingleHead]:
 
 
 def survey(session: Session, source: Source) -> Survey:
-    reading = Reading(session.steps.model, source, labelled=True)
+    reading = Reading(session.steps.model, source, session.notes, labelled=True)
     options: dict[str, Any] = {"ordered": True, "epochs": 1} if isinstance(source, Dataset) else {}
     classifiers = [head for head in heads_of(session) if isinstance(head, MultiClassHead)]
     confusions: dict[Any, Any] = {head.name: collections.Counter() for head in classifiers}

@@ -54,15 +54,33 @@ def check(model: Model, metadata: Mapping[str, Any], where: object) -> None:
         )
 
 
-def check_label_mapping(stored: Mapping[str, Any], given: Mapping[str, Any]) -> None:
-    """Compares two datasets' `options()`. A new spelling is fine; a new meaning is not."""
-    for label, mapping in given.get("label_map", {}).items():
-        for word, value in mapping.items():
-            if (old := stored.get("label_map", {}).get(label, {}).get(word, value)) != value:
+def check_label_mapping(
+    stored: Mapping[str, Any], given: Mapping[str, Any], *, training: bool
+) -> None:
+    """Compares two datasets' `options()`. A new spelling is fine; a new meaning is not.
+
+    Data to evaluate on may hold labels that are mapped already, and needs no map then.
+    """
+    old_maps, new_maps = stored.get("label_map", {}), given.get("label_map", {})
+    same_label = bool(stored) and stored.get("label") == given.get("label")
+    for label in sorted({*old_maps, *new_maps}):
+        old, new = old_maps.get(label, {}), new_maps.get(label, {})
+        if training and same_label:  # With no map, a number stands for itself.
+            numbers = {word: int(word) for word in old | new if word.isdecimal()}
+            if all(isinstance(value, int) for value in (old | new).values()):
+                old, new = old or numbers, new or numbers
+        for word in sorted(old.keys() & new.keys()):
+            if old[word] != new[word]:
                 raise CheckpointError(
-                    f"`label_map` takes {word!r} to {value!r}, but the model was trained with "
-                    f"{old!r}. {_ADVICE}"
+                    f"`label_map` takes {word!r} to {new[word]!r}, but the model was trained with "
+                    f"{old[word]!r}. {_ADVICE}"
                 )
+    if training and stored and not same_label:
+        warnings.warn(
+            f"The model was trained on the label {stored.get('label')!r}, and goes on with "
+            f"{given.get('label')!r}. If that means something else, use a new `model_dir`.",
+            stacklevel=2,
+        )
     for label, value in given.get("label_threshold", {}).items():
         if (old := stored.get("label_threshold", {}).get(label, value)) != value:
             raise CheckpointError(

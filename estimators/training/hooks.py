@@ -138,7 +138,8 @@ class EarlyStopping(_MetricWatcher):
         super().begin(run)
         record = self._record(run)
         # Only a `Dataset` is resumed, but a run on any input may have been cut short.
-        if record.pop("ended", False) and not run.resumed:
+        self._had_ended = record.pop("ended", False)
+        if self._had_ended and not run.resumed:
             record.update(best=None, step=None, stalls=0)
         elif record["stalls"] >= self._patience:
             _logger.info("This run has already stopped early. Raise `patience` to go on.")
@@ -155,7 +156,9 @@ class EarlyStopping(_MetricWatcher):
         super().end(run)
         self._record(run)["ended"] = True
         best = self._record(run)["step"]
-        if self._restore_best and best not in (None, run.step) and run.step > run.first_step:
+        # A signal may have come between the last step of an earlier call and its end.
+        restored = self._had_ended and run.step == run.first_step
+        if self._restore_best and best not in (None, run.step) and not restored:
             _logger.info("Going back to the variables of step %d, the best.", best)
             run.restore_best()
 

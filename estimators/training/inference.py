@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import warnings
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -39,7 +40,7 @@ def evaluate(
         raise ConfigError("With `epochs=None` evaluation would never end. Give `steps`.")
     session.open(ModeKeys.EVAL, source)
     raw_keys = [*slice_by, *([group_by] if group_by else [])]
-    reading = Reading(session.steps.model, source, labelled=True, raw_keys=raw_keys)
+    reading = Reading(session.steps.model, source, session.notes, labelled=True, raw_keys=raw_keys)
     options: dict[str, Any] = {"ordered": steps is None} if isinstance(source, Dataset) else {}
     if isinstance(source, Dataset) and source.epochs is not None:
         options["epochs"] = 1
@@ -69,7 +70,7 @@ def predict(
 ) -> Iterator[Predictions]:
     """Returns an iterator over batches of predictions, in the order of the input."""
     session.open(ModeKeys.PREDICT, source)
-    reading = Reading(session.steps.model, source, labelled=False, raw_keys=keep)
+    reading = Reading(session.steps.model, source, session.notes, labelled=False, raw_keys=keep)
     options: dict[str, Any] = {"ordered": True, "epochs": 1} if isinstance(source, Dataset) else {}
 
     def batches() -> Iterator[Predictions]:
@@ -84,11 +85,20 @@ def predict(
             found = {key: value[:size] for key, value in spec.predictions.items()}
             found = spec.head.decode_predictions(found) if spec.head else found
             yield from shares.own_part(with_kept(select(found, keys), raw_text(own)), own)
+        reading.report(finished=True)
 
     return batches()
 
 
 def select(predictions: Predictions, keys: Sequence[Any] | None) -> Predictions:
+    """Returns the predictions that were asked for, with a warning if the logits are NaN."""
+    logits = predictions.get("logits")
+    if logits is not None and np.isnan(logits).any():
+        warnings.warn(
+            "Some logits are NaN, so their classes mean nothing. Look for NaN or infinity among "
+            "the features.",
+            stacklevel=2,
+        )
     for key in keys or ():
         if key not in predictions:
             raise ConfigError(f"There is no prediction {key!r}. {suggest(key, predictions)}")

@@ -62,7 +62,7 @@ class _Loop:
         self, session: Session, source: Source, run: Run, limit: int | None, resume: bool | None
     ) -> None:
         self._session, self._run, self._limit = session, run, limit
-        self._reading = Reading(session.steps.model, source, labelled=True)
+        self._reading = Reading(session.steps.model, source, session.notes, labelled=True)
         self._place: dict[str, Any] = {}
         self._epochs = self._reading.epochs(endless=limit is not None)
         if isinstance(source, Dataset):
@@ -96,7 +96,7 @@ class _Loop:
         if not tempo.interrupted():
             run._tell_hooks("end")
         place = self._session.notes.get("place", {})
-        if taken or (run.resumed and not stopped and not place.get("finished")):
+        if taken or run._went_back or (run.resumed and not stopped and not place.get("finished")):
             place["finished"] = not stopped
             run.save()
 

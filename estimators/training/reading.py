@@ -40,14 +40,22 @@ class Reading:
     Args:
         model: Says which fields to read.
         source: The input.
+        notes: Those of the model's training. The input's text is read as that data's was.
         labelled: Whether to read labels and weights.
         raw_keys: Further fields to carry along as text.
     """
 
     def __init__(
-        self, model: Model, source: Source, *, labelled: bool, raw_keys: Sequence[str] = ()
+        self,
+        model: Model,
+        source: Source,
+        notes: Mapping[str, Any],
+        *,
+        labelled: bool,
+        raw_keys: Sequence[str] = (),
     ) -> None:
-        self.source, self._encoder, self._labels = source, model.encoder, None
+        self.given, self.source = source, _as_trained(source, notes.get("dataset", {}))
+        self._encoder, self._labels = model.encoder, None
         self.raw_keys = tuple(raw_keys)
         self._raw = [Field(key, "string") for key in raw_keys]
         self._audit = Audit(model.encoder) if labelled or isinstance(source, Dataset) else None
@@ -125,7 +133,17 @@ class Reading:
     def report(self, *, finished: bool = False) -> None:
         """Warns, on the calling thread, of features that have told the model nothing so far."""
         if self._audit:
-            self._audit.report(finished=finished and self._labels is not None)
+            self._audit.report(finished=finished)
+
+
+def _as_trained(source: Source, options: Mapping[str, Any]) -> Source:
+    """Gives an input the `separators` and `na_values` of the training data, unless it has any."""
+    spelling = {name: options[name] for name in ("separators", "na_values") if name in options}
+    if isinstance(source, Pairs):
+        source.spelling = spelling
+        return source
+    lacking = {name: value for name, value in spelling.items() if getattr(source, name) is None}
+    return source.replace(**lacking) if lacking else source
 
 
 def raw_text(rows: Rows) -> Mapping[str, np.ndarray]:

@@ -41,7 +41,7 @@ class Run:
         self.step = self.first_step = int(session.state.step)
         self.last_step: int | None = None
         self.examples = self.epoch = 0
-        self.resumed = self.stop_requested = False
+        self.resumed = self.stop_requested = self._went_back = False
         self._losses: collections.deque[tuple[int, jax.Array]] = collections.deque()
         self._loss = math.nan
 
@@ -100,6 +100,7 @@ class Run:
         best = open_checkpoint(store.model_dir / _BEST).arrays if store else session.best
         arrays = {k: v for k, v in best.items() if k != state_arrays.STEP}
         session.state, _ = state_arrays.overwrite(session.steps, session.state, arrays)
+        self._went_back = True
 
     def _took_step(self, loss: jax.Array, examples: int) -> None:
         self.step += 1

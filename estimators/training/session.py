@@ -85,7 +85,8 @@ class Session:
         if hosts.count() > 1:
             self._check_others_agree(mode, source)
         if isinstance(source, Dataset) and mode != ModeKeys.PREDICT:
-            compatibility.check_label_mapping(self.notes.get("dataset", {}), source.options())
+            trained, training = self.notes.get("dataset", {}), mode == ModeKeys.TRAIN
+            compatibility.check_label_mapping(trained, source.options(), training=training)
 
     def at(self, checkpoint: Checkpoint) -> "Session":
         """Returns a session over one checkpoint, which reuses the compiled steps if it can."""
@@ -154,7 +155,7 @@ class Session:
         """
         if not isinstance(read.source, Dataset):
             return None
-        key = (read.source, read.fields, read.raw_keys)
+        key = (read.given, read.fields, read.raw_keys)
         if self._caches.get(mode, (None,))[0] != key:
             self._caches[mode] = (key, Cache(read.source.cache_bytes))
             if once:
@@ -199,7 +200,7 @@ class Session:
         self._packers.clear()
         self.steps.model.check_learned()
         if source is not None and not self.steps.has_surveyed(mode):
-            read = Reading(self.steps.model, source, labelled=mode != ModeKeys.PREDICT)
+            read = Reading(self.steps.model, source, self.notes, labelled=mode != ModeKeys.PREDICT)
             self.steps.survey(read.sample(), mode)
 
     def _start(self, mode: ModeKeys, source: Source | None, batches: int | None) -> None:
@@ -210,11 +211,11 @@ class Session:
                 f"The model has not been trained, and {where}. Call `train` first, or give "
                 "`model_dir` or `warm_start_from` a trained model."
             )
+        self.notes = {}
         learned = warm_start.inherited(self.recipe, self._warm_start_from)
         if mode == ModeKeys.TRAIN and source is not None:
             learned = reading.learn(self._model(learned), source, batches)
         self._use(learning.learn_all(self.recipe.columns, learned, None), mode, source)
-        self.notes = {}
         key = jax.random.key(self.config.seed)
         self._state = warm_start.start(self.steps, key, self._warm_start_from)
 
@@ -226,10 +227,10 @@ class Session:
         metadata = checkpoint.metadata
         compatibility.check(self.steps.model, metadata, checkpoint.path)
         learned = learning.learn_all(self.recipe.columns, metadata.get("learned", {}), None)
+        self.notes = copy.deepcopy(metadata.get("notes", {}))
         self._use(learned, mode, source)
         key, training = jax.random.key(self.config.seed), mode == ModeKeys.TRAIN
         self._state = restoring.restore(self.steps, checkpoint, key, training=training)
-        self.notes = copy.deepcopy(metadata.get("notes", {}))
         self._opened, self._saved_step = checkpoint, checkpoint.step
         return True
 

@@ -119,7 +119,7 @@ class PooledPairs(Pairs):
     def peek(self, fields: Sequence[Field]) -> Records:
         return next(_pool_records(map(self._own.peek, [fields]), fields))
 
-    def blocks(self, fields: Sequence[Field]) -> Iterator[Records]:
+    def blocks(self, fields: Sequence[Field]) -> Generator[Records, None, None]:
         yield from _pool_records(itertools.islice(self._own.blocks(fields), self._limit), fields)
 
 

@@ -104,7 +104,7 @@ def assemble(
     slots = None
     if training:
         leaves = [fresh[slot_key(*slot)] for slot in steps.updates.slots]
-        slots = jax.tree.structure(steps.updates.abstract).unflatten(leaves)
+        slots = jax.tree.unflatten(jax.tree.structure(steps.updates.abstract), leaves)
     variables = {name: fresh[name] for name in steps.structure.shapes}
     used = {*matched, *own}
     report = RestoreReport(
@@ -133,7 +133,9 @@ def _flatten(steps: Steps, state: TrainState) -> dict[str, jax.Array]:
 
 def _shapes(steps: Steps, training: bool) -> dict[str, jax.ShapeDtypeStruct]:
     slots = flat_slots(steps, steps.updates.abstract) if training else {}
-    stored = {k: jax.eval_shape(_as_data, v) if _is_key(v) else v for k, v in slots.items()}
+    stored: dict[str, Any] = {
+        k: jax.eval_shape(_as_data, v) if _is_key(v) else v for k, v in slots.items()
+    }
     return steps.structure.shapes | stored
 
 

@@ -87,10 +87,10 @@ class Steps:
         trainable = {name: visible[name] for name in updates.trainable}
         gradients, (loss, changed) = jax.grad(objective, has_aux=True)(trainable)
 
-        leaves, slot_tree = jax.tree.flatten(state.slots)
+        leaves, tree = jax.tree.flatten(state.slots)
         row_slots = {place: leaves[place] for place in updates.row_slots}
         gathered = self._gather(row_slots, updates.row_slots, batch)
-        slots = slot_tree.unflatten([gathered.get(i, leaf) for i, leaf in enumerate(leaves)])
+        slots = jax.tree.unflatten(tree, [gathered.get(i, leaf) for i, leaf in enumerate(leaves)])
         extra = {} if state.rate_scale is None else {"rate_scale": state.rate_scale}
         steps, slots = updates.tx.update(gradients, slots, trainable, value=loss, **extra)
         if (finite := last_step_finite(slots)) is not None:
@@ -101,7 +101,7 @@ class Steps:
         tables = {name: table for name, table in by_row.items() if name in moved}
         moved |= self._scatter(tables, moved, {name: name for name in tables}, batch)
         scattered = self._scatter(row_slots, new_leaves, updates.row_slots, batch)
-        slots = slot_tree.unflatten([scattered.get(i, leaf) for i, leaf in enumerate(new_leaves)])
+        slots = jax.tree.unflatten(tree, [scattered.get(i, x) for i, x in enumerate(new_leaves)])
         state = state._replace(step=step, variables=state.variables | moved, slots=slots)
         return state, StepInfo(loss)
 
@@ -200,7 +200,7 @@ class Steps:
             init,
             {name: variables[name] for name in updates.trainable},
             striped,
-            jax.tree.structure(updates.abstract).unflatten(flags),
+            jax.tree.unflatten(jax.tree.structure(updates.abstract), flags),
         )
 
     def start(self, key: jax.Array, variables: Variables, slots: Any, step: int = 0) -> TrainState:

@@ -1,5 +1,7 @@
 """`train_and_evaluate`, early stopping and the falling rate."""
 
+import signal
+
 import pytest
 
 import estimators as es
@@ -133,3 +135,18 @@ def test_a_misspelt_metric_is_named():
 def test_a_hook_that_needs_evaluations_warns_in_plain_training(hook):
     with pytest.warns(UserWarning, match="train_and_evaluate"):
         walker().train(road(2), [hook()])
+
+
+def test_a_signal_at_the_step_that_stops_early_does_not_cost_the_best_variables(tmp_path):
+    class Terminate(es.Hook):
+        def after_step(self, run):
+            if run.step == 5:
+                signal.raise_signal(signal.SIGTERM)
+
+    with pytest.raises(SystemExit):
+        run(walker(tmp_path), [es.EarlyStopping(patience=2), Terminate()])
+    assert place(walker(tmp_path)) == 5
+
+    metrics, _ = run(walker(tmp_path), [es.EarlyStopping(patience=2)])
+
+    assert (place(walker(tmp_path)), metrics["average_loss"]) == (3, 0)

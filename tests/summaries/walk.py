@@ -42,7 +42,7 @@ def road(steps=50, **options):
 class Crash(es.Hook):
     """Ends a run without a last checkpoint."""
 
-    class Error(BaseException):
+    class Error(es.NanLossError):
         pass
 
     def __init__(self, step):

@@ -252,6 +252,34 @@ def test_a_label_map_with_another_meaning_is_refused(tmp_path):
         classifier(tmp_path).train(es.Dataset(rows, label="y", label_map={"no": 1, "yes": 0}))
 
 
+@pytest.mark.parametrize("maps", [(None, {0: 1, 1: 0}), ({0: 1, 1: 0}, None)])
+def test_a_label_map_that_comes_or_goes_may_not_swap_classes(maps):
+    model = classifier().train(es.Dataset(table(), label="y", label_map=maps[0]))
+
+    with pytest.raises(es.CheckpointError, match="`label_map` takes '0'"):
+        model.train(es.Dataset(table(), label="y", label_map=maps[1]))
+
+
+def test_training_on_with_another_label_gets_a_warning():
+    model = classifier().train(es.Dataset(table(), label="y"))
+
+    with pytest.warns(UserWarning, match="trained on the label 'y', and goes on with 'z'"):
+        model.train(es.Dataset(table() | {"z": 1 - table()["y"]}, label="z"))
+
+
+def test_later_input_is_read_with_the_separators_and_na_values_of_training(tmp_path):
+    (file := tmp_path / "a.csv").write_text("tags,age,y\n1|2,-999,1\n3,0.5,0\n")
+    columns = [TAGS, fc.numeric_column("age", default_value=2)]
+    data = es.Dataset(file, "y", separators={"tags": "|"}, na_values=["-999"])
+    trained = classifier(tmp_path / "model", columns).train(data)
+    expected = logits(trained, {"tags": [[1, 2], [3]], "age": [2, 0.5]})
+
+    for model in (trained, es.load(tmp_path / "model"), es.load(trained.export(tmp_path / "out"))):
+        for given in (file, {"tags": ["1|2", "3"], "age": [-999, 0.5]}):
+            np.testing.assert_allclose(logits(model, given), expected, atol=1e-6)
+    assert es.load(tmp_path / "model").evaluate(es.Dataset(file, "y")) == trained.evaluate(data)
+
+
 def words_model(ids, model_dir=None, **options):
     column = fc.embedding_column(ids, 2, initializer=0.5)
     return classifier(model_dir, [column], **options)

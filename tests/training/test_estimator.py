@@ -212,6 +212,24 @@ def test_a_field_that_a_file_lacks_is_an_error_despite_a_default(tmp_path):
         )
 
 
+@pytest.mark.parametrize("value", ["inf", "-1e39"])
+def test_a_number_that_is_not_finite_in_a_file_is_an_error_with_its_line(tmp_path, value):
+    (tmp_path / "a.csv").write_text(f"age,y\n1,0\n{value},1\n")
+
+    with pytest.raises(es.DataError, match=r"a\.csv, line 3.*'age'.*not finite"):
+        es.LinearClassifier([AGE]).train(es.Dataset(tmp_path / "a.csv", "y"))
+
+
+def test_nan_logits_get_a_warning(trained):
+    with pytest.warns(UserWarning, match="logits are NaN"):
+        list(trained.predict(pair(2)[0] | {"age": np.array([0, np.nan])}))
+
+
+def test_negative_weights_get_a_warning():
+    with pytest.warns(UserWarning, match="'w' are negative"):
+        es.BaselineClassifier(weight_column="w").train(({"w": [1.0, -1.0]}, [0, 1]))
+
+
 def test_features_that_tell_nothing_get_a_warning():
     columns = [
         fc.categorical_column_with_vocabulary_list(k, ["a", "b"], default_value=0) for k in "uvw"
