@@ -54,8 +54,18 @@ def topic(column: kinds.Column) -> str | None:
 
 def topics(columns: Iterable[kinds.Column]) -> dict[str, Any]:
     """Returns each topic of these columns and their parts, with a column that learns it."""
-    parts = (part for column in columns for part in column.walk())
-    return {name: part for part in parts if (name := topic(part))}
+    found: dict[str, Any] = {}
+    for part in (part for column in columns for part in column.walk()):
+        if name := topic(part):
+            files = {
+                getattr(c, "vocabulary_file", None) for c in (found.setdefault(name, part), part)
+            }
+            if len(files) > 1:
+                raise ConfigError(
+                    f"Two columns read {part.name!r} by different vocabulary files. Use one file, "
+                    "or list the other's words with `categorical_column_with_vocabulary_list`."
+                )
+    return found
 
 
 def learn_all(

@@ -2,7 +2,8 @@
 
 import dataclasses
 import re
-from collections.abc import Iterator, Mapping
+import warnings
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import jax
@@ -91,7 +92,9 @@ def _with_vocabulary_changes(model: Model, settings: WarmStartSettings) -> WarmS
     """One of our own checkpoints says which words it had, so no `VocabInfo` need be given."""
     metadata = checkpoint.source_metadata(settings)
     stored = from_json(metadata.get("columns", []), need_code=False)
-    old = _vocabularies(learning.resolve(stored, metadata.get("learned", {})))
+    resolved = learning.resolve(stored, metadata.get("learned", {}))
+    _warn_of_weights_that_stay(model, resolved, metadata.get("head", {}))
+    old = _vocabularies(resolved)
     given = dict(settings.var_name_to_vocab_info or {})
     renames = settings.var_name_to_prev_var_name or {}
     for name, new in _vocabularies(model.resolved).items():
@@ -103,6 +106,30 @@ def _with_vocabulary_changes(model: Model, settings: WarmStartSettings) -> WarmS
             old_words = old[found].vocabulary_list
             given[name] = VocabInfo(new.vocabulary_list, -1, new.num_oov_buckets, old_words)
     return dataclasses.replace(settings, var_name_to_vocab_info=given or None)
+
+
+def _warn_of_weights_that_stay(model: Model, old: Mapping[Any, kinds.Column], head: Any) -> None:
+    """A table's rows follow their words. A cross's cannot, and a layer's weights do not."""
+
+    def words(columns: Iterable[kinds.Column]) -> dict[str, list[Any]]:
+        return {
+            f"the column {column.name!r}": [
+                getattr(p, "vocabulary_list", ()) for p in column.walk()
+            ]
+            for column in columns
+            if any(part.kind in ("crossed", "indicator") for part in column.walk())
+        }
+
+    before, after = words(old.values()), words(model.resolved.values())
+    if head.get("label_vocabulary") and (labels := getattr(model.head, "label_vocabulary", None)):
+        before["the label"], after["the label"] = head["label_vocabulary"], list(labels)
+    if changed := [name for name in after if before.get(name, after[name]) != after[name]]:
+        warnings.warn(
+            f"The vocabulary of {', '.join(changed)} differs from the warm start's. Weights of "
+            "crosses and of dense layers do not follow their words: leave them out with "
+            "`vars_to_warm_start`.",
+            stacklevel=2,
+        )
 
 
 def _vocabularies(resolved: Mapping[Any, kinds.Column]) -> dict[str, kinds.VocabularyListColumn]:

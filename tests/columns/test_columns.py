@@ -157,6 +157,13 @@ def test_empty_lists_in_examples_take_the_default():
         assert row["predictions"] == 9
 
 
+def test_two_vocabulary_files_for_one_key_are_refused():
+    first, second = (fc.categorical_column_with_vocabulary_file("w", name) for name in "ab")
+
+    with pytest.raises(es.ConfigError, match="different vocabulary files"):
+        es.compile_columns([fc.indicator_column(first), fc.embedding_column(second, 2)])
+
+
 def test_learning_needs_data():
     with pytest.raises(es.ConfigError, match=r"vocabulary of w.*learn_from"):
         es.compile_columns([fc.categorical_column_with_vocabulary("w")])

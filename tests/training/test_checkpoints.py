@@ -337,6 +337,17 @@ def test_a_warm_start_leaves_a_shared_table_as_it_is_when_its_columns_swap_place
     np.testing.assert_array_equal(*(model.get_variable_value(columns[0]) for model in (new, old)))
 
 
+def test_a_warm_start_warns_of_weights_that_cannot_follow_their_words(tmp_path):
+    def model(words, **options):
+        ids = fc.categorical_column_with_vocabulary_list("w", list(words))
+        return classifier(columns=[fc.indicator_column(ids)], **options)
+
+    model("abc", model_dir=tmp_path).train(WORDS)
+
+    with pytest.warns(UserWarning, match="vocabulary of the column 'w_indicator' differs"):
+        model("cab", warm_start_from=tmp_path).get_variable_names()
+
+
 def test_a_model_keeps_its_vocabulary_when_the_file_is_edited_or_deleted(tmp_path):
     (file := tmp_path / "words.txt").write_text("a\nb\nc\n")
     column, folder = fc.categorical_column_with_vocabulary_file("w", file), tmp_path / "model"
