@@ -45,7 +45,7 @@ class Contestant:
 
 
 def _count(size):
-    return max(102_400 // size, 4)
+    return max(61_440 // size, 4)
 
 
 def ours(size, words=WORDS, buckets=BUCKETS, optimizer=optax.adagrad, precision="float32"):

@@ -8,7 +8,8 @@ import pytest
 from estimators.data import Dataset, Field
 from estimators.errors import DataError
 from tests import recorded
-from tests.data.reading import ID, LABEL, checked, example, read, tfrecord
+from tests.data.reading import ID, LABEL, checked, example, tfrecord
+from tests.data.reading import read as read_flat
 
 FILES = recorded.load("tfrecord/expected.json")["files"]
 KINDS = {"bytes_list": "string", "float_list": "float", "int64_list": "integer", None: "float"}
@@ -21,6 +22,13 @@ def dataset(tmp_path):
         return Dataset(tmp_path / "data", label, **arguments)
 
     return make
+
+
+def read(data, *fields):
+    """Returns lists, also where each record has one value and so the field comes flat."""
+    found = read_flat(data, *fields) if len(fields) > 1 else [read_flat(data, *fields)]
+    columns = [[v if isinstance(v, list) else [v] for v in column] for column in found]
+    return columns[0] if len(fields) == 1 else columns
 
 
 def _open(case):
@@ -155,19 +163,19 @@ def test_no_flipped_bit_changes_a_value_in_silence(dataset, pack):
 def test_taxi_trips_are_the_same_in_csv_and_tfrecord(shared_data):
     fields = Field("trip_start_timestamp", "integer"), Field("company", "string")
     folder = shared_data / "chicago_taxi"
-    in_csv = set(zip(*read(Dataset(folder / "data.csv.gz"), *fields), strict=True))
+    in_csv = set(zip(*read_flat(Dataset(folder / "data.csv.gz"), *fields), strict=True))
     columns = read(Dataset(folder / "data_tfrecord-*"), *fields)
     trips = [tuple(v[0] if v else None for v in row) for row in zip(*columns, strict=True)]
 
     assert len(trips) == 15_000
     # One trip is in the TFRecord files alone.
     assert set(trips) - in_csv == {(1398436200, b"Taxi Affiliation Services")}
-    assert b"nan" not in read(Dataset(folder / "data.parquet"), fields[1])
+    assert b"nan" not in read_flat(Dataset(folder / "data.parquet"), fields[1])
 
 
 def test_real_files(shared_data):
     folder, bag = shared_data / "tfrecord", Field("Cat_set_1", "string")
-    expected = read(Dataset(folder / "toy/toy.csv", separators={"Cat_set_1": " "}), bag)
+    expected = read_flat(Dataset(folder / "toy/toy.csv", separators={"Cat_set_1": " "}), bag)
 
     for pattern in ("toy.tfe-*", "toy.nocompress-*"):
         bags = read(Dataset(folder / "toy" / pattern), bag)
