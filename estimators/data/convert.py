@@ -158,19 +158,6 @@ def _default_missing_words(kept: frozenset[str]) -> frozenset[str]:
 
 def read_flat(array: pa.Array, field: Field, style: Style) -> pa.Array:
     """Converts an array that holds no lists, or raises `BadValue`."""
-    converted = _read_flat(array, field, style)
-    if field.kind == "float" and not field.label and not style.plain:
-        huge = np.abs(buffers.numbers(converted, 0)) > np.finfo(np.float32).max
-        if huge.any():
-            index = int(huge.argmax())
-            problem = (
-                f"is {converted[index]}, which is not finite in float32. Mend it, or blank it."
-            )
-            raise BadValue(index, problem)
-    return converted
-
-
-def _read_flat(array: pa.Array, field: Field, style: Style) -> pa.Array:
     kind = array.type
     if is_text(array):
         return _from_text(array, field, style)

@@ -118,6 +118,17 @@ class Encoder:
             rows[f"steps/{i}"] = read_sequence(column, records)
         return rows
 
+    def refuse_infinity(self, rows: Rows, records: Records) -> None:
+        """Names the first infinite number, which would otherwise show only as a NaN loss."""
+        infinite = np.isinf(rows["numbers"])
+        if infinite.any():
+            row, place = np.argwhere(infinite)[0]
+            key = next(column.key for column, own in self.numbers.items() if place < own.stop)
+            raise DataError(
+                f"{records.where(int(row))}: the number {key!r} is not finite in float32. Mend "
+                "it, or leave it blank."
+            )
+
     def _read_numbers(self, records: Records) -> np.ndarray:
         together = _together(records, self._number_fields, pa.DoubleArray)
         if together is not None and not together.null_count and self._width == len(self.numbers):

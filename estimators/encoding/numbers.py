@@ -36,7 +36,8 @@ def normalize(column: NumericColumn, x: Any) -> Any:
 def read_with_gaps(column: NumericColumn, records: Records) -> tuple[np.ndarray, np.ndarray | None]:
     """Returns `float32[rows or steps, width]`, and where it is missing, if anywhere."""
     values, offsets = flatten(records.columns[number_field(column)])
-    numbers = buffers.numbers(values).astype(np.float32, copy=False)
+    with np.errstate(over="ignore"):
+        numbers = buffers.numbers(values).astype(np.float32, copy=False)
     missing = buffers.flags(values.is_null()) if values.null_count else None
     width = column.width
     if width > 1 or offsets is not one_each(records.size):

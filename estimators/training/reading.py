@@ -78,6 +78,8 @@ class Reading:
         if not records.size:
             raise DataError("A batch has no rows.")
         rows = dict(self._encoder.encode(records))
+        if isinstance(self.source, Dataset):
+            self._encoder.refuse_infinity(rows, records)
         if self._labels:
             rows |= self._labels.encode(records)
         if self._audit:
