@@ -129,6 +129,7 @@ class Encoder:
                 "it, or leave it blank."
             )
 
+    @np.errstate(over="ignore")
     def _read_numbers(self, records: Records) -> np.ndarray:
         together = _together(records, self._number_fields, pa.DoubleArray)
         if together is not None and not together.null_count and self._width == len(self.numbers):
