@@ -88,15 +88,12 @@ def main():
         measure(sys.executable, "ours", "start", folder, size)
 
     runs = [run for case in options.cases for run in [("ours", case), *RIVALS.get(case, [])]]
-    rounds = [
-        {
-            f"{name}: {case}": measure(pythons[name], name, case, folder, size)
-            for name, case in runs
-            if name in pythons
-        }
-        for _ in range(options.rounds)
-    ]
-    (work / "results.json").write_text(json.dumps(rounds, indent=1))
+    runs, rounds = [(name, case) for name, case in runs if name in pythons], []
+    for _ in range(options.rounds):
+        rounds.append(
+            {f"{n}: {case}": measure(pythons[n], n, case, folder, size) for n, case in runs}
+        )
+        (work / "results.json").write_text(json.dumps(rounds, indent=1))
     print(results.report(rounds, size))
     if options.chart:
         options.chart.write_text(results.chart(rounds))
