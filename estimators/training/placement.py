@@ -1,5 +1,6 @@
 """Where arrays live, on one device. `mesh.py` has what differs on several."""
 
+import contextlib
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -12,6 +13,7 @@ from estimators.checkpoint import LazyArray, RowReader, block_rows, row_blocks
 from estimators.encoding.batch import Batch
 from estimators.layers import rows
 from estimators.layers.variables import Variable
+from estimators.training.prefetch import prefetch
 
 
 class Placement:
@@ -77,9 +79,10 @@ class Placement:
         if not like.shape or like.shape[0] <= block_rows(source):
             return self.put(np.asarray(source[...], like.dtype))
         array = self.put(jnp.zeros(like.shape, like.dtype))
-        for block in row_blocks(source):
-            values = np.asarray(source[block], like.dtype)
-            array = jax.block_until_ready(write_rows(array, values, block.start))
+        blocks = ((own.start, np.asarray(source[own], like.dtype)) for own in row_blocks(source))
+        with contextlib.closing(prefetch(blocks, depth=6)) as ready:
+            for start, values in ready:
+                array = jax.block_until_ready(write_rows(array, values, start))
         return array
 
 
