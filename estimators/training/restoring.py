@@ -24,7 +24,7 @@ def restore(steps: Steps, checkpoint: Checkpoint, key: jax.Array, *, training: b
         for name, like in shapes.items()
     }
     state = steps.start(key, {}, () if training else None)
-    if training:
+    if training and not state_arrays.has_every_slot(steps, arrays):
         fresh |= state_arrays.flat_slots(steps, steps.create_slots(fresh))
     rest = {name: array for name, array in arrays.items() if name not in shapes}
     state, report = state_arrays.assemble(steps, fresh, state, rest)

@@ -88,8 +88,7 @@ def assemble(
     missing = [key for key in shapes if key not in matched]
     striped = _striped(steps, training)
     for key in matched:
-        # A rate that `inject_hyperparams` holds is a setting, and the new setting wins.
-        if "/hyperparams/" not in (split_key(key)[1] or ""):
+        if not _is_setting(key):
             if not _is_key(fresh.get(key)):
                 fresh.pop(key, None)
             loaded = steps.placement.load(arrays[key], shapes[key], key in striped)
@@ -111,6 +110,22 @@ def assemble(
         (*matched, *own), tuple(missing), tuple(k for k in arrays if k not in used)
     )
     return state._replace(variables=variables, slots=slots), report
+
+
+def has_every_slot(steps: Steps, arrays: Mapping[str, LazyArray]) -> bool:
+    """Whether `assemble` needs no fresh slot, which spares making them all."""
+    return all(
+        key in arrays
+        and arrays[key].shape == like.shape
+        and not _is_setting(key)
+        and not _is_key(like)
+        for key, like in flat_slots(steps, steps.updates.abstract).items()
+    )
+
+
+def _is_setting(key: str) -> bool:
+    """A rate that `inject_hyperparams` holds is a setting, and the new setting wins."""
+    return "/hyperparams/" in (split_key(key)[1] or "")
 
 
 def check_shapes(shapes: Mapping[str, Any], arrays: Mapping[str, LazyArray]) -> None:
