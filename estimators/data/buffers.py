@@ -37,6 +37,13 @@ def offsets_of(array: pa.Array) -> np.ndarray:
     ]
 
 
+def text_of(array: pa.Array) -> tuple[np.ndarray, np.ndarray]:
+    """Returns a `binary` array's offsets and bytes, read-only so that a kernel compiles once."""
+    offsets = offsets_of(array)
+    offsets.flags.writeable = False
+    return offsets, read_only(array.buffers()[2] or b"")
+
+
 def binary(offsets: np.ndarray, data: np.ndarray) -> pa.Array:
     buffers = [None, pa.py_buffer(offsets), pa.py_buffer(data)]
     return pa.Array.from_buffers(pa.binary(), len(offsets) - 1, buffers)

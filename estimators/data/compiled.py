@@ -4,6 +4,7 @@ from typing import Any
 
 import numba
 import numpy as np
+from llvmlite import ir
 from numba import extending
 
 # No kernel allocates, so none needs to count references, which would cost more than a short field.
@@ -16,10 +17,13 @@ int64: Any = np.int64
 """Widens a number within a kernel, where the result stands for any `int`."""
 
 
-def _word_pointer(context: Any, builder: Any, array_type: Any, array: Any, index: Any) -> Any:
-    data = context.make_array(array_type)(context, builder, array).data
-    word = context.get_value_type(numba.int64)
-    return builder.bitcast(builder.gep(data, [index]), word.as_pointer())
+_WORD, _SIXTEEN = ir.IntType(64), ir.VectorType(ir.IntType(8), 16)
+
+
+def _pointer(context: Any, builder: Any, signature: Any, args: Any, kind: Any) -> Any:
+    """Points at a value of that kind in the array `args[0]`, at the index `args[1]`."""
+    data = context.make_array(signature.args[0])(context, builder, args[0]).data
+    return builder.bitcast(builder.gep(data, [args[1]]), kind.as_pointer())
 
 
 @_intrinsic
@@ -27,7 +31,7 @@ def load_word(_: Any, data: Any, index: Any) -> Any:
     """Returns `data[index:index + 8]` as a little-endian `int64`."""
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        return builder.load(_word_pointer(context, builder, signature.args[0], *args), align=1)
+        return builder.load(_pointer(context, builder, signature, args, _WORD), align=1)
 
     return numba.int64(data, numba.int64), generate
 
@@ -35,11 +39,48 @@ def load_word(_: Any, data: Any, index: Any) -> Any:
 @_intrinsic
 def _store_word(_: Any, data: Any, index: Any, word: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        pointer = _word_pointer(context, builder, signature.args[0], *args[:2])
-        builder.store(args[2], pointer, align=1)
+        builder.store(args[2], _pointer(context, builder, signature, args, _WORD), align=1)
         return context.get_dummy_value()
 
     return numba.void(data, numba.int64, numba.int64), generate
+
+
+@_intrinsic
+def _first_of_sixteen(_: Any, data: Any, index: Any, wanted: Any) -> Any:
+    """Returns the place of the first of 16 bytes that is in the tuple `wanted`, or else 16."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        text = builder.load(_pointer(context, builder, signature, args, _SIXTEEN), align=1)
+        found, everywhere = _WORD(1 << 16), ir.VectorType(ir.IntType(32), 16)(None)
+        for i, kind in enumerate(wanted):
+            byte = context.cast(builder, builder.extract_value(args[2], i), kind, numba.uint8)
+            one = builder.insert_element(_SIXTEEN(None), byte, _WORD(0))
+            same = builder.icmp_unsigned("==", text, builder.shuffle_vector(one, one, everywhere))
+            found = builder.or_(found, builder.zext(builder.bitcast(same, ir.IntType(16)), _WORD))
+        return builder.cttz(found, ir.IntType(1)(1))
+
+    return numba.int64(data, numba.int64, wanted), generate
+
+
+@helper
+def find(data: np.ndarray, i: int, stop: int, wanted: tuple[int, ...]) -> int:
+    """Returns the first place from `i` that holds one of the `wanted` bytes, or else `stop`."""
+    while i < stop and i + 16 <= len(data):
+        place = _first_of_sixteen(data, i, wanted)
+        i += place
+        if place < 16:
+            return min(i, stop)
+    while i < stop and int64(data[np.uint64(i)]) not in wanted:
+        i += 1
+    return min(i, stop)
+
+
+@helper
+def starts_with(data: np.ndarray, i: int, mark: np.ndarray) -> bool:
+    same = 0 <= i <= len(data) - len(mark)
+    for k in range(len(mark)):
+        same = same and data[np.uint64(i + k)] == mark[k]
+    return same
 
 
 PADDING = 8

@@ -10,12 +10,11 @@ import numpy as np
 from numpy import uint64
 
 from estimators.data import buffers
-from estimators.data.compiled import copy, helper, int64, kernel, load_word
+from estimators.data.compiled import copy, find, helper, int64, kernel, starts_with
 
 _ORDINARY, _BLANK, _QUOTE, _DELIMITER, _NEWLINE = range(5)
 OPEN_QUOTE, STRAY_QUOTE = -1, -2
 _TILE_ROWS = 64
-_ONES = 0x0101010101010101
 
 
 @functools.lru_cache(32)
@@ -53,20 +52,6 @@ def _closing_quote(data: np.ndarray, opening: int) -> int:
     return i
 
 
-@helper
-def _is_delimiter(data: np.ndarray, i: int, delimiter: np.ndarray) -> bool:
-    same = 0 <= i <= len(data) - len(delimiter)
-    for k in range(len(delimiter)):
-        same = same and data[uint64(i + k)] == delimiter[k]
-    return same
-
-
-@helper
-def _may_end_record(word: int) -> bool:
-    """Whether any of eight bytes is below 35, as line breaks and the quote are."""
-    return (word - 35 * _ONES) & ~word & _ONES << 7 != 0
-
-
 @kernel
 def cut(
     data: np.ndarray,
@@ -82,17 +67,14 @@ def cut(
     while True:
         i = start = next_record(data, i, classes)
         while i < size:
-            while i + 8 <= size and not _may_end_record(load_word(data, i)):
-                i += 8
-            while i < size and data[uint64(i)] > 34:
-                i += 1
+            i = find(data, i, size, (10, 13, 34))
             if i == size or classes[data[uint64(i)]] == _NEWLINE:
                 break
             if classes[data[uint64(i)]] == _QUOTE:
                 j = i
                 while j > start and classes[data[j - 1]] == _BLANK:
                     j -= 1
-                if j == start or _is_delimiter(data, j - len(delimiter), delimiter):
+                if j == start or starts_with(data, j - len(delimiter), delimiter):
                     i = _closing_quote(data, i)
             i += 1
         if i >= size and not final:
@@ -120,7 +102,8 @@ def split_record(
     Returns:
         The record's end, and the number of its fields or what is wrong with its quotes.
     """
-    size, fields, spaced = len(data), 0, delimiter[0] == 32
+    size, fields, mark = len(data), 0, int64(delimiter[0])
+    spaced = mark == 32
     while True:
         while i < size and (classes[data[uint64(i)]] == _BLANK or (spaced and data[i] == 32)):
             i += 1
@@ -132,10 +115,9 @@ def split_record(
             if closing >= size:
                 return size, OPEN_QUOTE
         while True:
-            while i < size and classes[data[uint64(i)]] < _DELIMITER:
-                i += 1
+            i = find(data, i, size, (10, 13, mark))
             last = i == size or classes[data[uint64(i)]] == _NEWLINE
-            if last or len(delimiter) == 1 or _is_delimiter(data, i, delimiter):
+            if last or len(delimiter) == 1 or starts_with(data, i, delimiter):
                 break
             i += 1
         stop = i

@@ -14,7 +14,7 @@ from estimators.data.convert import simplify
 from estimators.data.parts import Keys, Load, Part, Settings, Spill, even_counts, walk_forward
 from estimators.errors import DataError
 
-_PIECES_PER_READ = 8
+_READ_BYTES = 16 << 20
 
 
 def open_parquet(path: Path, settings: Settings, spill: Spill) -> list["RowGroup"]:
@@ -90,6 +90,7 @@ class RowGroup(Part):
 
     def _pieces(self, keys: Keys) -> Iterator[pa.RecordBatch]:
         size = self.piece_rows
+        at_once = size * max(int(_READ_BYTES / (size * max(self.row_bytes, 8))), 1)
         with (
             _reporting_damage(self._path),
             pq.ParquetFile(
@@ -102,9 +103,9 @@ class RowGroup(Part):
         ):
             left = self._rows
             for batch in file.iter_batches(
-                size * _PIECES_PER_READ, [self._number], list(keys), use_threads=pa.cpu_count() > 2
+                at_once, [self._number], list(keys), use_threads=pa.cpu_count() > 2
             ):
-                if len(batch) != min(left, size * _PIECES_PER_READ):
+                if len(batch) != min(left, at_once):
                     break
                 left -= len(batch)
                 plain = pa.record_batch({key: simplify(batch[key]) for key in keys})

@@ -9,8 +9,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from estimators.data import buffers
-from estimators.data.compiled import kernel
+from estimators.data import buffers, text_kernels
+from estimators.data.compiled import PADDING
 
 DEFAULT_NA_VALUES = frozenset(
     {"NA", "N/A", "n/a", "#N/A", "<NA>", "NaN", "nan", "NAN", "null", "NULL", "\\N", "?"}
@@ -40,11 +40,8 @@ def show(value: object) -> str:
 
 def mark_missing(array: pa.Array, words: frozenset[str]) -> pa.Array:
     """Returns a `binary` array with nulls for `words`, with or without blanks around them."""
-    offsets = buffers.offsets_of(array)
-    data = buffers.read_only(array.buffers()[2] or b"")
-    offsets.flags.writeable = False
     found = np.empty(len(array), np.bool_)
-    _find_words(offsets, data, *_pack(words), found)
+    text_kernels.find_words(*buffers.text_of(array), *_pack(words), found)
     return buffers.without(array, found)
 
 
@@ -57,45 +54,31 @@ def _pack(words: frozenset[str]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     return ends, buffers.read_only(b"".join(encoded)), first_bytes
 
 
-@kernel
-def _find_words(
-    offsets: np.ndarray,
-    data: np.ndarray,
-    ends: np.ndarray,
-    words: np.ndarray,
-    first: np.ndarray,
-    found: np.ndarray,
-) -> None:
-    for i in range(len(found)):
-        start, stop = np.int64(offsets[i]), np.int64(offsets[i + 1])
-        while start < stop and (data[np.uint64(start)] == 32 or data[np.uint64(start)] == 9):
-            start += 1
-        found[i] = start == stop and first[256]
-        if start == stop or not first[data[np.uint64(start)]]:
-            continue
-        while data[stop - 1] == 32 or data[stop - 1] == 9:
-            stop -= 1
-        for w in range(len(ends) - 1):
-            if ends[w + 1] - ends[w] == stop - start:
-                k = 0
-                while start + k < stop and data[start + k] == words[ends[w] + k]:
-                    k += 1
-                found[i] |= start + k == stop
-
-
 def split(array: pa.Array, separator: str) -> pa.Array:
     """Returns a list of the parts of each text, less the blanks around them."""
-    # Only ASCII bytes are looked at, so the text need not be valid UTF-8.
-    text = pc.ascii_trim_whitespace(array.view(pa.string()))
-    parts = (
-        pc.ascii_split_whitespace(text) if separator == " " else pc.split_pattern(text, separator)
-    )
-    values = pc.ascii_trim_whitespace(parts.values).view(pa.binary())
-    return buffers.lists(buffers.offsets_of(parts), values)
+    if separator == " ":
+        # Only ASCII bytes are looked at, so the text need not be valid UTF-8.
+        parts = pc.ascii_split_whitespace(pc.ascii_trim_whitespace(array.view(pa.string())))
+        return buffers.lists(buffers.offsets_of(parts), parts.values.view(pa.binary()))
+    offsets, data = buffers.text_of(array)
+    mark = buffers.read_only(separator.encode())
+    valid = buffers.flags(array.is_valid())
+    own = data[offsets[0] : offsets[-1]]
+    rows = np.zeros(len(array) + 1, np.int32)
+    ends = np.empty(len(array) + np.count_nonzero(own == mark[0]) + 1, np.int32)
+    out = np.empty(len(own) + PADDING, np.uint8)
+    text_kernels.split(offsets, data, valid, mark, rows, ends, out)
+    return buffers.lists(rows, buffers.binary(ends[: rows[-1] + 1], out))
 
 
 def to_floats(array: pa.Array, mark: str | None) -> pa.Array:
     """Parses numbers whose decimal mark is `mark`, or a point if it is not known."""
+    numbers = np.empty(len(array))
+    if mark != "," and text_kernels.read_decimals(*buffers.text_of(array), numbers):
+        blank = np.isnan(numbers)
+        missing = buffers.flags(array.is_null()) if array.null_count else np.zeros_like(blank)
+        if not (blank & ~missing).any():
+            return buffers.without(buffers.wrap(numbers), missing)
     return _parse(array, pa.float64(), mark, lambda text: text.cast(pa.float64()))
 
 

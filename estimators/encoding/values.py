@@ -68,9 +68,8 @@ def codes(values: pa.Array, *, digits_are_integers: bool = False) -> tuple[np.nd
 def _bytes(values: pa.Array) -> tuple[np.ndarray, np.ndarray]:
     if values.null_count:
         values = values.fill_null("")
-    starts = buffers.offsets_of(values)
-    starts.flags.writeable = False  # As the characters are, so that Numba compiles once.
-    return buffers.read_only(values.buffers()[2] or b""), starts
+    offsets, data = buffers.text_of(values)
+    return data, offsets
 
 
 @kernel

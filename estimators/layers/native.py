@@ -1,4 +1,4 @@
-"""What Numba lacks for work on raw addresses: loads, vectors, atomics and calls to C."""
+"""What Numba lacks for work on raw addresses: loads, atomics and calls to C."""
 
 from collections.abc import Callable
 from typing import Any
@@ -8,14 +8,13 @@ from llvmlite import ir
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from estimators.layers.tiles import TILE_COLUMNS, TILE_ROWS
-
-_I8, _I32, _I64, _F32 = ir.IntType(8), ir.IntType(32), ir.IntType(64), ir.FloatType()
+_I8, _I32, _I64 = ir.IntType(8), ir.IntType(32), ir.IntType(64)
 _INT = numba.int64
 
 _UNWRAPPED: dict[str, Any] = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True}
 
 helper = numba.njit(error_model="numpy", **_UNWRAPPED)
+inlined = numba.njit(error_model="numpy", forceinline=True, **_UNWRAPPED)
 exported = numba.cfunc(_INT(_INT), cache=True, error_model="numpy")
 """Compiles a function of one address for C to call."""
 
@@ -97,78 +96,3 @@ def allocate(size: int) -> tuple[int, int]:
 @helper
 def release(memory: int) -> None:
     call(_free(), memory)
-
-
-def _broadcast(builder: Any, value: Any, kind: Any) -> Any:
-    first = builder.insert_element(kind(None), value, _I32(0))
-    return builder.shuffle_vector(first, first, ir.VectorType(_I32, kind.count)(None))
-
-
-@_instruction(*[numba.types.UniTuple(_INT, 3)] * 3)
-def multiply_tile(builder: Any, *triples: Any) -> None:
-    """Sets a tile of C to A @ B, or adds that to it.
-
-    It takes `(C, its row stride, whether to add)`, `(A, its row stride, its column stride)` and
-    `(B, its row stride, its number of rows)`.
-    """
-    (c, c_row, adds), (a, a_row, a_column), (b, b_row, depth) = (
-        cgutils.unpack_tuple(builder, triple) for triple in triples
-    )
-    kind = ir.VectorType(_F32, TILE_COLUMNS)
-    fused = builder.module.declare_intrinsic(
-        f"llvm.fmuladd.v{TILE_COLUMNS}f32", fnty=ir.FunctionType(kind, [kind] * 3)
-    )
-
-    def at(start: Any, index: Any, stride: Any) -> Any:
-        return builder.add(start, builder.mul(index, stride))
-
-    targets = [_element(builder, at(c, _I64(i), c_row), kind) for i in range(TILE_ROWS)]
-    sums = [cgutils.alloca_once_value(builder, kind(None)) for _ in targets]
-    with builder.if_then(builder.icmp_signed("!=", adds, _I64(0))):
-        for total, target in zip(sums, targets, strict=True):
-            builder.store(builder.load(target, align=4), total)
-    with cgutils.for_range(builder, depth) as loop:
-        row = builder.load(_element(builder, at(b, loop.index, b_row), kind), align=4)
-        for i, total in enumerate(sums):
-            factor = _element(builder, at(at(a, _I64(i), a_row), loop.index, a_column), _F32)
-            factors = _broadcast(builder, builder.load(factor), kind)
-            builder.store(builder.call(fused, [factors, row, builder.load(total)]), total)
-    for total, target in zip(sums, targets, strict=True):
-        builder.store(builder.load(total), target, align=4)
-
-
-def _vector_instruction(lanes: int, operation: str) -> Any:
-    kind = ir.VectorType(_F32, lanes)
-
-    @_instruction(_INT, _INT, numba.float32)
-    def emit(builder: Any, target: Any, source: Any, factor: Any) -> None:
-        target, value = _element(builder, target, kind), kind(None)
-        if operation != "clear":
-            value = builder.load(_element(builder, source, kind), align=4)
-        if operation == "add":
-            factors = _broadcast(builder, factor, kind)
-            value = builder.fadd(builder.load(target, align=4), builder.fmul(value, factors))
-        builder.store(value, target, align=4)
-
-    return emit
-
-
-def _row_operation(operation: str) -> Any:
-    """Returns `f(target, source, size, factor)`, which copies, adds or clears `size` bytes."""
-    eight, one = _vector_instruction(8, operation), _vector_instruction(1, operation)
-
-    def apply(target: int, source: int, size: int, factor: float) -> None:
-        done = 0
-        while done + 32 <= size:
-            eight(target + done, source + done, factor)
-            done += 32
-        while done < size:
-            one(target + done, source + done, factor)
-            done += 4
-
-    # Numba cannot tell closures apart by name, and would link one in place of another.
-    apply.__name__ = apply.__qualname__ = f"{operation}_row"
-    return helper(apply)
-
-
-copy_row, add_row, clear_row = map(_row_operation, ("copy", "add", "clear"))

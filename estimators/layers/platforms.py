@@ -1,7 +1,6 @@
 """Chooses between a CPU kernel and plain JAX when a function is lowered for its platform."""
 
 import functools
-import importlib
 import logging
 import os
 from collections.abc import Callable, Mapping, Sequence
@@ -13,15 +12,9 @@ from jax.extend.core import Primitive
 from jax.interpreters import batching, mlir
 
 _logger = logging.getLogger(__name__)
-KERNELS = {
-    "gather": ("cpu_kernels", 0),
-    "scatter": ("cpu_kernels", 1),
-    "combine": ("cpu_kernels", 2),
-    "combine_transposed": ("cpu_kernels", 3),
-    "product": ("product_kernels", 0),
-    "product_transposed": ("product_kernels", 1),
-}
-"""Each kernel's module, and the last operand by which that module's handler knows it."""
+
+KERNELS = ("gather", "scatter", "combine", "combine_transposed", "product", "product_transposed")
+"""The last operand tells `cpu_kernels.handler` which to run, by its place here."""
 
 _either = Primitive("kernel_or_plain")
 _either.multiple_results = True
@@ -45,12 +38,14 @@ def kernel_or_plain(
 
 
 @functools.cache
-def _register(module: str) -> bool:
-    """Compiles or loads a module's kernels, and hands them to XLA."""
-    handler = importlib.import_module(f"estimators.layers.{module}").handler
+def _register() -> bool:
+    """Compiles or loads the kernels, and hands them to XLA."""
+    from estimators.layers.cpu_kernels import handler
+
     try:
         capsule = jax.ffi.pycapsule(handler.ctypes)
-        jax.ffi.register_ffi_target(f"estimators_{module}", capsule, platform="cpu")
+        for name in KERNELS:
+            jax.ffi.register_ffi_target(f"estimators_{name}", capsule, platform="cpu")
     except jax.errors.JaxRuntimeError as error:
         _logger.warning("This JAX does not take our CPU kernels, so steps are slower: %s", error)
         return False
@@ -62,9 +57,8 @@ def _plain(*operands: Any, plain: Callable[..., Any], **_: Any) -> list[Any]:
 
 
 def _kernel(*operands: Any, kernel: str, shapes: Any, aliases: Any, **_: Any) -> Any:
-    module, kind = KERNELS[kernel]
-    call = jax.ffi.ffi_call(f"estimators_{module}", shapes, input_output_aliases=dict(aliases))
-    return call(*operands, np.array([kind], np.int32))
+    call = jax.ffi.ffi_call(f"estimators_{kernel}", shapes, input_output_aliases=dict(aliases))
+    return call(*operands, np.array([KERNELS.index(kernel)], np.int32))
 
 
 def _lower_for_cpu(context: Any, *operands: Any, **parameters: Any) -> Any:
@@ -75,7 +69,7 @@ def _lower_for_cpu(context: Any, *operands: Any, **parameters: Any) -> Any:
         and not module.lowering_parameters.for_export
         and all(value.dtype.itemsize == 4 for value in (*context.avals_in, *context.avals_out))
     )
-    function = _kernel if fits and _register(KERNELS[parameters["kernel"]][0]) else _plain
+    function = _kernel if fits and _register() else _plain
     return mlir.lower_fun(function)(context, *operands, **parameters)
 
 

@@ -57,17 +57,21 @@ def _rows_of(kernel: jax.Array, parts: Sequence[Part], tables: Sequence[Any]) ->
     return kernel[rows[0] : rows[-1] + 1] if adjacent else kernel[rows]
 
 
+def _plan(parts: tuple[Part, ...], singles: Any) -> list[Any]:
+    return [np.array(parts, np.int32), singles, jnp.max(singles, axis=0)]
+
+
 def _plain(parts: tuple[Part, ...], singles: Any, rows: jax.Array, *tables: Any) -> jax.Array:
     return combine_plainly(_side_by_side(parts, tables), True, singles, None, *tables) @ rows
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
 def _product(parts: tuple[Part, ...], singles: Any, kernel: jax.Array, tables: Any) -> jax.Array:
-    def plain(_: Any, singles: Any, kernel: jax.Array, *tables: Any) -> list[jax.Array]:
+    def plain(_: Any, singles: Any, __: Any, kernel: jax.Array, *tables: Any) -> list[jax.Array]:
         return [_plain(parts, singles, _rows_of(kernel, parts, tables), *tables)]
 
     out = jax.ShapeDtypeStruct((singles.shape[0], kernel.shape[1]), jnp.float32)
-    operands = [np.array(parts, np.int32), singles, kernel, *tables]
+    operands = [*_plan(parts, singles), kernel, *tables]
     return kernel_or_plain("product", plain, operands, [out])[0]
 
 
@@ -79,13 +83,13 @@ def _backward(parts: Any, saved: Any, gradient: jax.Array) -> tuple[None, jax.Ar
     singles, kernel, tables = saved
     widths, units = [table.shape[1] for table in tables], kernel.shape[1]
 
-    def plain(_: Any, singles: Any, kernel: jax.Array, *arrays: Any) -> list[jax.Array]:
+    def plain(_: Any, singles: Any, __: Any, kernel: jax.Array, *arrays: Any) -> list[jax.Array]:
         forward, rows = functools.partial(_plain, parts, singles), _rows_of(kernel, parts, arrays)
         by_rows, *by_tables = jax.vjp(forward, rows, *arrays[:-1])[1](arrays[-1])
         return [*by_tables, *jnp.split(by_rows, np.cumsum(widths[:-1]))]
 
     shapes = [*(table.shape for table in tables), *((width, units) for width in widths)]
-    operands = [np.array(parts, np.int32), singles, kernel, *tables, gradient]
+    operands = [*_plan(parts, singles), kernel, *tables, gradient]
     results = [jax.ShapeDtypeStruct(shape, jnp.float32) for shape in shapes]
     found = kernel_or_plain("product_transposed", plain, operands, results)
     pieces, end = [], 0

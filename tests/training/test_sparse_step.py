@@ -121,7 +121,7 @@ def test_a_first_layer_over_distinct_rows_equals_plain_flax(seed, units, monkeyp
         start = start or program.init(KEY, batch)
         step = jax.jit(program.train_step).lower(start, batch)
         state, info = step.compile()(start, batch)
-        return start, state.variables | {"loss": info.loss}, "product_kernels" in step.as_text()
+        return start, state.variables | {"loss": info.loss}, "estimators_product" in step.as_text()
 
     start, quick, used = stepped(es.dnn_model_fn)
 
@@ -251,7 +251,7 @@ def test_the_compiled_step_updates_every_table_in_place(large, kernels, monkeypa
     assert memory.alias_size_in_bytes > 3 * table_bytes
     assert memory.temp_size_in_bytes < table_bytes / 20
     assert memory.output_size_in_bytes - memory.alias_size_in_bytes < 1000
-    assert ("estimators_cpu_kernels" in step.as_text()) == (kernels == "1")
+    assert ("estimators_scatter" in step.as_text()) == (kernels == "1")
 
 
 @pytest.mark.parametrize("platform", ["cuda", "tpu"])
