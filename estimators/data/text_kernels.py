@@ -1,4 +1,4 @@
-"""Compiled passes over a column of texts, of which text `i` is `data[offsets[i]:offsets[i + 1]]`."""
+"""Compiled passes over texts, of which number `i` is `data[offsets[i]:offsets[i + 1]]`."""
 
 import numpy as np
 from numpy import uint64

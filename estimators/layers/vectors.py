@@ -17,7 +17,7 @@ from estimators.layers.tiles import TILE_COLUMNS
 LINE, SQUARE = 4 * TILE_COLUMNS, 4 * TILE_COLUMNS**2
 """The bytes in a row of a tile, and in as many such rows as it has columns."""
 
-_literal_intrinsic: Any = intrinsic(prefer_literal=True)  # type: ignore[call-arg]
+_literal_intrinsic: Any = intrinsic(prefer_literal=True)
 
 
 class _Vector(numba.types.Type):
