@@ -8,7 +8,7 @@ import typer
 from estimators.cli import options
 from estimators.errors import ConfigError
 
-_BATCH_SIZE = 2048
+_BATCH_SIZE = 4096
 
 
 def command(

@@ -11,6 +11,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from estimators.data import buffers
 from estimators.errors import ConfigError
 
 _FORMULA = r"^([\t\r]|\s*[=+\-@\x{FF1D}\x{FF0B}\x{FF0D}\x{FF20}])"
@@ -70,7 +71,8 @@ def _write_text(batches: Batches, file: BinaryIO, delimiter: str) -> None:
 
     for i, batch in enumerate(batches):
         table = _table([column for item in batch.items() for column in _spread(*item)])
-        table = table.rename_columns(_inert(pa.array(table.column_names)).to_pylist())
+        if i == 0 and not all(name[:1].isalnum() for name in table.column_names):
+            table = table.rename_columns(_inert(pa.array(table.column_names)).to_pylist())
         text = pa.BufferOutputStream()
         csv.write_csv(table, text, csv.WriteOptions(include_header=i == 0, delimiter=delimiter))
         file.write(text.getvalue())
@@ -81,7 +83,7 @@ def _table(columns: list[tuple[str, pa.Array]]) -> pa.Table:
     if len(set(names)) < len(names):
         twice = next(name for name in names if names.count(name) > 1)
         raise ConfigError(f"Two columns of the output would be named {twice!r}. Rename the field.")
-    return pa.table(dict(columns))
+    return pa.Table.from_arrays([array for _, array in columns], names)
 
 
 def _name(key: Any) -> str:
@@ -106,8 +108,9 @@ def _nested(values: np.ndarray) -> pa.Array:
 def _array(values: np.ndarray) -> pa.Array:
     if values.dtype.kind in "OSU":
         return pa.array(values).cast(pa.string())
-    is_half = values.dtype.name in ("bfloat16", "float16")
-    return pa.array(values.astype(np.float32) if is_half else values)
+    if values.dtype.name in ("bfloat16", "float16"):
+        values = values.astype(np.float32)
+    return buffers.wrap(values) if values.dtype.kind in "fiu" else pa.array(values)
 
 
 def _inert(array: pa.Array) -> pa.Array:

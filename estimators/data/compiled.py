@@ -1,5 +1,8 @@
 """How the readers' kernels are compiled, and the word-sized moves that they share."""
 
+import zlib
+from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import numba
@@ -7,9 +10,25 @@ import numpy as np
 from llvmlite import ir
 from numba import extending
 
+
+def renewed_with(compiler: Any, *sources: str | Path) -> Callable[[Any], Any]:
+    """Returns a caching decorator of Numba's that also compiles anew when these files change.
+
+    Numba watches a function's own file alone, and its cache outlasts an upgrade. It names the
+    cache's files after the function.
+    """
+    digest = zlib.crc32(b"".join(Path(source).read_bytes() for source in sources))
+
+    def decorate(function: Any) -> Any:
+        function.__qualname__ += f"_{digest:08x}"
+        return compiler(function)
+
+    return decorate
+
+
 # No kernel allocates, so none needs to count references, which would cost more than a short field.
 _OPTIONS: dict[str, Any] = {"_nrt": False, "forceinline": True, "no_cfunc_wrapper": True}
-kernel = numba.njit(nogil=True, cache=True, **_OPTIONS)
+kernel = renewed_with(numba.njit(nogil=True, cache=True, **_OPTIONS), __file__)
 helper = extending.register_jitable(**_OPTIONS)
 _intrinsic: Any = extending.intrinsic
 

@@ -46,7 +46,9 @@ class Selection:
             numerator, denominator = _ratio(fraction)
             held = row * numerator // denominator
             row = held if held_out else row - held
-        return np.minimum(np.maximum(row, self.low), self.high) - self.low
+        if isinstance(row, int):
+            return min(max(row, self.low), self.high) - self.low
+        return np.clip(row, self.low, self.high) - self.low
 
     def count(self, piece: Piece) -> int:
         return int(self.before(piece.first + piece.rows) - self.before(piece.first))

@@ -3,15 +3,17 @@
 The kernels work on raw addresses, so that Numba compiles them with no C compiler at hand. Every
 operand has 4-byte elements, and the first is a plan of `int32`. No two pieces of a job write to one
 place, so the result does not depend on the threads.
-
-Numba renews its cache when this file changes, but not when only the kernels' own files do.
 """
 
-import llvmlite.binding
+from pathlib import Path
 
+import llvmlite.binding
+import numba
+
+from estimators.data.compiled import renewed_with
 from estimators.layers import ffi, product_kernels, row_kernels
 from estimators.layers.ffi import operand
-from estimators.layers.native import address_of, exported, helper, int_at
+from estimators.layers.native import address_of, helper, int_at
 from estimators.layers.platforms import KERNELS
 from estimators.layers.tiles import BLOCK
 
@@ -19,6 +21,13 @@ _GATHER, _SCATTER, _COMBINE, _COMBINE_TRANSPOSED, _PRODUCT, _PRODUCT_TRANSPOSED 
     len(KERNELS)
 )
 _ROWS_FOR_A_THREAD = 2048
+_SOURCES = ("ffi", "native", "product_kernels", "row_kernels", "tiles", "vectors")
+
+_exported = renewed_with(
+    numba.cfunc(numba.int64(numba.int64), cache=True, error_model="numpy"),
+    *(Path(__file__).with_name(f"{name}.py") for name in _SOURCES),
+)
+"""Compiles a function of one address for C to call."""
 
 
 @helper
@@ -35,7 +44,7 @@ def _divide(frame: int, kind: int) -> tuple[int, int]:
     return pieces, pieces
 
 
-@exported
+@_exported
 def _work(job: int) -> int:
     frame, kind, piece = ffi.claim(job, 0)
     while piece >= 0:
@@ -57,7 +66,7 @@ llvmlite.binding.add_symbol("estimators_work", _work.address)
 _worker = address_of("estimators_work")
 
 
-@exported
+@_exported
 def handler(frame: int) -> int:
     """Runs the kernel that the last operand names."""
     if not ffi.answers_handshake(frame):

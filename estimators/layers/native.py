@@ -15,8 +15,6 @@ _UNWRAPPED: dict[str, Any] = {"no_cpython_wrapper": True, "no_cfunc_wrapper": Tr
 
 helper = numba.njit(error_model="numpy", **_UNWRAPPED)
 inlined = numba.njit(error_model="numpy", forceinline=True, **_UNWRAPPED)
-exported = numba.cfunc(_INT(_INT), cache=True, error_model="numpy")
-"""Compiles a function of one address for C to call."""
 
 
 def _instruction(*arguments: Any, result: Any = numba.void) -> Callable[[Any], Any]:

@@ -20,7 +20,7 @@ from estimators.layers.vectors import (
 )
 
 _BLOCK, _TABLES = 4 * BLOCK, 4
-_ROWS_IN_CACHE = 4096
+_ROWS_IN_CACHE = 16384
 
 
 @helper
@@ -37,14 +37,14 @@ def _describe(frame: int, part: int) -> tuple[int, int, int]:
 def _multiply_rows(frame: int, part: int, block: int, products: int, packed: int) -> None:
     """Multiplies a part's rows by one block of the kernel's columns."""
     (_, used, kernel), (table, _, size) = _describe(frame, part), operand(frame, _TABLES + part)
-    kernel, stride, half = kernel + block * _BLOCK, operand(frame, 3)[2], size * TILE_COLUMNS
+    kernel, stride, panel = kernel + block * _BLOCK, operand(frame, 3)[2], size * TILE_COLUMNS
     for k in range(size // 4):
-        store(packed + k * LINE, load(kernel + k * stride, TILE_COLUMNS))
-        store(packed + half + k * LINE, load(kernel + k * stride + LINE, TILE_COLUMNS))
+        for i in range(_BLOCK // LINE):
+            store(packed + i * panel + k * LINE, load(kernel + k * stride + i * LINE, TILE_COLUMNS))
     for row in range(0, used, TILE_ROWS):
-        for i in range(2):
+        for i in range(_BLOCK // LINE):
             target, rows = products + row * _BLOCK + i * LINE, (table + row * size, size, 4, LINE)
-            multiply_tile((target, _BLOCK), rows, packed + i * half, size // LINE, False)
+            multiply_tile((target, _BLOCK), rows, packed + i * panel, size // LINE, False)
 
 
 @helper
@@ -100,8 +100,8 @@ def _link_examples(frame: int, place: int, used: int, firsts: int, nexts: int) -
 @helper
 def _sum_gradients(gradient: int, stride: int, first: int, nexts: int, sums: int) -> None:
     """Adds up the gradients of a list of examples, as one line in each of some squares."""
-    for column in range(0, stride, 2 * _BLOCK):
-        other = _BLOCK if column + _BLOCK < stride else 0
+    for column in range(0, stride, 4 * LINE):
+        other = 2 * LINE if column + 2 * LINE < stride else 0
         a = b = c = d = zeros(TILE_COLUMNS)
         example = first
         while example:

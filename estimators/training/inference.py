@@ -125,7 +125,7 @@ def _results(
     step: Callable[..., Any],
 ) -> Iterator[tuple[Any, Rows]]:
     """Yields each batch's result on the host, with its rows, while the next is computed."""
-    steps, pack = session.steps, session.packer(mode)
+    steps, pack = session.steps, session.packer(mode, reading.source)
 
     def batches() -> Generator[tuple[Batch, Rows], None, None]:
         size = 1

@@ -125,7 +125,10 @@ class _Loop:
 
     def _batches(self, tempo: pace.Pace) -> pace.Paced:
         session, place, starts = self._session, self._place, pace.starts(self._place)
-        packer, groups = session.packer(ModeKeys.TRAIN), session.steps.structure.sequence_groups
+        packer, groups = (
+            session.packer(ModeKeys.TRAIN),
+            session.steps.structure.sequence_groups,
+        )
         options = {"start": starts[hosts.index()], "salt": place["salt"]} if place else {}
         options |= shares.share_of(self._reading.source)
         cache = session.cache(ModeKeys.TRAIN, self._reading, once=self._epochs == 1)

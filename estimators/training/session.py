@@ -17,12 +17,22 @@ from estimators.encoding.batch import Layout
 from estimators.encoding.packer import Packer
 from estimators.errors import CheckpointError, ConfigError
 from estimators.heads import ModeKeys
-from estimators.training import compatibility, hosts, reading, restoring, state_arrays, warm_start
+from estimators.training import (
+    compatibility,
+    heap,
+    hosts,
+    reading,
+    restoring,
+    state_arrays,
+    warm_start,
+)
 from estimators.training.model import Model
 from estimators.training.reading import Reading, Source
 from estimators.training.recipe import Recipe
 from estimators.training.run_config import RunConfig
 from estimators.training.steps import Steps, TrainState
+
+_MANY_ROWS = 200_000
 
 
 class Session:
@@ -58,7 +68,7 @@ class Session:
         self._opened: Checkpoint | None = None
         self._saved_step: int | None = None
         self._training = False
-        self._packers: dict[ModeKeys, Packer] = {}
+        self._packers: dict[tuple[ModeKeys, bool], Packer] = {}
         self._caches: dict[ModeKeys, tuple[Any, Cache]] = {}
 
     @property
@@ -126,15 +136,18 @@ class Session:
                 yield
             finally:
                 self._training = False
+        if self.store:
+            heap.trim()
 
     def save(self) -> None:
         self._opened = None
         if self.store:
             step = int(self.state.step)
+            heap.trim()
             self.store.save(step, state_arrays.to_arrays(self.steps, self.state), self._metadata())
             self._saved_step = step
 
-    def packer(self, mode: ModeKeys) -> Packer:
+    def packer(self, mode: ModeKeys, source: Source | None = None) -> Packer:
         """Returns a packer for one mode.
 
         Training goes on from the layout of its last step, whatever was packed ahead of that, so
@@ -144,9 +157,10 @@ class Session:
         if mode == ModeKeys.TRAIN:
             stored = self.notes.get("layout")
             return Packer(encoder, deduplicate=True, layout=stored and Layout.from_json(stored))
-        if mode not in self._packers:
-            self._packers[mode] = Packer(encoder, deduplicate=self.steps.placement.devices > 1)
-        return self._packers[mode]
+        key = (mode, self.steps.placement.devices > 1 or _repays_row_buffers(source))
+        if key not in self._packers:
+            self._packers[key] = Packer(encoder, deduplicate=key[1])
+        return self._packers[key]
 
     def cache(self, mode: ModeKeys, read: Reading, *, once: bool = True) -> Cache | None:
         """Returns the encoded rows that are kept for the dataset last read in this mode.
@@ -242,3 +256,9 @@ class Session:
             "notes": copy.deepcopy(self.notes),
             **self.describe(self.recipe),
         }
+
+
+def _repays_row_buffers(source: Source | None) -> bool:
+    """Row buffers let the CPU kernels run, which is worth a few more compiles on a long input."""
+    on_cpu = jax.default_backend() == "cpu"
+    return on_cpu and isinstance(source, Dataset) and (source.estimated_rows() or 0) >= _MANY_ROWS
