@@ -13,15 +13,23 @@ from estimators.checkpoint import WarmStartSource, open_checkpoint, slot_key, sp
 from estimators.data import as_input
 from estimators.errors import ConfigError, suggest
 from estimators.feature_column import Column
+from estimators.heads import ModeKeys
+from estimators.migration import bind_input_fn, without
 from estimators.summaries import ColumnTableHook, Recorder
 from estimators.summaries.logs import evaluation_folder
 from estimators.training import hosts, inference, loop, state_arrays
 from estimators.training.hooks import Hook, LoggingHook
+from estimators.training.reading import Source
 from estimators.training.recipe import Recipe, VariableKey, find_variable, resolve_optimizer
 from estimators.training.run_config import RunConfig
 from estimators.training.session import Session
 
 Path = str | os.PathLike[str]
+
+_without_hooks = without(
+    "hooks",
+    advice="Use what the call returns. During training, `EvalSpec` takes `Hook`s.",
+)
 
 
 class Estimator:
@@ -47,6 +55,11 @@ class Estimator:
             model folder, a TensorFlow checkpoint, `WarmStartSettings`, or a dict of arrays.
     """
 
+    @without(
+        "input_layer_partitioner",
+        "partitioner",
+        advice="`RunConfig(devices=...)` shards the tables.",
+    )
     def __init__(
         self,
         model_fn: Callable[..., Any],
@@ -111,7 +124,7 @@ class Estimator:
 
         Args:
             input_fn: A `Dataset`, a `(features, labels)` pair, an iterable of pairs, or a
-                function that returns one of these.
+                function that returns one of these, and may take `mode`, `params` and `config`.
             hooks: `Hook`s.
             resume: Whether to go on from the last call's place in the same `Dataset`, so that its
                 `epochs` are a total. Left out, only a call that was interrupted is resumed.
@@ -123,9 +136,11 @@ class Estimator:
             hooks.append(LoggingHook(self.config.log_step_count_steps))
         with self._recorder.training() as recording:
             hooks = [ColumnTableHook(), *recording, *hooks]
-            loop.train(self._session, as_input(input_fn), hooks, steps, max_steps, resume)
+            source = self._input(input_fn, ModeKeys.TRAIN)
+            loop.train(self._session, source, hooks, steps, max_steps, resume)
         return self
 
+    @_without_hooks
     def evaluate(
         self,
         input_fn: Any,
@@ -144,12 +159,12 @@ class Estimator:
             group_by: A field, such as the user, within whose values to take AUC too.
         """
         slices, folder = _listed(slice_by) or [], evaluation_folder(name)
-        metrics = inference.evaluate(
-            self._at(checkpoint_path), as_input(input_fn), steps, slices, group_by
-        )
+        session, source = self._at(checkpoint_path), self._input(input_fn, ModeKeys.EVAL)
+        metrics = inference.evaluate(session, source, steps, slices, group_by)
         self._recorder.evaluation(folder, metrics)
         return metrics
 
+    @_without_hooks
     def predict(
         self,
         input_fn: Any,
@@ -168,7 +183,8 @@ class Estimator:
             keep: Fields of the input to copy into each dict as text, such as a row's id.
         """
         session, keys = self._at(checkpoint_path), _listed(predict_keys)
-        batches = inference.predict(session, as_input(input_fn), keys, _listed(keep) or [])
+        source = self._input(input_fn, ModeKeys.PREDICT)
+        batches = inference.predict(session, source, keys, _listed(keep) or [])
         return inference.examples(batches) if yield_single_examples else batches
 
     def export(self, path: Path, format: str = "estimators") -> str:
@@ -215,6 +231,9 @@ class Estimator:
             raise ConfigError(f"{name or 'The optimizer'!r} has no slot {slot!r}. {hint}")
         return arrays[slot_key(name, slot)][...]
 
+    def _input(self, input_fn: Any, mode: ModeKeys) -> Source:
+        return as_input(bind_input_fn(input_fn, mode=mode, params=self.params, config=self.config))
+
     def _find(self, variable: VariableKey, arrays: Mapping[str, Any]) -> str:
         names = [key for key in arrays if not state_arrays.is_slot(key)]
         return find_variable(variable, names, self.feature_columns, "The call")
@@ -222,6 +241,11 @@ class Estimator:
     def _at(self, checkpoint_path: Path | None) -> Session:
         if checkpoint_path is None:
             return self._session
+        if not isinstance(checkpoint_path, str | os.PathLike):
+            raise ConfigError(
+                f"`checkpoint_path` must be a path, not {checkpoint_path!r:.200}. It comes where "
+                "TensorFlow's `evaluate` has `hooks`, which only `train` takes."
+            )
         return self._session.at(open_checkpoint(checkpoint_path))
 
 

@@ -7,9 +7,10 @@ import weakref
 from collections.abc import Sequence
 from typing import Any
 
-from estimators.data import Dataset, as_input
+from estimators.data import Dataset
 from estimators.errors import ConfigError
 from estimators.estimator import Estimator
+from estimators.heads import ModeKeys
 from estimators.summaries.logs import evaluation_folder
 from estimators.training import hosts
 from estimators.training.hooks import Hook
@@ -67,7 +68,8 @@ def train_and_evaluate(
     estimator: Estimator, train_spec: TrainSpec, eval_spec: EvalSpec
 ) -> tuple[dict[str, Any], list[Any]]:
     """Trains and evaluates. Returns the final model's metrics and, as TensorFlow does, a list."""
-    source, evaluator = as_input(train_spec.input_fn), _Evaluator(estimator, eval_spec)
+    source = estimator._input(train_spec.input_fn, ModeKeys.TRAIN)
+    evaluator = _Evaluator(estimator, eval_spec)
     if eval_spec.every_epochs and not isinstance(source, Dataset):
         raise ConfigError("Only a `Dataset` has epochs. For this input, give `every_steps`.")
     hooks = [evaluator, *(train_spec.hooks or ()), *(eval_spec.hooks or ())]

@@ -10,6 +10,8 @@ from estimators.data import Dataset, as_input
 from estimators.export.graphs import Graphs
 from estimators.export.predictor import Predictor
 from estimators.feature_column import Column
+from estimators.heads import ModeKeys
+from estimators.migration import bind_input_fn
 from estimators.training import inference
 from estimators.training.model import Model
 from estimators.training.prefetch import prefetch
@@ -46,7 +48,7 @@ class ExportedModel:
         """Yields a dict for each example, as `Estimator.predict` does."""
         keys = [predict_keys] if isinstance(predict_keys, str) else predict_keys
         kept = [keep] if isinstance(keep, str) else list(keep or ())
-        source = as_input(input_fn)
+        source = as_input(bind_input_fn(input_fn, mode=ModeKeys.PREDICT))
         reading = Reading(self._model, source, self._notes, labelled=False, raw_keys=kept)
         batches = self._batches(reading, keys)
         return inference.examples(batches) if yield_single_examples else batches

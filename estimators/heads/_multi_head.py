@@ -15,7 +15,7 @@ from estimators.data.records import Field, Records
 from estimators.errors import DataError
 from estimators.heads._head import Features, Head, Metrics, Predictions
 from estimators.heads._single_head import SingleHead
-from estimators.heads._spec import EstimatorSpec, ModeKeys
+from estimators.heads._spec import EstimatorSpec, ModeKeys, without_train_op
 
 
 @dataclasses.dataclass(frozen=True)
@@ -79,6 +79,7 @@ class MultiHead(Head):
             decoded |= {(name, key): value for key, value in head.decode_predictions(own).items()}
         return decoded
 
+    @without_train_op
     def create_estimator_spec(
         self,
         features: Features,

@@ -17,7 +17,7 @@ from estimators.errors import DataError, suggest
 from estimators.heads._head import Features, Head, Metrics, Predictions
 from estimators.heads._labels import Cells
 from estimators.heads._losses import REDUCTIONS, at_least_float32
-from estimators.heads._spec import EstimatorSpec, ModeKeys
+from estimators.heads._spec import EstimatorSpec, ModeKeys, without_train_op
 
 
 class SingleHead(Head):
@@ -105,6 +105,7 @@ class SingleHead(Head):
                 )
         return weights
 
+    @without_train_op
     def create_estimator_spec(
         self,
         features: Features,

@@ -9,6 +9,15 @@ import jax
 import numpy as np
 
 from estimators.errors import ConfigError, suggest
+from estimators.migration import without
+
+_TRAINING = (
+    "Leave it out, and pass `Estimator(optimizer=...)`: the estimator takes the gradient of `loss` "
+    "and updates the variables."
+)
+without_train_op = without(
+    "train_op", "optimizer", "trainable_variables", "train_op_fn", "update_ops", advice=_TRAINING
+)
 
 
 class ModeKeys(enum.StrEnum):
@@ -43,6 +52,11 @@ class EstimatorSpec:
     metrics: dict[str, Any]
     head: Any
 
+    @without_train_op
+    @without("training_hooks", "training_chief_hooks", advice="Pass `Hook`s to `train`.")
+    @without("evaluation_hooks", "prediction_hooks", advice="Use what the call returns.")
+    @without("export_outputs", advice="An export gives all of `predictions`.")
+    @without("scaffold", advice="For starting values, pass `Estimator(warm_start_from=...)`.")
     def __init__(
         self,
         mode: str,
@@ -62,6 +76,11 @@ class EstimatorSpec:
                 f"`loss` must be a scalar, [batch] or [batch, 1], but has shape {np.shape(loss)}. "
                 "Reduce the other axes, and check that [batch] was not broadcast against "
                 "[batch, 1]."
+            )
+        if not isinstance(metrics, Mapping | None):
+            raise ConfigError(
+                f"`metrics`, the fourth argument of `EstimatorSpec`, must be a dict, not "
+                f"{metrics!r:.200}. Is that a `train_op`? {_TRAINING}"
             )
         metrics = {**(metrics or {}), **(eval_metric_ops or {})}
         vars(self).update(mode=mode, predictions=predictions, loss=loss, metrics=metrics, head=head)

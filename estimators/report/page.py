@@ -9,10 +9,10 @@ from typing import Any
 
 import jinja2
 
-from estimators.data import Dataset, as_input, rows
+from estimators.data import Dataset, rows
 from estimators.errors import ConfigError, DataError
 from estimators.estimator import Estimator
-from estimators.heads import BinaryClassHead, MultiClassHead, MultiLabelHead
+from estimators.heads import BinaryClassHead, ModeKeys, MultiClassHead, MultiLabelHead
 from estimators.heads._single_head import SingleHead
 from estimators.metrics import Tally
 from estimators.report import charts, figures, importance, sample
@@ -39,7 +39,7 @@ def write_report(
         path: The file to write, or to replace.
         slice_by: Fields by whose values to give the metrics too.
     """
-    session, source, tally = estimator._session, as_input(dataset), Tally()
+    session, source, tally = estimator._session, estimator._input(dataset, ModeKeys.EVAL), Tally()
     if not isinstance(source, Dataset) and not source.reiterable:
         raise DataError(
             "A report reads its input twice, and an iterator cannot be. Pass a `Dataset`, a list, "
