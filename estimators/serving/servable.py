@@ -2,12 +2,12 @@
 
 import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
-from estimators.data import Field, Records, buffers, rows
+from estimators.data import Field, Records, Rows, buffers, rows
 from estimators.data.arrays import to_arrow
 from estimators.data.convert import convert, describe
 from estimators.errors import DataError, suggest
@@ -74,7 +74,7 @@ class Servable:
         """Returns for each request what it would get alone: its predictions, or its error."""
         if len(requests) == 1 or all(map(self._is_usual, requests)):
             try:
-                found = self._predictor(self._encoder.encode(self._records(requests)))
+                found = self._predict(self._records(requests))
             except Exception as error:
                 if len(requests) == 1:
                     return [error]
@@ -83,6 +83,30 @@ class Servable:
                 return [dict(rows.take(found, slice(*own))) for own in itertools.pairwise(ends)]
         half = len(requests) // 2
         return self.answer(requests[:half]) + self.answer(requests[half:])
+
+    def _predict(self, records: Records) -> Predictions:
+        """Refuses a number that is not finite only where it spoils a prediction.
+
+        The API allows such numbers, and a bucket or a normalizer may well take them.
+        """
+        encoded = self._encoder.encode(records)
+        found = self._predictor(encoded)
+        for row in _spoiled_rows(found):
+            for key, numbers in self._numbers(encoded, row):
+                if not np.isfinite(numbers).all():
+                    raise DataError(
+                        f"{records.where(row)}: the number {key!r} is not finite in float32, and "
+                        "so neither is the prediction. Send a number within ±3.4e38, or null if "
+                        "it is missing."
+                    )
+        return found
+
+    def _numbers(self, encoded: Rows, row: int) -> Iterator[tuple[str, np.ndarray]]:
+        for column, place in self._encoder.numbers.items():
+            yield column.key, encoded["numbers"][row, place]
+        for i, column in enumerate(self._encoder.number_sequences):
+            steps = encoded[f"steps/{i}"]
+            yield column.key, steps.values[steps.offsets[row] : steps.offsets[row + 1]]
 
     def _is_usual(self, request: Request) -> bool:
         """Whether its values read the same beside any others. Arrow gives a mixture one type."""
@@ -111,3 +135,13 @@ class Servable:
                 for n in [count if shape == (-1,) else math.prod(shape)]
             }
             self.answer([Request("instances", "", 1, columns)] * 2)
+
+
+def _spoiled_rows(found: Predictions) -> list[int]:
+    """Returns the examples with a prediction that is not finite."""
+    spoiled: set[int] = set()
+    for values in found.values():
+        # NumPy does not count `bfloat16` among its floats.
+        if values.dtype.kind in "fV" and not (finite := np.isfinite(values)).all():
+            spoiled.update(np.nonzero(~finite)[0].tolist())
+    return sorted(spoiled)

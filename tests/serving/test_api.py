@@ -11,8 +11,10 @@ import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
+import flax.linen as nn
 import httpx
 import jax.monitoring
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from starlette.testclient import TestClient
@@ -104,8 +106,26 @@ def test_a_sole_input_and_a_sole_output_go_without_names(versions):
 
     assert post('{"instances": [1.0, [1]]}').json() == {"predictions": [[answer], [answer]]}
     assert post('{"inputs": [1.0]}').json() == {"outputs": [[answer]]}
-    assert post('{"instances": [NaN]}').text == '{"predictions":[[NaN]]}'
     assert "no signature to classify" in post('{"examples": [{}]}', "classify").json()["error"]
+
+
+def test_a_number_that_is_not_finite_is_refused_only_where_it_spoils_the_answer(tmp_path):
+    tamed, steps = fc.numeric_column("x", normalizer_fn=jnp.tanh), fc.sequence_numeric_column("s")
+
+    def model_fn(features, labels, mode, params):
+        y = es.input_layer(features, [tamed]) / es.sequence_input_layer(features, [steps])[0].sum(1)
+        return es.EstimatorSpec(mode, y.astype(jnp.bfloat16), nn.Dense(1)(y))
+
+    model = es.Estimator(model_fn, feature_columns=[tamed, steps])
+    path = model.train(({"x": [1.0], "s": [[1.0, 1.0]]}, [0.0])).export(tmp_path / "toy")
+    client = TestClient(create_app(path, max_batch_size=1))
+
+    def post(x, s):
+        return client.post(f"{URL}:predict", content=json.dumps({"instances": [{"x": x, "s": s}]}))
+
+    assert post(np.inf, [1, 1]).json() == {"predictions": [[0.5]]}
+    assert "'s' is not finite" in post(1, [1e39, -1e39]).json()["error"]
+    assert post(0, [0]).text == '{"predictions":[[NaN]]}'  # The model's own doing.
 
 
 def test_status_and_metadata(client):
@@ -136,6 +156,11 @@ def test_status_and_metadata(client):
         ("predict", {"instances": [GOOD, GOOD | {"x": "ten"}]}, "instances[1]: the feature 'x'"),
         ("predict", {"instances": [GOOD | {"x": None}]}, "'x' is missing"),
         ("predict", {"instances": [GOOD | {"x": {"a": 1}}]}, "'x'"),
+        ("predict", {"instances": [GOOD, GOOD | {"x": 1e39}]}, "instances[1]: the number 'x'"),
+        ("predict", {"instances": [GOOD | {"x": 10**400}]}, "'x'"),
+        ("predict", {"instances": [GOOD | {"x": "-1e39"}]}, "'x'"),
+        ("predict", {"inputs": ROWS | {"pair": [None, [1, np.nan]]}}, "'pair' is not finite"),
+        ("classify", {"examples": [GOOD | {"x": -np.inf}]}, "'x' is not finite"),
         ("predict", {"instances": [GOOD | {"pair": [1, 2, 3]}]}, "'pair' has 3 numbers"),
         ("predict", {"instances": [GOOD | {"id": 3}]}, "'id' is 3"),
         ("predict", {"instances": [GOOD | {"id": 10**30}]}, "'id'"),
@@ -219,12 +244,13 @@ def test_concurrent_requests_share_steps_that_are_already_compiled(toy, monkeypa
 
 def test_each_request_gets_what_it_would_alone(toy, client):
     odd = [{"id": 3}, {"x": "ten"}, {"word": 7}, {"x": "2.5"}, {"x": True}, {"word": None}]
+    odd.insert(0, {"x": 1e39})
     instances = [GOOD | change for own in odd for change in ({}, own)]
 
     together = post_together(toy[1], instances)
 
     alone = [client.post(f"{URL}:predict", json={"instances": [i]}) for i in instances]
-    assert [answer.status_code for answer in together] == [200, 400] * 3 + [200] * 6
+    assert [answer.status_code for answer in together] == [200, 400] * 4 + [200] * 6
     for found, expected in zip(together, alone, strict=True):
         if found.is_success:
             assert_same(found.json()["predictions"][0], expected.json()["predictions"][0])
