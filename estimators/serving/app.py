@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import json
 import os
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +22,7 @@ from estimators.serving.servable import Servable
 from estimators.serving.watcher import Watcher
 
 _METHODS = ("predict", "classify", "regress")
+_VERSIONS = ("", "/versions/{version:int}", "/labels/{label}")
 _LARGE_BYTES = 1 << 16
 
 
@@ -55,7 +56,7 @@ def create_app(
 
     routes = [
         route
-        for model in ("/v1/models/{name}", "/v1/models/{name}/versions/{version:int}")
+        for model in (f"/v1/models/{{name}}{version}" for version in _VERSIONS)
         for route in (
             Route(model + ":{method}", api.infer, methods=["POST"]),
             Route(model + "/metadata", api.metadata),
@@ -89,8 +90,7 @@ class _Api:
     async def status(self, http: Request) -> Response:
         known = {**self._watcher.problems, self._watcher.current.number: None}
         wanted = http.path_params.get("version")
-        if http.path_params["name"] != self._name or wanted not in (None, *known):
-            raise _not_found(http)
+        self._check_url(http, known)
         numbers = sorted(known, key=lambda n: bool(known[n])) if wanted is None else [wanted]
         listed = [responses.version_status(number, known[number]) for number in numbers]
         return _json({"model_version_status": listed})
@@ -102,10 +102,21 @@ class _Api:
         )
 
     def _servable(self, http: Request) -> Servable:
-        current, given = self._watcher.current, http.path_params
-        if given["name"] != self._name or given.get("version") not in (None, current.number):
-            raise _not_found(http)
+        current = self._watcher.current
+        self._check_url(http, [current.number])
         return current
+
+    def _check_url(self, http: Request, versions: Iterable[int]) -> None:
+        name, version, label = map(http.path_params.get, ("name", "version", "label"))
+        if name != self._name or version not in (None, *versions):
+            wanted = f"Latest({name})" if version is None else f"Specific({name}, {version})"
+            raise HTTPException(404, f"Servable not found for request: {wanted}")
+        if label is not None:
+            raise HTTPException(
+                400,
+                f"No version has the label {label!r}: this server assigns none. Leave "
+                "'/labels/...' out of the URL, or give '/versions/N'.",
+            )
 
     async def _body(self, http: Request) -> bytes:
         chunks, size = [], 0
@@ -123,12 +134,6 @@ class _Api:
 async def _call(large: bool, function: Callable[..., Any], *arguments: Any) -> Any:
     """Keeps the work on a large request from holding up the others."""
     return await asyncio.to_thread(function, *arguments) if large else function(*arguments)
-
-
-def _not_found(http: Request) -> HTTPException:
-    name, version = http.path_params["name"], http.path_params.get("version")
-    wanted = f"Latest({name})" if version is None else f"Specific({name}, {version})"
-    return HTTPException(404, f"Servable not found for request: {wanted}")
 
 
 async def _error(_: Request, error: Exception) -> Response:
