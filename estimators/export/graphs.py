@@ -25,6 +25,10 @@ _DEFAULT_SIZE = _DEFAULT_STEPS = 64
 _LEAST_ROOM, _MOST_ROOM = 2, 256
 
 
+class NeedsX64Error(Exception):
+    """A graph takes 64-bit arrays, which JAX does not make in its present mode."""
+
+
 @dataclasses.dataclass(frozen=True)
 class Shapes:
     """The batches that a model's graphs take.
@@ -121,6 +125,8 @@ def deserialize(data: np.ndarray) -> jax.export.Exported:
     Exporting the graph once more puts it through JAX's own checks of both.
     """
     graph = jax.export.deserialize(bytearray(data))
+    if any(jax.dtypes.canonicalize_dtype(value.dtype) != value.dtype for value in graph.in_avals):
+        raise NeedsX64Error
     like = [jax.ShapeDtypeStruct(value.shape, value.dtype) for value in graph.in_avals]
     arguments, _ = jax.tree.unflatten(graph.in_tree, like)
     jax.export.export(jax.jit(graph.call))(*arguments)

@@ -45,10 +45,7 @@ def load_export(
     try:
         exported = {name: graphs.deserialize(data) for name, data in serialized.items()}
     except Exception as error:  # What JAX raises for a graph that it does not take varies.
-        problem = (
-            f"JAX {jax.__version__} does not take the graphs that JAX {written_by} wrote to "
-            f"{folder} ({str(error)[:200]})"
-        )
+        problem = _why_refused(error, folder, written_by)
         model = _rebuild(weights, model_fn, params or {}, feature_columns, problem)
         traced = graphs.trace(model, weights.metadata["notes"])
         _check_variables(traced, weights)
@@ -57,6 +54,19 @@ def load_export(
         model, traced = _from_graphs(exported, stored.metadata, weights.metadata)
     variables = {name: _load(name, array) for name, array in weights.arrays.items()}
     return ExportedModel(model, traced, variables, weights.metadata["notes"])
+
+
+def _why_refused(error: Exception, folder: Path, written_by: str) -> str:
+    if isinstance(error, graphs.NeedsX64Error):
+        return (
+            f"{folder} has 64-bit variables, and `jax_enable_x64` is off here. Turn it on, as with "
+            "JAX_ENABLE_X64=1, to run the model as it was exported. Without it the model has to be "
+            "rebuilt in 32 bits"
+        )
+    return (
+        f"JAX {jax.__version__} does not take the graphs that JAX {written_by} wrote to {folder} "
+        f"({str(error)[:200]})"
+    )
 
 
 def _check_manifest(folder: Path) -> str:

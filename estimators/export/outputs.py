@@ -49,7 +49,7 @@ def signatures(head: Any, keys: Sequence[Any]) -> dict[str, Signature]:
     >>> sorted(signatures(heads.RegressionHead(), ["predictions"]))
     ['predict', 'regression', 'serving_default']
     """
-    predict = Signature("predict", {_output_name(key): key for key in keys})
+    predict = Signature("predict", {output_name(key): key for key in keys})
     if not isinstance(head, heads.MultiHead):
         return _of_one_head(head, predict.outputs)
     found = {"predict": predict}
@@ -73,5 +73,10 @@ def _of_one_head(head: Any, keys: Mapping[str, Any]) -> dict[str, Signature]:
     return found | {DEFAULT: next(iter(found.values()))}
 
 
-def _output_name(key: Any) -> str:
+def output_name(key: Any) -> str:
+    """Returns a prediction's key as text.
+
+    >>> output_name(("clicked", "logits"))
+    'clicked/logits'
+    """
     return "/".join(map(str, key)) if isinstance(key, tuple) else str(key)

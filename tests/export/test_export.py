@@ -17,6 +17,7 @@ from estimators import feature_column as fc
 from estimators.checkpoint import write_checkpoint
 from estimators.cli.app import app
 from estimators.export import is_export, load_export
+from estimators.export.graphs import jax_option
 from tests.export.samples import assert_same, features, predictions
 
 ROOT = Path(__file__).parents[2]
@@ -211,6 +212,23 @@ def test_a_custom_model_outlives_its_graphs_if_given_its_code(tmp_path):
     with pytest.raises(es.CheckpointError, match=r"`linear` was Python.*model_fn="):
         load_export(tmp_path)
     assert_same(predictions(load_export(tmp_path, model_fn=linear), ROWS), predictions(model, ROWS))
+
+
+def test_64_bit_variables_ask_for_x64(tmp_path, caplog):
+    def model_fn(features, labels, mode, params):
+        y = nn.Dense(1, param_dtype=float, name="out")(features["x"])
+        return es.EstimatorSpec(mode, y, jnp.square(y))
+
+    rows = {"x": [1.0, -2.0]}
+    with jax_option("jax_enable_x64", True):
+        custom(model_fn, [fc.numeric_column("x")], rows).export(tmp_path)
+        exact = predictions(load_export(tmp_path), rows)
+
+    assert exact["predictions"].dtype == np.float64
+    with pytest.raises(es.CheckpointError, match="JAX_ENABLE_X64=1"):
+        load_export(tmp_path)
+    assert_same(predictions(load_export(tmp_path, model_fn=model_fn), rows), exact)
+    assert "rebuilt in 32 bits" in caplog.text
 
 
 def test_a_graph_with_an_unlisted_custom_call_is_not_run(canned, tmp_path, caplog):
