@@ -72,7 +72,7 @@ def examine(
     except EstimatorsError:
         raise
     except (AttributeError, KeyError, TypeError, ValueError) as error:
-        raise ConfigError(_explain(error)) from error
+        raise ConfigError(_explain(error, shapes)) from error
     for place in update.places:
         if place.variable in tables and place.owner in _DEFERRING:
             dense[str(place.variable)] = _DEFERRING[place.owner]
@@ -151,7 +151,7 @@ class _Update:
         return jaxpr
 
 
-def _explain(error: Exception) -> str:
+def _explain(error: Exception, variables: Collection[str]) -> str:
     if needed := re.search(r"value_fn|grad_fn|obj_fn", str(error)):
         return (
             f"The optimizer needs `{needed[0]}`, to evaluate the loss again (a line search does), "
@@ -163,8 +163,14 @@ def _explain(error: Exception) -> str:
             f"A part of the optimizer refuses extra arguments ({error}). Give its `update` "
             "`**extra_args`, as `optax.GradientTransformationExtraArgs` requires."
         )
+    if re.search(r"(?s)pytree structure error.*'dict'|[Dd]ict key mismatch", str(error)):
+        return (
+            "A dict in the optimizer, such as a mask or the labels of an `optax.partition`, must "
+            f"have a key for each trainable variable and no other: {sorted(variables)}. A frozen "
+            "table (`trainable=False`, or a multiplier of 0) is not among them, so take it out. Or "
+            "pass a function that makes the dict from the variables, or use `table_optimizers`."
+        )
     return (
-        f"The optimizer cannot update a flat dict of the trainable variables ({error}). A mask or "
-        "a partition's labels must have the same keys; `optax.lookahead` and per-example "
-        "gradients are not supported."
+        f"The optimizer cannot update a flat dict of the trainable variables ({error}). "
+        "`optax.lookahead` and per-example gradients are not supported."
     )

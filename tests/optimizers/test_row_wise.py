@@ -1,4 +1,5 @@
 import inspect
+import re
 
 import jax
 import jax.numpy as jnp
@@ -6,6 +7,8 @@ import numpy as np
 import optax
 import pytest
 
+import estimators as es
+from estimators import feature_column as fc
 from estimators import optimizers
 from estimators.errors import ConfigError
 from estimators.optimizers.assemble import assemble
@@ -216,3 +219,24 @@ def test_a_part_that_refuses_extra_arguments_is_a_config_error():
 def test_a_mask_with_other_keys_is_a_config_error():
     with pytest.raises(ConfigError, match="same keys"):
         examine(optax.masked(optax.adam(0.1), {"kernel": True}), SHAPES, TABLES)
+
+
+@pytest.mark.parametrize(
+    "build",
+    [
+        lambda keys: optax.partition({"all": optax.sgd(0.1)}, dict.fromkeys(keys, "all")),
+        lambda keys: optax.adamw(0.1, mask=dict.fromkeys(keys, True)),
+    ],
+)
+def test_a_dict_that_names_a_frozen_table_is_told_the_trainable_variables(build):
+    table = fc.embedding_column(fc.categorical_column_with_identity("id", 2), 1)
+    trainable = ["dnn/logits/bias", "dnn/logits/kernel"]
+
+    def train(*keys):
+        options = {"optimizer": build(keys), "embedding_lr_multipliers": {table: 0}}
+        return es.DNNRegressor([], [table], **options).train(({"id": [0]}, [1.0]))
+
+    for keys in (trainable, trainable[:1]):
+        with pytest.raises(ConfigError, match=re.escape(f"{trainable}. A frozen table")):
+            train(*keys, table.table_name)
+    assert train(*trainable).get_variable_value("dnn/logits/bias") != 0
