@@ -4,6 +4,7 @@ An optax transformation is two closures, and records its rate nowhere else. Tria
 confuse the rate with clipping and preconditioning, so this reads the closures that it knows.
 """
 
+import enum
 import inspect
 import math
 from collections.abc import Callable
@@ -13,7 +14,17 @@ import optax
 
 from estimators.optimizers.partition import DEFAULT
 
-_DECAY = 1.0  # Marks the place of weight decay among the factors.
+
+class _Part(enum.Enum):
+    """A part of a chain that is no factor."""
+
+    DECAY = enum.auto()
+    OPAQUE = enum.auto()  # It may hold a rate of its own.
+
+
+# Their transformations only give a direction, but for the few that set their own step size.
+_KNOWN_MODULES = ("optax._src.transform", "optax._src.base", "optax.transforms.", "estimators.")
+_SELF_SCALING = ("scale_by_polyak", "scale_by_rprop", "scale_by_distance_over_gradients")
 _WRAPPERS = {
     "apply_if_finite": "inner",
     "as_transformation": "tx",
@@ -33,18 +44,20 @@ def learning_rate(optimizer: optax.GradientTransformation, step: int) -> float |
     0.25
     """
     try:
-        factors = _factors(optimizer.update)
+        parts = _factors(optimizer.update)
     except LookupError:
         return None
-    if all(not callable(factor) and abs(factor) == 1 for factor in factors):
-        return None  # Only a change of sign: the rate is somewhere else.
-    if factors[-1] is _DECAY:
+    factors = [part for part in parts if not isinstance(part, _Part)]
+    only_signs = all(not callable(factor) and abs(factor) == 1 for factor in factors)
+    if not factors or (only_signs and any(part is _Part.OPAQUE for part in parts)):
+        return None  # The rate is somewhere else.
+    if [part for part in parts if part is not _Part.OPAQUE][-1] is _Part.DECAY:
         return None  # `fromage`, which has folded its decay into the rate.
     rate = -math.prod(_at(factor, step) for factor in factors)
     return abs(rate) if rate >= 0 else None
 
 
-def _factors(update: Callable[..., Any]) -> list[optax.ScalarOrSchedule]:
+def _factors(update: Callable[..., Any]) -> list[optax.ScalarOrSchedule | _Part]:
     """Returns what `update` multiplies its direction by, or raises `LookupError`."""
     if not inspect.isfunction(update):
         raise LookupError  # `MultiSteps`, whose schedules run on another clock.
@@ -66,10 +79,13 @@ def _factors(update: Callable[..., Any]) -> list[optax.ScalarOrSchedule]:
         case "partition":
             return _factors(held["transforms"][DEFAULT].update)
         case "add_decayed_weights":
-            return [_DECAY]
+            return [_Part.DECAY]
         case "reduce_on_plateau":
             raise LookupError
-    return _factors(held[_WRAPPERS[maker]].update) if maker in _WRAPPERS else []
+    if maker in _WRAPPERS:
+        return _factors(held[_WRAPPERS[maker]].update)
+    known = update.__module__.startswith(_KNOWN_MODULES) and maker not in _SELF_SCALING
+    return [] if known else [_Part.OPAQUE]
 
 
 def _injected(held: Any) -> optax.ScalarOrSchedule:
