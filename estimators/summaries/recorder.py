@@ -10,14 +10,18 @@ from typing import Any
 
 import jax
 
-from estimators.optimizers.partition import DEFAULT
 from estimators.optimizers.rate import learning_rate
 from estimators.summaries import logs
 from estimators.training.hooks import Hook
 from estimators.training.run import Run
 from estimators.training.session import Session
 
-_SCHEDULE_CLOCKS = ("ScaleBySchedule/count", f"ScaleBySchedule/count@{DEFAULT}")
+_SCHEDULE_CLOCKS = (
+    "ScaleBySchedule/count",
+    "WrappedSchedule/count",
+    "Ftrl/count",
+    "ProximalAdagrad/count",
+)
 
 
 class Recorder:

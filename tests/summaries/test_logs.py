@@ -58,6 +58,14 @@ def test_the_logged_rate_follows_a_new_schedule_and_a_hook(tmp_path):
     assert model.get_variable_value("walker/bias") == 2 + 2 + 5 + 10
 
 
+@pytest.mark.parametrize("build", [es.optimizers.ftrl, optax.inject_hyperparams(optax.sgd)])
+def test_the_logged_rate_follows_an_optimizers_own_clock(build, tmp_path):
+    model = walker(tmp_path, optax.sgd(2.0), save_summary_steps=1).train(road(2))
+    model.set_optimizer(build(lambda count: 10.0 * (count + 1))).train(road(2))
+
+    assert lines(tmp_path, "learning_rate") == [(1, 2), (2, 2), (3, 10), (4, 20)]
+
+
 def test_after_a_crash_each_step_is_logged_once(tmp_path):
     def run(*hooks):
         model = walker(tmp_path, save_summary_steps=1, save_checkpoints_steps=3)
