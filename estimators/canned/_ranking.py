@@ -15,7 +15,7 @@ from estimators.feature_column import Column, indicator_column
 from estimators.heads import Head
 from estimators.models.attention import check_pairs
 from estimators.models.embeddings import common_dimension, partition
-from estimators.models.parts import Activation, check_layers
+from estimators.models.parts import Activation, check_units
 from estimators.training.run_config import RunConfig, check_count
 
 
@@ -141,7 +141,7 @@ class DLRMEstimator(Estimator):
         params = {
             "head": checked_head(head),
             "feature_columns": columns,
-            "bottom_units": _layers("bottom_units", bottom_units),
+            "bottom_units": check_units("bottom_units", bottom_units),
             **network(hidden_units, activation_fn, dropout, batch_norm),
         }
         super().__init__(
@@ -186,7 +186,7 @@ class MMoEEstimator(Estimator):
             "head": checked_head(head),
             "feature_columns": columns,
             "num_experts": num_experts,
-            "expert_units": _layers("expert_units", expert_units),
+            "expert_units": check_units("expert_units", expert_units),
             **network(hidden_units, activation_fn, dropout, batch_norm),
         }
         super().__init__(
@@ -236,7 +236,7 @@ class DINEstimator(Estimator):
             "feature_columns": columns,
             "candidate_columns": candidates,
             "history_columns": histories,
-            "attention_units": _layers("attention_units", attention_units),
+            "attention_units": check_units("attention_units", attention_units),
             **network(hidden_units, activation_fn, dropout, batch_norm),
         }
         super().__init__(
@@ -256,10 +256,3 @@ def _first_order(columns: Sequence[Column]) -> list[Column]:
     taken = {column.name: column for column in others}
     ids = [column.categorical_column for column in embeddings]
     return [*(c if taken.get(c.name, c) == c else indicator_column(c) for c in ids), *others]
-
-
-def _layers(argument: str, units: Sequence[int]) -> Sequence[int]:
-    try:
-        return check_layers(units, None)
-    except ConfigError:
-        raise ConfigError(f"`{argument}` must be a list of layer sizes, not {units!r}.") from None

@@ -43,8 +43,8 @@ def network(
 ) -> dict[str, Any]:
     """Returns the checked `params` of a network's hidden layers."""
     return {
-        "hidden_units": parts.check_layers(hidden_units, dropout),
+        "hidden_units": parts.check_units("hidden_units", hidden_units),
         "activation_fn": None if activation_fn is None else parts.activation(activation_fn),
-        "dropout": dropout,
+        "dropout": parts.check_dropout(dropout),
         "batch_norm": bool(batch_norm),
     }

@@ -1,6 +1,5 @@
 """Describes the `tf.Example` features that columns read, for programs that parse their own."""
 
-import math
 import sys
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
@@ -49,7 +48,7 @@ def _features(column: Any) -> Iterator[tuple[str, FixedLenFeature | VarLenFeatur
     if isinstance(column, NumericColumn) and not column.is_sequence:
         default = column.default_value
         if default is not None:
-            default = default * (math.prod(column.shape) // len(default))
+            default = default * (column.width // len(default))
             default = tuple(map(int, default)) if column.dtype == "int64" else default
         yield column.key, FixedLenFeature(column.shape, column.dtype, default)
     elif isinstance(column, WeightedColumn):

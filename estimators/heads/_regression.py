@@ -24,6 +24,10 @@ def label_moments_key(head_name: str | None) -> str:
 class _Regressor(SingleHead):
     label_dimension: int
 
+    def __post_init__(self) -> None:
+        self._check_count("label_dimension", 1)
+        super().__post_init__()
+
     @property
     def logits_dimension(self) -> int:
         return self.label_dimension
@@ -63,7 +67,6 @@ class RegressionHead(_Regressor):
     label_normalizer: str | None = None
 
     def __post_init__(self) -> None:
-        self._check_count("label_dimension", 1)
         super().__post_init__()
         if self.label_normalizer not in (None, "standard"):
             self._fail(
@@ -125,10 +128,6 @@ class PoissonRegressionHead(_Regressor):
     loss_reduction: str = "sum_over_batch_size"
     compute_full_loss: bool = True
     name: str | None = None
-
-    def __post_init__(self) -> None:
-        self._check_count("label_dimension", 1)
-        super().__post_init__()
 
     def _encode(self, cells: Cells) -> np.ndarray:
         return cells.numbers(self.label_dimension, 0, hint="A RegressionHead takes any number.")

@@ -1,6 +1,6 @@
 """What the ready-made `model_fn`s share."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import flax.linen as nn
@@ -42,13 +42,17 @@ def activation(given: Activation) -> Callable[[jax.Array], jax.Array]:
     return ACTIVATIONS[given]
 
 
-def check_layers(hidden_units: Iterable[int], dropout: float | None) -> Sequence[int]:
-    units = list(hidden_units) if isinstance(hidden_units, Iterable) else None
+def check_units(argument: str, given: Iterable[int]) -> list[int]:
+    units = list(given) if isinstance(given, Iterable) else None
     if units is None or not all(hasattr(size, "__index__") and size > 0 for size in units):
-        raise ConfigError(f"`hidden_units` must be a list of layer sizes, not {hidden_units!r}.")
-    if dropout is not None and not 0 <= dropout < 1:
-        raise ConfigError(f"`dropout` is the share to drop, from 0 to below 1, not {dropout!r}.")
+        raise ConfigError(f"`{argument}` must be a list of layer sizes, not {given!r}.")
     return [int(size) for size in units]
+
+
+def check_dropout(dropout: float | None) -> float | None:
+    if dropout is not None and not (hasattr(dropout, "__float__") and 0 <= dropout < 1):
+        raise ConfigError(f"`dropout` is the share to drop, from 0 to below 1, not {dropout!r}.")
+    return dropout
 
 
 def dense(x: jax.Array, units: int, name: str, product: Product | None = None) -> jax.Array:
@@ -63,9 +67,9 @@ def hidden_layers(
 ) -> jax.Array:
     """Applies `hidden_units`, each followed by `activation_fn`, `dropout` and `batch_norm`."""
     (hidden_units,) = require(params, "hidden_units")
-    activate, dropout = activation(params.get("activation_fn", "relu")), params.get("dropout")
-    training = mode == ModeKeys.TRAIN
-    for i, units in enumerate(check_layers(hidden_units, dropout)):
+    activate = activation(params.get("activation_fn", "relu"))
+    dropout, training = check_dropout(params.get("dropout")), mode == ModeKeys.TRAIN
+    for i, units in enumerate(check_units("hidden_units", hidden_units)):
         layer = f"{name}/hiddenlayer_{i}"
         x = activate(dense(x, units, layer, None if i else product))
         if dropout:

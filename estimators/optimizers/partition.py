@@ -30,10 +30,9 @@ def per_variable(
         (-0.5, -2.0)
     """
     chosen = {DEFAULT: default, **optimizers}
-    patterns = sorted(chosen, key=lambda key: (str(key).endswith("*"), -len(str(key))))
 
-    def label(name: str, _: Any) -> str:
-        return next(pattern for pattern in patterns if trees.matches(pattern, name))
+    def label(name: str, _: Any) -> str | None:
+        return trees.best_match(chosen, name)
 
     parts: dict[Hashable, Any] = {key: as_transformation(tx) for key, tx in chosen.items()}
     partition = optax.partition(parts, lambda params: trees.map_named(label, params))

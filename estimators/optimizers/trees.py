@@ -30,6 +30,12 @@ def matches(pattern: str, name: str) -> bool:
     return name.startswith(pattern[:-1]) if pattern.endswith("*") else name == pattern
 
 
+def best_match(patterns: Iterable[str], name: str) -> str | None:
+    """Returns the pattern that claims `name`: the name itself, or else the longest prefix."""
+    fitting = (pattern for pattern in patterns if matches(pattern, name))
+    return max(fitting, key=lambda pattern: (pattern == name, len(pattern)), default=None)
+
+
 def check_names(where: str, wanted: Iterable[str], params: Any, *, patterns: bool = False) -> None:
     """Raises if one of `wanted` stands for no variable."""
     known = names(params, masked=True)

@@ -16,7 +16,7 @@ from estimators.heads import BinaryClassHead, ModeKeys, MultiClassHead, MultiLab
 from estimators.heads._single_head import SingleHead
 from estimators.metrics import Tally
 from estimators.report import charts, figures, importance, sample
-from estimators.summaries.columns import printable
+from estimators.summaries.text import printable
 from estimators.training import inference
 from estimators.training.session import Session
 

@@ -12,6 +12,7 @@ import jax
 from estimators.feature_column import _kinds as kinds
 from estimators.optimizers import trees
 from estimators.optimizers.rate import learning_rate
+from estimators.summaries.text import printable
 from estimators.training.hooks import Hook
 from estimators.training.recipe import Declared, unwrap
 from estimators.training.run import Run
@@ -23,7 +24,6 @@ if TYPE_CHECKING:
 _logger = logging.getLogger(__name__)
 _HEADINGS = ("column", "kind", "rows", "width", "memory", "optimizer", "multiplier", "updates")
 _NUMBERS = ("rows", "width", "memory", "multiplier")
-_CONTROLS = re.compile(r"[\x00-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 _BY_STATE = {"rss": "adagrad", "rms": "rmsprop", "trace": "momentum"}
 _NO_METHOD = ("empty", "schedule", "masked", "partition", "inject", "wrapped")
 
@@ -110,10 +110,8 @@ def _variable(steps: Steps, name: str) -> dict[str, str]:
 def _optimizer(steps: Steps, name: str) -> str:
     """Returns the name and the first rate of the optimizer that trains a variable."""
     own = steps.updates.table_optimizers
-    patterns = [pattern for pattern in own if trees.matches(pattern, name)]
-    optimizer = steps.model.recipe.optimizer
-    if patterns:
-        optimizer = own[name if name in own else max(patterns, key=len)]
+    pattern = trees.best_match(own, name)
+    optimizer = steps.model.recipe.optimizer if pattern is None else own[pattern]
     if isinstance(optimizer, Declared):
         title = _declared_name(optimizer.config)
     else:
@@ -140,8 +138,3 @@ def _methods(state: Any) -> Iterator[str]:
     if isinstance(state, tuple | list | dict):
         for part in state.values() if isinstance(state, dict) else state:
             yield from _methods(part)
-
-
-def printable(text: str) -> str:
-    """Spells out the characters that would steer a terminal or turn text around."""
-    return _CONTROLS.sub(lambda match: ascii(match[0])[1:-1], text)
