@@ -11,6 +11,7 @@ from estimators.errors import CheckpointError
 from estimators.feature_column import _kinds as kinds
 from estimators.feature_column._stored import PYTHON, from_json, to_json
 from estimators.heads import Head, MultiHead
+from estimators.models import din_model_fn
 from estimators.models.parts import ACTIVATIONS, activation
 from estimators.training.model import Model
 
@@ -23,6 +24,7 @@ _MAY_CHANGE = {
     "vocabulary_file",
     PYTHON,
 }
+_ORDERED = ("candidate_columns", "history_columns")
 _LABEL_SETTINGS = ("n_classes", "label_dimension", "label_vocabulary", "label_normalizer")
 
 
@@ -34,7 +36,10 @@ def meaning(model: Model) -> dict[str, Any]:
         function = activation(given := params.get("activation_fn", "relu"))
         names = [name for name, known in ACTIVATIONS.items() if known is function]
         settings["activation_fn"] = names[0] if names else None if given is None else PYTHON
-    return {"columns": to_json(columns), "head": _labels(model.head), "settings": settings}
+    declared = {"columns": to_json(columns), "head": _labels(model.head), "settings": settings}
+    if model.recipe.model_fn is din_model_fn:  # Alone among the models, it keeps columns as listed.
+        declared["order"] = {key: [c.name for c in params.get(key, ())] for key in _ORDERED}
+    return declared
 
 
 def check(model: Model, metadata: Mapping[str, Any], where: object) -> None:
@@ -48,6 +53,8 @@ def check(model: Model, metadata: Mapping[str, Any], where: object) -> None:
         *_differences(metadata["settings"], declared["settings"], ""),
         *_changed_files(model, metadata),
     ]
+    if "order" in metadata and "order" in declared:
+        problems += _differences(metadata["order"], declared["order"], "")
     if problems:
         raise CheckpointError(
             f"The model does not fit the checkpoint {where}: {'; '.join(problems[:5])}. {_ADVICE}"

@@ -149,3 +149,21 @@ def test_l2_shrinks_the_rows_in_the_batch_and_nothing_else():
     expected[[1, 5]] = -0.1 * 2 * 0.25 * 2.0
     np.testing.assert_allclose(penalized - plain, expected, atol=1e-6)
     np.testing.assert_array_equal(kernel, same_kernel)
+
+
+def test_din_refuses_a_checkpoint_whose_pairs_came_in_another_order(tmp_path):
+    a, b = (fc.embedding_column(fc.categorical_column_with_identity(k, 2), 1) for k in "ab")
+    p, q = (
+        fc.embedding_column(fc.sequence_categorical_column_with_identity(k, 2), 1) for k in "pq"
+    )
+    data = {"a": [0], "b": [1], "p": [[0]], "q": [[1]]}, [1.0]
+
+    def din(candidates, histories):
+        pairs = {"candidate_columns": candidates, "history_columns": histories}
+        return canned.DINEstimator(es.RegressionHead(), [], model_dir=tmp_path, **pairs)
+
+    trained = din([a, b], [p, q]).train(data)
+
+    assert din([a, b], [p, q]).evaluate(data) == trained.evaluate(data)
+    with pytest.raises(es.CheckpointError, match=r"`history_columns\[0\]` was 'p_embedding'"):
+        din([a, b], [q, p]).evaluate(data)
