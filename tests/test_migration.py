@@ -82,3 +82,15 @@ def test_such_an_argument_gets_advice_in_tensorflows_position_too(model):
         model.evaluate(PAIR, None, [es.Hook()])
     with pytest.raises(es.ConfigError, match="`train_op`"):
         es.EstimatorSpec("train", None, 1.0, object())
+
+
+def test_tensorflows_activations_that_are_not_jaxs_do_not_pass_in_silence():
+    def leaky_relu(x): ...
+
+    leaky_relu.__module__ = "tensorflow.python.ops.nn_ops"
+    layer = type("ReLU", (), {"__module__": "keras.src.layers", "__call__": leaky_relu})()
+
+    with pytest.warns(UserWarning, match="negative_slope=0.2"):
+        es.DNNRegressor([2], COLUMNS, activation_fn=leaky_relu)
+    with pytest.raises(es.ConfigError, match="Did you mean 'relu'"):
+        es.DNNRegressor([2], COLUMNS, activation_fn=layer)

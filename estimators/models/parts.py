@@ -1,5 +1,6 @@
 """What the ready-made `model_fn`s share."""
 
+import warnings
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
@@ -34,10 +35,16 @@ def require(params: Params, *keys: str) -> list[Any]:
 def activation(given: Activation) -> Callable[[jax.Array], jax.Array]:
     """Returns the JAX function for a name, a function, TensorFlow's function, or `None`."""
     if str(getattr(given, "__module__", "")).startswith(("tensorflow", "keras")):
-        given = given.__name__  # type: ignore[union-attr]
+        given = getattr(given, "__name__", type(given).__name__)
+        if given == "leaky_relu":
+            warnings.warn(
+                "TensorFlow's `leaky_relu` is run as JAX's, whose slope is 0.01, not 0.2. For 0.2, "
+                "pass `functools.partial(jax.nn.leaky_relu, negative_slope=0.2)`.",
+                stacklevel=2,
+            )
     if given is None or callable(given):
         return given or (lambda x: x)
-    if given not in ACTIVATIONS:
+    if not isinstance(given, str) or given not in ACTIVATIONS:
         raise ConfigError(f"There is no activation {given!r}. {suggest(given, ACTIVATIONS)}")
     return ACTIVATIONS[given]
 
