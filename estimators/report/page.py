@@ -110,7 +110,7 @@ def _template() -> jinja2.Template:
         lstrip_blocks=True,
         finalize=lambda value: printable(value) if type(value) is str else value,
     )
-    environment.filters |= {"number": _number, "amount": _count}
+    environment.filters |= {"number": _number, "amount": _count, "printable": printable}
     environment.globals |= {
         "frame": charts,
         "zip": zip,
