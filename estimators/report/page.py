@@ -9,14 +9,14 @@ from typing import Any
 
 import jinja2
 
-from estimators.data import Dataset, as_input, rows
+from estimators.data import Dataset, rows
 from estimators.errors import ConfigError, DataError
 from estimators.estimator import Estimator
-from estimators.heads import BinaryClassHead, MultiClassHead, MultiLabelHead
+from estimators.heads import BinaryClassHead, ModeKeys, MultiClassHead, MultiLabelHead
 from estimators.heads._single_head import SingleHead
 from estimators.metrics import Tally
 from estimators.report import charts, figures, importance, sample
-from estimators.summaries.columns import printable
+from estimators.summaries.text import printable
 from estimators.training import inference
 from estimators.training.session import Session
 
@@ -39,7 +39,7 @@ def write_report(
         path: The file to write, or to replace.
         slice_by: Fields by whose values to give the metrics too.
     """
-    session, source, tally = estimator._session, as_input(dataset), Tally()
+    session, source, tally = estimator._session, estimator._input(dataset, ModeKeys.EVAL), Tally()
     if not isinstance(source, Dataset) and not source.reiterable:
         raise DataError(
             "A report reads its input twice, and an iterator cannot be. Pass a `Dataset`, a list, "
@@ -110,7 +110,7 @@ def _template() -> jinja2.Template:
         lstrip_blocks=True,
         finalize=lambda value: printable(value) if type(value) is str else value,
     )
-    environment.filters |= {"number": _number, "amount": _count}
+    environment.filters |= {"number": _number, "amount": _count, "printable": printable}
     environment.globals |= {
         "frame": charts,
         "zip": zip,
