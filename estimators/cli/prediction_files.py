@@ -13,6 +13,7 @@ import pyarrow.compute as pc
 
 from estimators.data import buffers
 from estimators.errors import ConfigError
+from estimators.export.outputs import output_name
 
 _FORMULA = r"^([\t\r]|\s*[=+\-@\x{FF1D}\x{FF0B}\x{FF0D}\x{FF20}])"
 _NUMBER = r"^[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?$"
@@ -61,7 +62,7 @@ def _write_parquet(batches: Batches, file: BinaryIO) -> None:
     with contextlib.ExitStack() as stack:
         writer = None
         for batch in batches:
-            table = _table([(_name(key), _nested(values)) for key, values in batch.items()])
+            table = _table([(output_name(key), _nested(values)) for key, values in batch.items()])
             writer = writer or stack.enter_context(parquet.ParquetWriter(file, table.schema))
             writer.write_table(table)
 
@@ -86,16 +87,12 @@ def _table(columns: list[tuple[str, pa.Array]]) -> pa.Table:
     return pa.Table.from_arrays([array for _, array in columns], names)
 
 
-def _name(key: Any) -> str:
-    return "/".join(map(str, key)) if isinstance(key, tuple) else str(key)
-
-
 def _spread(key: Any, values: np.ndarray) -> list[tuple[str, pa.Array]]:
     """Returns a column for each element of an example's value."""
     columns = [_inert(_array(column)) for column in values.reshape(len(values), -1).T]
     if len(columns) == 1:
-        return [(_name(key), columns[0])]
-    return [(f"{_name(key)}_{i}", column) for i, column in enumerate(columns)]
+        return [(output_name(key), columns[0])]
+    return [(f"{output_name(key)}_{i}", column) for i, column in enumerate(columns)]
 
 
 def _nested(values: np.ndarray) -> pa.Array:
