@@ -81,6 +81,15 @@ for _module in (init, train, evaluate, predict, inspect, export, serve, schema):
 def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):  # The locale may lack a letter of the data.
         sys.stdout.reconfigure(errors="backslashreplace")
-    gc.set_threshold(200_000)  # Imports and tracing make many objects, and little garbage.
+    _collect_seldom()
     use_compile_cache()
-    app(prog_name="estimators")
+    try:
+        app(prog_name="estimators")
+    finally:
+        gc.freeze()  # Python would search every object for garbage several times as it exits.
+
+
+def _collect_seldom() -> None:
+    """Imports and tracing make most of a million objects, and hardly any garbage."""
+    gc.set_threshold(1_000_000)
+    gc.callbacks.append(lambda *_: gc.set_threshold(200_000))
