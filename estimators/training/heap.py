@@ -1,7 +1,15 @@
-"""Hands memory that is no longer in use back to the system."""
+"""Advice to Linux on the process's memory. Elsewhere it does nothing."""
 
 import contextlib
 import ctypes
+import sys
+import threading
+from typing import Any
+
+import jax
+
+_HUGE_PAGE = 2 << 20
+_PREFER, _COLLAPSE = 14, 25  # MADV_HUGEPAGE acts over minutes; MADV_COLLAPSE needs Linux 6.1.
 
 
 def trim() -> None:
@@ -9,5 +17,33 @@ def trim() -> None:
 
     It keeps a heap for each thread, so what one has freed is of no use to the next.
     """
-    with contextlib.suppress(AttributeError, OSError, TypeError):  # Another C library.
-        ctypes.CDLL(None).malloc_trim(0)
+    if sys.platform == "linux":
+        with contextlib.suppress(AttributeError):  # Another C library.
+            ctypes.CDLL(None).malloc_trim(0)
+
+
+def use_huge_pages(tree: Any) -> None:
+    """Moves the large arrays that are on one CPU device to huge pages, in the background.
+
+    Much of the time that a random row of a table takes goes into finding its page.
+    """
+    if sys.platform != "linux" or jax.default_backend() != "cpu":
+        return
+    spans = [
+        (array.unsafe_buffer_pointer(), array.nbytes)
+        for array in jax.tree.leaves(tree)
+        if getattr(array, "size", 0) >= _HUGE_PAGE // 2
+        and not isinstance(array, jax.core.Tracer)
+        and len(array.devices()) == 1
+    ]
+    if spans:
+        threading.Thread(target=_advise, args=[spans], name="estimators-pages", daemon=True).start()
+
+
+def _advise(spans: list[tuple[int, int]]) -> None:
+    """The advice changes no contents, so it does no harm if an array is gone by now."""
+    madvise = ctypes.CDLL(None).madvise
+    for start, size in spans:
+        low, high = -(-start // _HUGE_PAGE) * _HUGE_PAGE, (start + size) // _HUGE_PAGE * _HUGE_PAGE
+        for advice in (_PREFER, _COLLAPSE):
+            madvise(ctypes.c_void_p(low), ctypes.c_size_t(max(high - low, 0)), advice)

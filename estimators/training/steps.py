@@ -15,7 +15,7 @@ from estimators.errors import ConfigError
 from estimators.heads import EstimatorSpec, ModeKeys
 from estimators.layers import rows
 from estimators.optimizers.loss_scale import current_scale, last_step_finite
-from estimators.training import mesh
+from estimators.training import heap, mesh
 from estimators.training.model import Model, Structure, Variables
 from estimators.training.run_config import RunConfig
 from estimators.training.updates import Updates
@@ -64,7 +64,9 @@ class Steps:
         if not jnp.issubdtype(key.dtype, jax.dtypes.prng_key):
             key = jax.random.wrap_key_data(key)
         variables = self.create_variables(key)
-        return self.start(key, variables, self.create_slots(variables))
+        state = self.start(key, variables, self.create_slots(variables))
+        heap.use_huge_pages(state)
+        return state
 
     def train_step(self, state: TrainState, batch: Batch) -> tuple[TrainState, StepInfo]:
         """Takes one step. Donate `state`, or each step copies every table."""
