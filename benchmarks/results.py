@@ -52,6 +52,18 @@ def _median(values, form):
     return f"{statistics.median(values):{form}}" if values else ""
 
 
+def _ratio(results, run, other):
+    """Prefers the other's speed as it was measured in the run's own process."""
+    ours, theirs = results.get(run) or {}, results.get(other)
+    if other in ours.get("beside", {}):
+        return ours["speed"] / ours["beside"][other]
+    if not (ours and theirs):
+        return None
+    return (
+        ours["speed"] / theirs["speed"] if "speed" in ours else theirs["seconds"] / ours["seconds"]
+    )
+
+
 def _hardware():
     info = Path("/proc/cpuinfo").read_text() if Path("/proc/cpuinfo").exists() else ""
     name = re.search(r"model name\s*: (.*)", info)
@@ -83,12 +95,8 @@ def report(rounds, size):
     lines += ["", "| Run | Beside | Times as fast |", "|---|---|---|"]
     for run, others in _COMPARISONS.items():
         for other in others:
-            pairs = [(own[run], own[other]) for own in rounds if own.get(run) and own.get(other)]
-            ratios = [
-                a["speed"] / b["speed"] if "speed" in a else b["seconds"] / a["seconds"]
-                for a, b in pairs
-            ]
-            lines += [f"| {run} | {other} | {_spread(ratios, '.2f')} |"] if ratios else []
+            ratios = [ratio for own in rounds if (ratio := _ratio(own, run, other))]
+            lines += [f"| {run} | {other} | {_spread(ratios, '#.3g')} |"] if ratios else []
     return "\n".join(lines)
 
 

@@ -48,13 +48,13 @@ def _count(size):
     return max(61_440 // size, 4)
 
 
-def ours(size, words=WORDS, buckets=BUCKETS, optimizer=optax.adagrad, precision="float32"):
+def ours(size, words=WORDS, buckets=BUCKETS, optimizer="adagrad", precision="float32"):
     used = columns(words, buckets)
     program = es.compile_model(
         es.dnn_model_fn,
         feature_columns=used,
         params={"feature_columns": used, "head": es.BinaryClassHead(), "hidden_units": HIDDEN},
-        optimizer=optimizer(RATE),
+        optimizer=getattr(optax, optimizer)(RATE),
         config=es.RunConfig(precision=precision),
     )
     parts = clicklog.generate(_count(size) * size, words=words).to_batches(size)
@@ -110,11 +110,12 @@ def plain_dense(size):
     return _plain(list(zip(*(np.split(array, 4) for array in arrays), strict=True)), size)
 
 
-def race(makers, rounds=5, seconds=1.0):
+def race(contestants, rounds=5, seconds=1.0):
     """Returns each contestant's examples per second in each of several interleaved rounds."""
-    contestants = {name: make() for name, make in makers.items()}
+    for contestant in contestants.values():
+        contestant.speed(0.5)
     speeds = [{name: c.speed(seconds) for name, c in contestants.items()} for _ in range(rounds)]
-    return {name: [own[name] for own in speeds] for name in makers}
+    return {name: [own[name] for own in speeds] for name in contestants}
 
 
 def main(size=1024):
@@ -124,7 +125,7 @@ def main(size=1024):
         "ours": ours,
         "plain dense": plain_dense,
     }
-    speeds = race({name: functools.partial(make, size) for name, make in makers.items()})
+    speeds = race({name: make(size) for name, make in makers.items()})
     print(f"Batch {size:,} on {jax.devices()[0].device_kind}; examples a second, median and range")
     for name, own in speeds.items():
         ratio = statistics.median(a / b for a, b in zip(speeds["ours"], own, strict=True))

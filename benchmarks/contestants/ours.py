@@ -2,22 +2,62 @@
 
 import json
 import shutil
+import statistics
 import sys
 
 from benchmarks import spec
 from benchmarks.spec import BAGS, BUCKETS, CROSSES, DIMENSION, HIDDEN, NUMBERS, RATE, WORDS
 
+_FLOORS = ("floor", "floor with input gradient")
+_STEPS = {
+    "floor": ("floor", {}),
+    "floor with input gradient": ("floor", {"input_gradient": True}),
+    "plain dense": ("plain_dense", {}),
+    "step": ("ours", {}),
+    "step, bfloat16": ("ours", {"precision": "bfloat16"}),
+    "step, 10x buckets": ("ours", {"buckets": 10 * BUCKETS}),
+    "step, Adam": ("ours", {"optimizer": "adam"}),
+    "step, Adam, 10x buckets": ("ours", {"optimizer": "adam", "buckets": 10 * BUCKETS}),
+    "step, 10x columns": ("ours", {"words": [f"C{i}" for i in range(10 * len(WORDS))]}),
+}
 
-def _step(maker, **options):
+
+def _contestant(name, size):
+    from benchmarks import steps
+
+    maker, options = _STEPS[name]
+    return getattr(steps, maker)(size, **options)
+
+
+def _step(name, *rivals):
+    """Takes short turns with the rivals, since a shared machine's speed drifts within seconds."""
+
     def case(folder, size):
-        import optax
-
         from benchmarks import steps
 
-        given = {k: getattr(optax, v) if k == "optimizer" else v for k, v in options.items()}
-        contestant = getattr(steps, maker)(size, **given)
-        contestant.speed(0.5)
-        return {"speed": contestant.speed(), "compile_seconds": contestant.compile_seconds}
+        contestants = {own: _contestant(own, size) for own in (name, *rivals)}
+        speeds = steps.race(contestants, *((16, 0.15) if rivals else (2, 1.0)))
+        own, *others = map(statistics.mean, speeds.values())
+        beside = {f"ours: {rival}": speed for rival, speed in zip(rivals, others, strict=True)}
+        compiling = contestants[name].compile_seconds
+        return {"speed": own, "beside": beside, "compile_seconds": compiling}
+
+    return case
+
+
+def _between_floors(path, **options):
+    """Trains on a file, and times the floors just before and just after."""
+
+    def case(folder, size):
+        floors = {f"ours: {name}": _contestant(name, size) for name in _FLOORS}
+        speeds = {name: [] for name in floors}
+
+        def time_floors():
+            for name, floor in floors.items():
+                speeds[name].append(floor.speed(0.75))
+
+        figures = _train(_deep(), folder / path, size, around=time_floors, **options)
+        return figures | {"beside": {name: statistics.mean(own) for name, own in speeds.items()}}
 
     return case
 
@@ -31,12 +71,18 @@ def _deep(model_dir=None, words=WORDS):
     return es.DNNClassifier(HIDDEN, steps.columns(words), model_dir, optimizer=optax.adagrad(RATE))
 
 
-def _train(model, path, size, epochs=1, share=1, **options):
+def _train(model, path, size, epochs=1, share=1, around=lambda: None, **options):
     import estimators as es
 
     windows = [spec.Window(spec.steps_per_epoch(size) // share, size, e) for e in range(epochs)]
 
     class Timer(es.Hook):
+        def begin(self, run):
+            around()
+
+        def end(self, run):
+            around()
+
         def after_step(self, run):
             for window in windows:
                 window.after_step(run.step, lambda: run.loss)
@@ -52,7 +98,7 @@ def _held_out(model, folder):
     return {"loss": model.evaluate(test)["average_loss"]}
 
 
-def csv(folder, size):
+def memory(folder, size):
     """Trains, saves and evaluates, so that its peak memory covers all three."""
     shutil.rmtree(folder / "ours", ignore_errors=True)
     model = _deep(folder / "ours")
@@ -138,22 +184,18 @@ def help_(folder, size):
     return {}
 
 
-_MANY = [f"C{i}" for i in range(260)]
 CASES = {
     "floor": _step("floor"),
-    "floor with input gradient": _step("floor", input_gradient=True),
-    "plain dense": _step("plain_dense"),
-    "step": _step("ours"),
-    "step, bfloat16": _step("ours", precision="bfloat16"),
-    "step, 10x buckets": _step("ours", buckets=10 * BUCKETS),
-    "step, Adam": _step("ours", optimizer="adam"),
-    "step, Adam, 10x buckets": _step("ours", optimizer="adam", buckets=10 * BUCKETS),
-    "step, 10x columns": _step("ours", words=_MANY),
-    "csv": csv,
-    "csv, later epoch": lambda folder, size: _train(
-        _deep(), folder / "train.csv", size, 2, shuffle=True
-    ),
-    "parquet": lambda folder, size: _train(_deep(), folder / "train.parquet", size),
+    "step": _step("step", *_FLOORS),
+    "plain dense": _step("plain dense"),
+    "step, bfloat16": _step("step, bfloat16", "step"),
+    "step, 10x buckets": _step("step, 10x buckets", "step"),
+    "step, Adam, 10x buckets": _step("step, Adam, 10x buckets", "step, Adam"),
+    "step, 10x columns": _step("step, 10x columns", "step"),
+    "memory": memory,
+    "csv": _between_floors("train.csv"),
+    "csv, later epoch": _between_floors("train.csv", epochs=2, shuffle=True),
+    "parquet": _between_floors("train.parquet"),
     "tfrecord": lambda folder, size: _train(_deep(), folder / "train.tfrecord", size),
     "wide and deep": wide_and_deep,
     "bags": bags,
