@@ -1,8 +1,8 @@
 """Reads files, frames and arrays as Arrow blocks, and shuffles and batches them."""
 
-from estimators.data.arrays import from_arrays
 from estimators.data.batching import Cache, Position
 from estimators.data.dataset import Dataset
+from estimators.data.memory_batch import from_arrays
 from estimators.data.pairs import Pairs, as_input
 from estimators.data.records import SOLE_LABEL, Field, Records
 from estimators.data.rows import Ragged, Rows

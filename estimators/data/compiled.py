@@ -1,4 +1,4 @@
-"""How the readers' kernels are compiled, and the word-sized moves that they share."""
+"""How the host's kernels are compiled, and the word-sized moves that they share."""
 
 import zlib
 from collections.abc import Callable
@@ -26,9 +26,12 @@ def renewed_with(compiler: Any, *sources: str | Path) -> Callable[[Any], Any]:
     return decorate
 
 
-# No kernel allocates, so none needs to count references, which would cost more than a short field.
+# A kernel that allocates nothing need not count references, which costs more than a short field.
 _OPTIONS: dict[str, Any] = {"_nrt": False, "forceinline": True, "no_cfunc_wrapper": True}
 kernel = renewed_with(numba.njit(nogil=True, cache=True, **_OPTIONS), __file__)
+array_kernel = numba.njit(nogil=True, cache=True, no_cfunc_wrapper=True)  # type: ignore[call-overload]
+"""Compiles a kernel that may make arrays of its own."""
+
 helper = extending.register_jitable(**_OPTIONS)
 _intrinsic: Any = extending.intrinsic
 

@@ -7,6 +7,7 @@ from typing import Any
 
 from estimators.data import arrays
 from estimators.data.dataset import Dataset
+from estimators.data.memory_batch import from_arrays
 from estimators.data.records import Field, Records
 from estimators.data.source import is_paths
 from estimators.errors import DataError
@@ -71,11 +72,11 @@ class Pairs:
             )
         features, labels = (batch, None) if _is_features(batch) else batch
         if self.single:
-            return arrays.from_arrays(features, labels, fields, **self.spelling)
+            return from_arrays(features, labels, fields, **self.spelling)
         prefix = f"batch {number}"
         try:
             where = f"{prefix}, row {{}}".format
-            return arrays.from_arrays(features, labels, fields, where=where, **self.spelling)
+            return from_arrays(features, labels, fields, where=where, **self.spelling)
         except DataError as error:
             if str(error).startswith(prefix):
                 raise

@@ -4,8 +4,9 @@ import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import numba
 import numpy as np
+
+from estimators.data.compiled import array_kernel
 
 
 @dataclasses.dataclass(frozen=True)
@@ -81,7 +82,7 @@ def _join(arrays: Sequence[Any]) -> np.ndarray | Ragged:
     )
 
 
-@numba.njit(nogil=True, cache=True)
+@array_kernel
 def _take_ragged(
     values: np.ndarray, offsets: np.ndarray, rows: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:

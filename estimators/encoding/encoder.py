@@ -8,10 +8,10 @@ import numpy as np
 import pyarrow as pa
 
 from estimators.data import buffers
+from estimators.data.compiled import array_kernel
 from estimators.data.records import Field, Records
 from estimators.data.rows import Ragged, Rows
 from estimators.encoding import values
-from estimators.encoding.farmhash import kernel
 from estimators.encoding.ids import MISSING, IdReader, hash_buckets
 from estimators.encoding.numbers import number_field, read_numbers, read_sequence
 from estimators.errors import ConfigError, DataError
@@ -217,7 +217,7 @@ def _interleave(streams: list[Ragged], size: int) -> Rows:
     return {"ids": ids, "counts": lengths.astype(np.min_scalar_type(lengths.max(initial=0)))}
 
 
-@kernel
+@array_kernel
 def _by_row(by_stream: np.ndarray, lengths: np.ndarray, cursors: np.ndarray) -> np.ndarray:
     by_row = np.empty(len(by_stream), np.int32)
     filled = 0

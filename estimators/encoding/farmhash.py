@@ -7,11 +7,12 @@ import numpy as np
 from llvmlite import ir
 from numba.extending import intrinsic, register_jitable
 
+from estimators.data.compiled import array_kernel
+
 _U = np.uint64
 _K0, _K1, _K2 = _U(0xC3A5C85C97CB3127), _U(0xB492B66FBE98F273), _U(0x9AE16A3B2F90404F)
 _CHAIN = _U(0xC6A4A7935BD1E995)
 
-kernel = numba.njit(nogil=True, cache=True, no_cfunc_wrapper=True)  # type: ignore[call-overload]
 _helper = register_jitable(no_cfunc_wrapper=True)
 
 
@@ -105,7 +106,7 @@ def _long(at: int, size: int) -> Any:
     return _pair(low + _mix(y) * _K0 + z, high + x, multiplier)
 
 
-@kernel
+@array_kernel
 def fingerprints(data: np.ndarray, offsets: np.ndarray) -> np.ndarray:
     """Returns the `uint64` fingerprint of each `data[offsets[i]:offsets[i + 1]]`."""
     hashes = np.empty(len(offsets) - 1, np.uint64)
@@ -119,7 +120,7 @@ def fingerprints(data: np.ndarray, offsets: np.ndarray) -> np.ndarray:
     return hashes
 
 
-@kernel
+@array_kernel
 def chain_products(
     left: np.ndarray,
     left_offsets: np.ndarray,

@@ -8,15 +8,11 @@ import dataclasses
 import itertools
 import logging
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, Protocol
+from typing import Any
 
-import numpy as np
-
-from estimators.data import Dataset, Field, Pairs, Records
+from estimators.data import Dataset, Field, Pairs
 from estimators.encoding import values
-from estimators.encoding.ids import kind_of
-from estimators.encoding.numbers import normalize, number_field, read_with_gaps
-from estimators.encoding.statistics import Moments, Sample, WordCounts, quantile_boundaries
+from estimators.encoding.learners import BY_KIND, Learner, scaled
 from estimators.encoding.vocabulary_file import read_vocabulary
 from estimators.errors import ConfigError, DataError
 from estimators.feature_column import _kinds as kinds
@@ -26,24 +22,14 @@ Learned = Mapping[str, Any]
 _logger = logging.getLogger(__name__)
 
 
-class Learner(Protocol):
-    """Learns one topic from the blocks that it is shown."""
-
-    fields: Sequence[Field]
-
-    def add(self, records: Records) -> None: ...
-
-    def result(self) -> Any: ...
-
-
 def topic(column: kinds.Column) -> str | None:
     """Names what the column itself learns. Columns that would learn the same share the name."""
     match column:
         case kinds.NumericColumn() if column.normalizer_fn in kinds.LEARNED_NORMALIZERS:
             return f"moments of {column.key}"
         case kinds.BucketizedColumn(boundaries=None, source_column=source):
-            scaled = "function" if callable(source.normalizer_fn) else source.normalizer_fn
-            return f"{column.num_quantiles} quantiles of {source.key} (normalizer {scaled})"
+            normalizer = "function" if callable(source.normalizer_fn) else source.normalizer_fn
+            return f"{column.num_quantiles} quantiles of {source.key} (normalizer {normalizer})"
         case kinds.LearnedVocabularyColumn():
             limits = f"{column.dtype}, max_size {column.max_size}, min_count {column.min_count}"
             return f"vocabulary of {', '.join(column.counted_keys)} ({limits})"
@@ -86,10 +72,9 @@ def learn_all(
         batches: Where to stop in an iterable of batches, which may have no end.
     """
     learned, learners = dict(known), {k: v for k, v in (others or {}).items() if k not in known}
-    classes = {"numeric": _Moments, "bucketized": _Quantiles, "vocabulary": _Vocabulary}
     for name, column in topics(columns).items():
-        if name not in known and column.kind in classes:
-            learners[name] = classes[column.kind](column)
+        if name not in known and column.kind in BY_KIND:
+            learners[name] = BY_KIND[column.kind](column)
         elif name not in known:
             learned[name] = read_vocabulary(column)
     if learners:
@@ -179,7 +164,7 @@ def resolve(columns: Sequence[kinds.Column], learned: Learned) -> dict[kinds.Col
 
 def _with_learned(column: Any, learned: Any) -> kinds.Column:
     if isinstance(column, kinds.NumericColumn):
-        return _scaled(column, learned)
+        return scaled(column, learned)
     if isinstance(column, kinds.BucketizedColumn):
         learned = learned or {"boundaries": [0.0], "mean": [0.0]}
         source = dataclasses.replace(column.source_column, mean=tuple(learned["mean"]))
@@ -192,84 +177,3 @@ def _with_learned(column: Any, learned: Any) -> kinds.Column:
         getattr(column, "default_value", -1),
         column.num_oov_buckets,
     )
-
-
-def _scaled(column: kinds.NumericColumn, moments: Any) -> kinds.NumericColumn:
-    moments = moments or {name: [0.0] for name in ("mean", "deviation", "low", "high")}
-    if column.normalizer_fn == "standard":
-        shift, spread = moments["mean"], np.array(moments["deviation"])
-    else:
-        shift, spread = moments["low"], np.subtract(moments["high"], moments["low"])
-    # A field that was constant in training taught the model nothing, so it always gives 0.
-    scale = np.divide(1.0, spread, out=np.zeros_like(spread), where=spread > 0)
-    return dataclasses.replace(
-        column, mean=tuple(moments["mean"]), shift=tuple(shift), scale=tuple(scale.tolist())
-    )
-
-
-def _rounded(numbers: np.ndarray) -> list[float]:
-    return numbers.astype(np.float32).tolist()
-
-
-class _Moments:
-    def __init__(self, column: kinds.NumericColumn) -> None:
-        self._column, self._moments = column, Moments(column.width)
-        self.fields: Sequence[Field] = [number_field(column)]
-
-    def read(self, records: Records) -> np.ndarray:
-        numbers, missing = read_with_gaps(self._column, records)
-        return numbers if missing is None else np.where(missing, np.nan, numbers)
-
-    def add(self, records: Records) -> None:
-        self._moments.add(self.read(records))
-
-    def result(self) -> dict[str, list[float]]:
-        if not self._moments.count.all():
-            raise DataError(
-                f"The number {self._column.key!r} is missing in every training row, so there is "
-                "nothing to learn from it. Check its name, or drop the column."
-            )
-        names = ("mean", "deviation", "low", "high")
-        return {name: _rounded(getattr(self._moments, name)) for name in names}
-
-
-class _Quantiles:
-    def __init__(self, column: kinds.BucketizedColumn) -> None:
-        self._column, self._sample = column, Sample()
-        self._moments = _Moments(column.source_column)
-        self.fields = self._moments.fields
-
-    def add(self, records: Records) -> None:
-        self._moments.add(records)
-        self._sample.add(self._moments.read(records))
-
-    def result(self) -> dict[str, list[float]]:
-        moments, source = self._moments.result(), self._column.source_column
-        if topic(source):
-            source = _scaled(source, moments)
-        numbers = normalize(source, self._sample.rows())
-        edges = quantile_boundaries(numbers[np.isfinite(numbers)], self._column.num_quantiles or 2)
-        return {"boundaries": _rounded(edges), "mean": moments["mean"]}
-
-
-class _Vocabulary:
-    def __init__(self, column: kinds.LearnedVocabularyColumn) -> None:
-        self._column, self._counts = column, WordCounts()
-        self.fields: Sequence[Field] = [
-            Field(key, kind_of(column.dtype)) for key in column.counted_keys
-        ]
-
-    def add(self, records: Records) -> None:
-        for field in self.fields:
-            words, _ = values.flatten(records.columns[field])
-            self._counts.add(words.filter(~values.codes(words)[1]))
-
-    def result(self) -> list[Any]:
-        column = self._column
-        words = self._counts.most_frequent(column.max_size, column.min_count)
-        if not words and not column.num_oov_buckets:
-            raise DataError(
-                f"No value of {column.key!r} occurs {column.min_count} times in the training "
-                "data, so its vocabulary is empty. Lower `min_count`, or drop the column."
-            )
-        return [w.decode("utf-8", "surrogateescape") if isinstance(w, bytes) else w for w in words]

@@ -6,13 +6,13 @@ flat array. Negative ones are unknown or missing.
 
 import numpy as np
 
+from estimators.data.compiled import array_kernel
 from estimators.encoding.batch import NO_ROW
-from estimators.encoding.farmhash import kernel
 
 _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
 
 
-@kernel
+@array_kernel
 def by_lookup(
     ids: np.ndarray, counts: np.ndarray, streams: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
@@ -47,7 +47,7 @@ def by_lookup(
     return grouped, examples, starts, several
 
 
-@kernel
+@array_kernel
 def deduplicate(
     ids: np.ndarray, starts: np.ndarray, spaces: np.ndarray, by_space: np.ndarray, count: int
 ) -> tuple[np.ndarray, np.ndarray]:
@@ -87,7 +87,7 @@ def deduplicate(
     return distinct, found
 
 
-@kernel
+@array_kernel
 def lay_rows(distinct: np.ndarray, found: np.ndarray, starts: np.ndarray) -> np.ndarray:
     rows = np.full(starts[-1], NO_ROW, np.int32)
     taken = 0
@@ -98,7 +98,7 @@ def lay_rows(distinct: np.ndarray, found: np.ndarray, starts: np.ndarray) -> np.
     return rows
 
 
-@kernel
+@array_kernel
 def lay_singles(
     positions: np.ndarray, examples: np.ndarray, starts: np.ndarray, lookups: np.ndarray, size: int
 ) -> np.ndarray:
@@ -111,7 +111,7 @@ def lay_singles(
     return singles
 
 
-@kernel
+@array_kernel
 def lay_bags(
     positions: np.ndarray,
     examples: np.ndarray,

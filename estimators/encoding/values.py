@@ -6,8 +6,9 @@ import numpy as np
 import pyarrow as pa
 
 from estimators.data import buffers
+from estimators.data.compiled import array_kernel
 from estimators.data.rows import Ragged
-from estimators.encoding.farmhash import fingerprints, kernel
+from estimators.encoding.farmhash import fingerprints
 
 
 @functools.lru_cache(maxsize=8)
@@ -72,7 +73,7 @@ def _bytes(values: pa.Array) -> tuple[np.ndarray, np.ndarray]:
     return data, offsets
 
 
-@kernel
+@array_kernel
 def _overwrite_integers(data: np.ndarray, offsets: np.ndarray, out: np.ndarray) -> None:
     """Sets `out[i]` for each word that is an `int64` as Python would write it."""
     for i in range(len(out)):

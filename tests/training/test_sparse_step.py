@@ -131,6 +131,29 @@ def test_a_first_layer_over_distinct_rows_equals_plain_flax(seed, units, monkeyp
     assert_same(quick, stepped(es.dnn_model_fn, start)[1], rtol=1e-5, atol=2e-6)
 
 
+def test_a_long_input_is_predicted_and_evaluated_as_numpy_would():
+    random, rows = np.random.default_rng(0), 200_001
+    # The ids spread out as the rows go on, so the row buffers grow, and then outgrow the cache.
+    data = {key: random.integers(-1, np.linspace(9, 7000, rows).astype(int)) for key in "abcd"}
+    data["y"] = random.normal(size=rows)
+    columns = [
+        fc.embedding_column(fc.categorical_column_with_identity(k, 7000), 16) for k in "abcd"
+    ]
+    model = es.DNNRegressor([32], columns).train(({k: data[k][:8] for k in "abcd"}, data["y"][:8]))
+    dataset, value = es.Dataset(data, "y", batch_size=65_536), model.get_variable_value
+
+    found = np.concatenate([b["predictions"] for b in model.predict(dataset, None, False)])
+
+    x = np.hstack(
+        [value(c)[data[k]] * (data[k][:, None] >= 0) for c, k in zip(columns, "abcd", strict=True)]
+    )
+    x = np.maximum(x @ value("dnn/hiddenlayer_0/kernel") + value("dnn/hiddenlayer_0/bias"), 0)
+    expected = x @ value("dnn/logits/kernel") + value("dnn/logits/bias")
+    np.testing.assert_allclose(found, expected, atol=1e-5)
+    loss = np.square(expected[:, 0] - data["y"]).mean()
+    assert model.evaluate(dataset)["average_loss"] == pytest.approx(loss, rel=1e-5)
+
+
 def test_lazy_adam_leaves_an_unseen_row_alone_and_dense_adam_lets_it_drift():
     column = fc.embedding_column(fc.categorical_column_with_identity("k", 3), 2)
     for sparse in (True, False):
