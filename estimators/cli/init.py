@@ -28,6 +28,9 @@ def command(
     delimiter: Annotated[str | None, typer.Option(help="Detected if left out.")] = None,
     decimal: Annotated[str | None, typer.Option(help="Detected if left out.")] = None,
     encoding: Annotated[str | None, typer.Option(help="Detected if left out.")] = None,
+    date_format: Annotated[
+        str | None, typer.Option(metavar="FORMAT", help="Such as %d/%m/%Y. Detected if left out.")
+    ] = None,
     na_value: Annotated[
         list[str] | None,
         typer.Option(
@@ -52,6 +55,7 @@ def command(
         threshold=threshold,
         classes=classes,
         ignore=ignore or (),
+        date_format=date_format,
         folder=None if output is None else output.parent,
         names=None if names is None else [name.strip() for name in names.split(",")],
         skip_rows=skip_rows,

@@ -19,6 +19,7 @@ DEFAULT_NA_VALUES = frozenset(
 # Spreadsheets round a number of 12 digits or more when they write it with an exponent.
 _LARGEST_WITH_EXPONENT = 10**11
 _EXPONENT = re.compile(r"-?\d+(\.\d*)?[eE][+-]?\d{1,3}")
+_PERCENT = r"(\d)\pZ?%$"
 
 
 class BadValue(Exception):
@@ -95,7 +96,11 @@ def split(array: pa.Array, separator: str) -> pa.Array:
 
 
 def to_floats(array: pa.Array, mark: str | None) -> pa.Array:
-    """Parses numbers whose decimal mark is `mark`, or a point if it is not known."""
+    """Parses numbers whose decimal mark is `mark`, or a point if it is not known.
+
+    >>> to_floats(pa.array([b"1,5", b"12,5 %"]), ",").to_pylist()
+    [1.5, 0.125]
+    """
     return _parse(array, pa.float64(), mark, lambda text: text.cast(pa.float64()))
 
 
@@ -140,6 +145,9 @@ def _tidy(text: pa.Array, mark: str | None) -> pa.Array:
         pc.match_substring_regex(text, r"[^0-9,\-]" if mark == "," else r"[^0-9.\-]")
     ).as_py():
         return pc.replace_substring(text, ",", ".") if mark == "," else text
+    if pc.any(percent := pc.match_substring_regex(text, _PERCENT)).as_py():
+        digits = _tidy(pc.replace_substring_regex(text, _PERCENT, r"\1"), mark)
+        return pc.if_else(percent, pc.replace_substring_regex(digits, "^(.+)$", r"\1e-2"), digits)
     text = pc.replace_substring(text, "\N{MINUS SIGN}", "-")
     text = pc.replace_substring_regex(text, "^(?i:true)$", "1")
     text = pc.replace_substring_regex(text, "^(?i:false)$", "0")
@@ -187,9 +195,9 @@ def first_failure(attempt: Callable[[pa.Array], object], array: pa.Array) -> int
 def _why_not(value: bytes, target: pa.DataType) -> str:
     expected = "a whole number" if target == pa.int64() else "a number"
     word = value[:200].decode(errors="replace").strip()
-    if target == pa.int64() and re.fullmatch(r"-?\d+(\.\d+|(\.\d*)?[eE][+-]?\d+)?", word):
+    if target == pa.int64() and re.fullmatch(r"-?\d+(\.\d+|(\.\d*)?[eE][+-]?\d+)?%?", word):
         advice = "It must be written in full and fit in 64 bits; otherwise declare it a string."
-    elif re.fullmatch(r"[+-]?[\d.,]*\d[\d.,]*", word):
+    elif re.fullmatch(r"[+-]?[\d.,]*\d[\d.,]*(\s?%)?", word):
         advice = "Say which mark is the decimal one, with `decimal=','` or `decimal='.'`."
     else:
         advice = "Mend it, or add it to `na_values` if it stands for a missing value."

@@ -3,10 +3,13 @@
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 
 from estimators.data import buffers
 from estimators.data.records import Field, Records
 from estimators.data.rows import Ragged
+from estimators.data.text import BadValue
+from estimators.encoding import dates
 from estimators.encoding.values import flatten, one_each
 from estimators.errors import DataError
 from estimators.feature_column._kinds import NumericColumn
@@ -14,6 +17,8 @@ from estimators.feature_column._kinds import NumericColumn
 
 def number_field(column: NumericColumn) -> Field:
     optional = column.default_value is not None and not column.is_sequence
+    if column.date_field:
+        return Field(column.date_field, "string", optional=optional)
     return Field(column.key, "float", optional=optional)
 
 
@@ -35,7 +40,7 @@ def normalize(column: NumericColumn, x: Any) -> Any:
 
 def read_with_gaps(column: NumericColumn, records: Records) -> tuple[np.ndarray, np.ndarray | None]:
     """Returns `float32[rows or steps, width]`, and where it is missing, if anywhere."""
-    values, offsets = flatten(records.columns[number_field(column)])
+    values, offsets = _flat_numbers(column, records)
     with np.errstate(over="ignore"):
         numbers = buffers.numbers(values).astype(np.float32, copy=False)
     missing = buffers.flags(values.is_null()) if values.null_count else None
@@ -52,6 +57,17 @@ def read_with_gaps(column: NumericColumn, records: Records) -> tuple[np.ndarray,
             holes, missing = missing, ~present
             missing[present] = False if holes is None else holes
     return numbers.reshape(-1, width), None if missing is None else missing.reshape(-1, width)
+
+
+def _flat_numbers(column: NumericColumn, records: Records) -> tuple[pa.Array, np.ndarray]:
+    values, offsets = flatten(records.columns[number_field(column)])
+    if column.date_part is None:
+        return values, offsets
+    try:
+        return dates.read_part(values, column.date_part, column.date_format), offsets
+    except BadValue as bad:
+        where = records.where(int(np.searchsorted(offsets, bad.index, side="right")) - 1)
+        raise DataError(f"{where}: the feature {column.date_field!r} {bad.problem}") from None
 
 
 def _check_lengths(column: NumericColumn, lengths: np.ndarray, records: Records) -> None:

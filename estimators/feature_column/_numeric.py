@@ -1,6 +1,10 @@
 """Columns of numbers."""
 
+import contextlib
+import dataclasses
+import datetime
 import math
+import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -10,11 +14,15 @@ from estimators.feature_column._base import CategoricalColumn, Column, column
 
 Normalizer = str | Callable[[Any], Any]
 LEARNED_NORMALIZERS = ("standard", "min_max")
+DATE_PARTS = ("days", "year", "month", "day", "weekday", "hour")
 
 
 @column
 class NumericColumn(Column):
-    """Once a normalizer is learned, it is `(x - shift) * scale`."""
+    """Once a normalizer is learned, it is `(x - shift) * scale`.
+
+    A part of a date is read from `date_field`, and its `key`, such as `month(sold)`, is no field.
+    """
 
     kind = "numeric"
     key: str
@@ -26,6 +34,9 @@ class NumericColumn(Column):
     mean: tuple[float, ...] | None = None
     shift: tuple[float, ...] | None = None
     scale: tuple[float, ...] | None = None
+    date_field: str | None = None
+    date_part: str | None = None
+    date_format: str | None = None
 
     @property
     def width(self) -> int:
@@ -56,6 +67,9 @@ def numeric_column(
     default_value: float | Sequence[Any] | None = None,
     dtype: Any = "float32",
     normalizer_fn: Normalizer | None = None,
+    *,
+    date_part: str | None = None,
+    date_format: str | None = None,
 ) -> NumericColumn:
     """Declares a number, or a fixed-size array of numbers, for each example.
 
@@ -66,11 +80,36 @@ def numeric_column(
         dtype: The field's type. The model always sees `float32`.
         normalizer_fn: A JAX function, `"log1p"` (which keeps the sign), or `"standard"` or
             `"min_max"`, which are learned from the training data.
+        date_part: Reads the field as a date or time, and gives its `"year"`, `"month"`, `"day"`,
+            `"weekday"` (0 is Monday), `"hour"`, or `"days"` since 1970.
+        date_format: How dates are written, as `strptime` takes it. ISO 8601 is always read.
 
     >>> numeric_column("price", normalizer_fn="log1p").name
     'price'
+    >>> numeric_column("sold", date_part="month").name
+    'month(sold)'
     """
-    return _numeric(key, shape, default_value, dtype, normalizer_fn, is_sequence=False)
+    numeric = _numeric(key, shape, default_value, dtype, normalizer_fn, is_sequence=False)
+    if date_part is None and date_format is None:
+        return numeric
+    part = check.choice(key, "date_part", date_part, DATE_PARTS)
+    check_date_format(f"Column {key!r}: `date_format`", date_format)
+    return dataclasses.replace(
+        numeric, key=f"{part}({key})", date_field=key, date_part=part, date_format=date_format
+    )
+
+
+def check_date_format(subject: str, format: Any) -> None:
+    """Refuses a format in which a time cannot be written and read back."""
+    if format is None:
+        return
+    with contextlib.suppress(TypeError, ValueError, re.error):
+        written = datetime.datetime(2001, 2, 3, tzinfo=datetime.UTC).strftime(format)
+        if written != format and datetime.datetime.strptime(written, format):
+            return
+    raise ConfigError(
+        f"{subject} must be a format for `strptime`, such as '%d/%m/%Y', not {format!r:.200}."
+    )
 
 
 def sequence_numeric_column(

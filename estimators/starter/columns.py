@@ -12,6 +12,9 @@ from estimators.starter.yaml_text import Noted
 
 _FEW, _TOO_MANY_TO_LIST = 100, 20_000
 _SKEWED, _SMALL = 2, 50
+_EVERY_VALUE = 100
+"""Enough quantiles for each common hour or day of the month to have its own."""
+
 _BIAS = "bias"
 """No column of the linear part may have its bias's name."""
 
@@ -24,7 +27,9 @@ class Columns:
         self.wide: list[str] = []
         self.deep: list[str] = []
         self._features = {feature.key: feature for feature in features}
+        self._date_entries: dict[str, str] = {}
         self._add_numbers(quantiles)
+        self._add_dates(quantiles)
         self._add_categories()
         self._add_exact(evidence.exact)
         self._add_crosses(evidence)
@@ -34,15 +39,17 @@ class Columns:
 
     def _add(
         self, part: list[str] | None, name: str, entry: dict[str, Any], comment: str = ""
-    ) -> None:
+    ) -> str:
+        """Returns the name that the entry got."""
         if entry.get("for_each") == []:
-            return
+            return name
         if name in self.entries:
             taken = sum(other.startswith(name) for other in self.entries)
             name, comment = f"{name}_{taken + 1}", ""
         self.entries[name] = Noted(entry, comment) if comment else entry
         if part is not None:
             part.append(name)
+        return name
 
     def _add_numbers(self, quantiles: int) -> None:
         numbers = self._having(Role.NUMBER, Role.FLAG)
@@ -63,6 +70,17 @@ class Columns:
         self._add(None, "ranges", buckets | {"num_quantiles": quantiles}, comment)
         if keys:
             self.wide.append("ranges")
+
+    def _add_dates(self, quantiles: int) -> None:
+        """Ranges, unlike scaled numbers, cannot run away on a date past the last one seen."""
+        comment = "Parts of a date, which hold for dates that training never saw."
+        for i, part in enumerate(self._having(Role.DATE_PART)):
+            count = quantiles if part.date["date_part"] == "days" else _EVERY_VALUE
+            source = {"type": "numeric"} | part.date
+            entry = {"type": "bucketized", "source_column": source, "num_quantiles": count}
+            name = f"{part.date['key']}_{part.date['date_part']}"
+            self._date_entries[part.key] = self._add(self.wide, name, entry, "" if i else comment)
+        self.deep += self._date_entries.values()
 
     def _add_categories(self) -> None:
         groups = collections.defaultdict(list)
@@ -95,6 +113,8 @@ class Columns:
             self._add(self.wide, "cross", entry, comment)
 
     def _cross_key(self, key: str) -> Any:
+        if key in self._date_entries:
+            return self._date_entries[key]
         if self._features[key].role == Role.NUMBER:
             return f"ranges.{key}"
         if self._features[key].role == Role.FLAG:

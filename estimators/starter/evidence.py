@@ -45,7 +45,7 @@ def weigh(features: Sequence[Feature], targets: np.ndarray, quantiles: int) -> E
             continue
         key, values = feature.key, feature.values
         groups[key] = best = by_value = values.by_row(values.codes() + 1, 0)
-        if feature.role != Role.CATEGORY:
+        if feature.role != Role.CATEGORY and feature.date.get("date_part", "days") == "days":
             numbers = np.asarray(values.numbers)
             buckets = np.searchsorted(quantile_boundaries(numbers, quantiles), numbers, "right")
             groups[key] = best = values.by_row(buckets + 1, 0)

@@ -15,8 +15,8 @@ _GLANCE = 2000
 _ID_NAME = re.compile(
     r"(?i:(^|[\W_])(ids?|code|key|uid|zip|zipcode|postcode|sku))$|[a-z](Id|ID)s?$"
 )
-_NUMBER = re.compile(r"[+-]?(\d+[.,]?\d*|[.,]\d+)([eE][+-]?\d+)?")
-_DATE = re.compile(r"(\d{4}[-/]\d\d?[-/]\d\d?|\d\d?[-/.]\d\d?[-/.]\d{4})(?:([T ])\d\d?:\d\d.*)?")
+_NUMBER = re.compile(r"[+-]?(\d+[.,]?\d*|[.,]\d+)([eE][+-]?\d+)?(\s?%)?")
+_WITH_UNIT = re.compile(r"-?([$£¥€]\s?-?\d[\d.,\s]*|\d[\d.,\s]*([$£¥€]|\s[^\W\d]{1,3}))")
 
 
 class Role(enum.Enum):
@@ -25,19 +25,28 @@ class Role(enum.Enum):
     VECTOR = enum.auto()
     CATEGORY = enum.auto()
     BAG = enum.auto()
+    DATE_PART = enum.auto()
 
 
 @dataclasses.dataclass(frozen=True)
 class Feature:
-    """A field that the model can use, with the number of distinct values that were sampled."""
+    """A field that the model can use, with the number of distinct values that were sampled.
+
+    For a part of a date, `date` holds the arguments of its `numeric_column`.
+    """
 
     values: Values
     role: Role
     distinct: int
+    date: dict[str, str] = dataclasses.field(default_factory=dict)
 
     @property
     def key(self) -> str:
         return self.values.key
+
+    @property
+    def field(self) -> str:
+        return self.date.get("key", self.key)
 
     @property
     def dtype(self) -> str:
@@ -66,6 +75,13 @@ def classify(values: Values) -> Feature | Unused:
     return Unused(values.key, role) if isinstance(role, str) else Feature(values, role, len(counts))
 
 
+def whole_date(values: Values) -> list[Feature]:
+    """Returns a date itself as a category, if most rows share theirs with another."""
+    counts = np.bincount(values.codes())
+    repeats = len(counts) > 1 and _repeated_share(counts) >= 0.9
+    return [Feature(values, Role.CATEGORY, len(counts))] if repeats else []
+
+
 def _numeric_role(values: Values, counts: np.ndarray) -> Role | str:
     numbers, whole = np.asarray(values.numbers), "integer" in values.flat
     if not values.finite:
@@ -85,9 +101,7 @@ def _categorical_role(values: Values, counts: np.ndarray) -> Role | str:
     if problem := spoilt_numbers(values):
         return problem
     if _repeated_share(counts) < 0.05:
-        dates = all(map(_DATE.fullmatch, values.words(_GLANCE) or [""]))
-        advice = "; add fields for its month, weekday or hour" if dates else ", like an id"
-        return f"is unique per row, or nearly{advice}"
+        return "is unique per row, or nearly, like an id"
     return Role.BAG if values.lengths.max() > 1 else Role.CATEGORY
 
 
@@ -109,9 +123,14 @@ def _zero_padded(values: Values) -> bool:
 
 
 def spoilt_numbers(values: Values) -> str | None:
-    """Says what is wrong, if only a few words keep a field from being read as numbers."""
+    """Says what is wrong, if a unit or a few words keep a field from being read as numbers."""
     words = set() if values.numbers is not None else set(values.words(20 * _GLANCE))
-    if len(words) <= 30 or sum(not _NUMBER.fullmatch(word) for word in words) > 3:
+    if len(words) <= 30:
+        return None
+    if sum(not _WITH_UNIT.fullmatch(word) for word in words) <= 3:
+        example = min(filter(_WITH_UNIT.fullmatch, words))
+        return f"holds numbers with a unit, such as {example!r}. Save them without it"
+    if sum(not _NUMBER.fullmatch(word) for word in words) > 3:
         return None
     return f"is mostly numbers ({values.not_numbers} Name a missing value with --na-value)"
 
@@ -119,15 +138,12 @@ def spoilt_numbers(values: Values) -> str | None:
 def find_separator(values: Values) -> str | None:
     """Returns the text at which to split a field, if its parts repeat better than its wholes.
 
-    That finds lists such as `drama|war`, the words of free text, and the day in a timestamp.
+    That finds lists such as `drama|war`, and the words of free text.
     """
-    if values.numbers is not None or values.lengths.max() > 1:
+    if values.numbers is not None or values.lengths.max() > 1 or spoilt_numbers(values):
         return None
     words = values.words(_GLANCE)
     wholes = collections.Counter(words)
-    if dates := [date for word in words if (date := _DATE.fullmatch(word))]:
-        rare = _repeated_share(np.bincount(values.codes())) < 0.9
-        return dates[0][2] if rare and len(dates) == len(words) else None
     for separator in "|;, ":
         split = [[part.strip() for part in word.split(separator)] for word in wholes]
         parts = collections.Counter(part for some in split for part in set(some))

@@ -11,10 +11,12 @@ from typing import Any
 from estimators.data import Dataset
 from estimators.data.parts import fold
 from estimators.errors import ConfigError, DataError, suggest
-from estimators.starter import yaml_text
+from estimators.feature_column._numeric import check_date_format
+from estimators.starter import dates, yaml_text
 from estimators.starter.columns import Columns
 from estimators.starter.evidence import weigh
-from estimators.starter.fields import Feature, Unused, classify, find_separator
+from estimators.starter.fields import Feature, Unused, classify, find_separator, whole_date
+from estimators.starter.missing import missing_words
 from estimators.starter.sampling import HELD_OUT, Sample, take_sample
 from estimators.starter.task import Task, choose_task
 from estimators.starter.yaml_text import Noted
@@ -31,6 +33,7 @@ def starter_config(
     threshold: float | None = None,
     classes: bool | None = None,
     ignore: Iterable[str] = (),
+    date_format: str | None = None,
     folder: str | os.PathLike[str] | None = None,
     **reading: Any,
 ) -> str:
@@ -42,25 +45,37 @@ def starter_config(
         threshold: Predicts whether the label is above this number.
         classes: Whether a numeric label names classes or is a quantity. Guessed if left out.
         ignore: Fields to leave out.
+        date_format: How dates are written, as `strptime` takes it. Detected if left out.
         folder: Where the config will be saved. Left out, its path to the data is absolute.
         **reading: Arguments of `Dataset`, such as `names`.
     """
+    check_date_format("--date-format", date_format)
     reading = {name: value for name, value in reading.items() if value}
     data = Dataset(source, **reading)
     stored = data.keys()
     label, ignored = _find(label, stored, "--label"), [_find(k, stored, "--ignore") for k in ignore]
     keys = [key for key in dict.fromkeys(stored) if key != label and key not in ignored]
-    sample, separators = _sample(data, [key for key in keys if key], label)
+    sample = _sample(data, [key for key in keys if key], label)
+    fields = [values for key, values in sample.fields.items() if key != label]
+    formats, doubts = dates.find_formats(data, fields, date_format)
+    undated = [values for values in fields if values.key not in {*formats, *doubts}]
+    separators = {values.key: found for values in undated if (found := find_separator(values))}
+    if separators:
+        data = data.replace(separators=separators)
+        sample = _sample(data, [key for key in keys if key], label)
     task = choose_task(sample.fields[label], sample.labels, threshold, classes)
-    uses = [_use(key, sample) for key in keys]
+    uses = [use for key in keys for use in _uses(key, sample, formats)]
     features = [use for use in uses if isinstance(use, Feature)]
     notes = _report([use for use in uses if isinstance(use, Unused)], ignored)
+    notes += doubts.values()
     if not features:
         raise DataError(f"No field of {source} can help to predict {label!r}. {' '.join(notes)}")
 
     quantiles = min(max(sample.train_rows // 200, 8), 64)
     evidence = weigh(features, task.targets, quantiles)
-    notes += _leaks(evidence.alone)
+    notes += _leaks(_by_field(evidence.alone, features))
+    used = dict.fromkeys([label, *(feature.field for feature in features)])
+    notes += missing_words(data, [key for key in used if "string" in sample.fields[key].flat])
     columns = Columns(features, evidence, quantiles)
     if split := {f.key: separators[f.key] for f in features if f.key in separators}:
         reading["separators"] = split
@@ -88,25 +103,24 @@ def _find(key: str, stored: Sequence[str], option: str) -> str:
     return alike[0]
 
 
-def _sample(data: Dataset, keys: list[str], label: str) -> tuple[Sample, dict[str, str]]:
-    """Returns a sample, and the separators by which its fields were split."""
+def _sample(data: Dataset, keys: list[str], label: str) -> Sample:
     sample = take_sample(data, keys, label)
     if sample.labels.counts and len(sample.fields[label].lengths) < _LEAST_ROWS * (1 - HELD_OUT):
         raise DataError(
             f"There are {sample.labels.rows - sample.labels.missing} labelled rows, and `init` "
             f"needs {_LEAST_ROWS} to hold some out. Write a config by hand."
         )
-    fields = [values for key, values in sample.fields.items() if key != label]
-    separators = {values.key: found for values in fields if (found := find_separator(values))}
-    if separators:
-        sample = take_sample(data.replace(separators=separators), keys, label)
-    return sample, separators
+    return sample
 
 
-def _use(key: str, sample: Sample) -> Feature | Unused:
-    if key in sample.fields:
-        return classify(sample.fields[key])
-    return Unused(key, "is not one field of numbers or text" if key else "has no name")
+def _uses(key: str, sample: Sample, formats: dict[str, dates.Format]) -> Sequence[Feature | Unused]:
+    if key not in sample.fields:
+        return [Unused(key, "is not one field of numbers or text" if key else "has no name")]
+    values = sample.fields[key]
+    if key not in formats:
+        return [classify(values)]
+    parts = [part for part in dates.parts_of(values, formats[key]) if part.key not in sample.fields]
+    return parts + whole_date(values) or [classify(values)]
 
 
 def _report(unused: Sequence[Unused], ignored: Sequence[str]) -> list[str]:
@@ -120,6 +134,12 @@ def _report(unused: Sequence[Unused], ignored: Sequence[str]) -> list[str]:
         f"Left out: {', '.join(map(repr, keys))}. {'Each' if keys[1:] else 'It'} {reason}."
         for reason, keys in by_reason.items()
     ]
+
+
+def _by_field(alone: dict[str, float], features: Sequence[Feature]) -> dict[str, float]:
+    """A date explains as much as its best part."""
+    field_of = {feature.key: feature.field for feature in features}
+    return {field_of[key]: alone[key] for key in sorted(alone, key=alone.__getitem__)}
 
 
 def _leaks(alone: dict[str, float]) -> list[str]:

@@ -122,7 +122,6 @@ def test_a_broken_line_far_down_is_reported(save):
 
 
 def test_each_kind_of_field_gets_its_column(save, rng):
-    seconds = pd.to_timedelta(rng.integers(20 * 86_400, size=ROWS), "s")
     fields = {
         "flag": rng.integers(2, size=ROWS),
         "blanks": rng.choice([1.5, 2.5, 3.5, np.nan], ROWS),
@@ -133,7 +132,7 @@ def test_each_kind_of_field_gets_its_column(save, rng):
         "paid": rng.integers(50, size=ROWS),
         "genres": ["|".join(rng.choice([*"abcde"], n)) for n in rng.integers(1, 4, ROWS)],
         "review": [" ".join(rng.choice([*"abcdefgh"], 6)) for _ in range(ROWS)],
-        "when": pd.Timestamp("2024-01-01") + seconds,
+        "share": [f"{n}%" for n in rng.integers(100, size=ROWS)],
         "year": [2024] * ROWS,
         "nothing": [None] * ROWS,
     }
@@ -148,10 +147,31 @@ def test_each_kind_of_field_gets_its_column(save, rng):
     assert entries_of(config, "clicks") == {"skewed", "ranges"}
     assert types("flag") == {("numeric", None)}
     assert types("blanks") == types("paid") == {("numeric", None), ("bucketized", None)}
+    assert types("share") == types("paid")
     assert types("city") == types("area") == types("genres") == {("vocabulary", None)}
     assert types("storeId") == {("vocabulary", "int64")}
     assert types("year") == types("nothing") == set()
-    assert config["data"]["separators"] == {"genres": "|", "review": " ", "when": " "}
+    assert config["data"]["separators"] == {"genres": "|", "review": " "}
+
+
+def test_a_percentage_is_its_hundredths():
+    column = es.compile_columns([es.feature_column.numeric_column("x")])
+
+    batch = column.encode({"x": ["12%", "-0.5 %", "1,200.5%", "3"]})
+
+    np.testing.assert_allclose(batch.numbers[:, 0], [0.12, -0.005, 12.005, 3], 1e-6)
+    for word in ["%", "12%%", "1%2", "1,5%"]:
+        with pytest.raises(es.DataError, match=f"row 1.*'{word}'"):
+            column.encode({"x": ["1%", word]})
+
+
+def test_a_word_that_is_read_as_missing_is_named(save):
+    countries = np.resize(["NO", "SE", "ZA"], ROWS)
+    countries[[4, 9]] = "NA"
+    path = save({"country": countries})
+
+    assert "# 'NA' is read as missing, in 'country' (2)." in starter_config(path, "y")
+    assert "read as missing" not in starter_config(path, "y", na_values=["-"])
 
 
 def test_a_word_far_down_makes_a_field_text(save):
@@ -166,7 +186,8 @@ def test_a_word_far_down_makes_a_field_text(save):
     [
         (np.arange(ROWS) + 1000, "unique per row, like a row number"),
         ([f"{i * 7919:x}z" for i in range(ROWS)], "unique per row, or nearly, like an id"),
-        (pd.date_range("2020-01-01", periods=ROWS), "month, weekday or hour"),
+        ([f"${i % 99},000" for i in range(ROWS)], r"a unit, such as '\$0,000'"),
+        ([f"{i % 99} kg" for i in range(ROWS)], "a unit, such as '0 kg'"),
         ([*np.linspace(0, 1, ROWS - 1), "n.a."], "line 601.*'n.a.'.*--na-value"),
         ([*np.linspace(0, 1, ROWS - 1), np.inf], "infinite"),
     ],
