@@ -20,6 +20,11 @@ DEFAULT_NA_VALUES = frozenset(
 _LARGEST_WITH_EXPONENT = 10**11
 _EXPONENT = re.compile(r"-?\d+(\.\d*)?[eE][+-]?\d{1,3}")
 _PERCENT = r"(\d)\pZ?%$"
+_ACCOUNTING = (
+    (r"^\(([^-()]*\d[^-()]*)\)$|^([^-]*\d)-$", r"-\1\2"),
+    (r"^(-?)\p{Sc}\pZ?(-?\.?\d)|(\d)\pZ?\p{Sc}$", r"\1\2\3"),
+)
+"""Respells `(12)` and `12-` as `-12`, and `$12` and `12 €` as `12`."""
 
 
 class BadValue(Exception):
@@ -145,10 +150,13 @@ def _tidy(text: pa.Array, mark: str | None) -> pa.Array:
         pc.match_substring_regex(text, r"[^0-9,\-]" if mark == "," else r"[^0-9.\-]")
     ).as_py():
         return pc.replace_substring(text, ",", ".") if mark == "," else text
+    text = pc.replace_substring(text, "\N{MINUS SIGN}", "-")
+    if pc.any(pc.match_substring_regex(text, r"\p{Sc}|[-)]$")).as_py():
+        for pattern, replacement in _ACCOUNTING:
+            text = pc.replace_substring_regex(text, pattern, replacement)
     if pc.any(percent := pc.match_substring_regex(text, _PERCENT)).as_py():
         digits = _tidy(pc.replace_substring_regex(text, _PERCENT, r"\1"), mark)
         return pc.if_else(percent, pc.replace_substring_regex(digits, "^(.+)$", r"\1e-2"), digits)
-    text = pc.replace_substring(text, "\N{MINUS SIGN}", "-")
     text = pc.replace_substring_regex(text, "^(?i:true)$", "1")
     text = pc.replace_substring_regex(text, "^(?i:false)$", "0")
     blanks = " '\N{NO-BREAK SPACE}\N{NARROW NO-BREAK SPACE}\N{RIGHT SINGLE QUOTATION MARK}"
@@ -197,7 +205,7 @@ def _why_not(value: bytes, target: pa.DataType) -> str:
     word = value[:200].decode(errors="replace").strip()
     if target == pa.int64() and re.fullmatch(r"-?\d+(\.\d+|(\.\d*)?[eE][+-]?\d+)?%?", word):
         advice = "It must be written in full and fit in 64 bits; otherwise declare it a string."
-    elif re.fullmatch(r"[+-]?[\d.,]*\d[\d.,]*(\s?%)?", word):
+    elif re.fullmatch(r"[+-]?[$£¥€]?[\d.,]*\d[\d.,]*(\s?[%$£¥€])?", word):
         advice = "Say which mark is the decimal one, with `decimal=','` or `decimal='.'`."
     else:
         advice = "Mend it, or add it to `na_values` if it stands for a missing value."

@@ -4,6 +4,7 @@ import collections
 import dataclasses
 import enum
 import re
+import unicodedata
 
 import numpy as np
 
@@ -15,8 +16,8 @@ _GLANCE = 2000
 _ID_NAME = re.compile(
     r"(?i:(^|[\W_])(ids?|code|key|uid|zip|zipcode|postcode|sku))$|[a-z](Id|ID)s?$"
 )
-_NUMBER = re.compile(r"[+-]?(\d+[.,]?\d*|[.,]\d+)([eE][+-]?\d+)?(\s?%)?")
-_WITH_UNIT = re.compile(r"-?([$£¥€]\s?-?\d[\d.,\s]*|\d[\d.,\s]*([$£¥€]|\s[^\W\d]{1,3}))")
+_NUMBER = re.compile(r"[+-]?[$£¥€]?(\d+([.,]\d{3})*[.,]?\d*|[.,]\d+)([eE][+-]?\d+)?(\s?[%$£¥€])?")
+_WITH_UNIT = re.compile(r"-?\d[\d.,]*\s[^\W\d]{1,3}")
 
 
 class Role(enum.Enum):
@@ -86,6 +87,8 @@ def _numeric_role(values: Values, counts: np.ndarray) -> Role | str:
     numbers, whole = np.asarray(values.numbers), "integer" in values.flat
     if not values.finite:
         return "holds a number that is infinite, or too large for float32"
+    if len(signs := _currencies(values)) > 1:
+        return f"holds amounts in several currencies ({', '.join(signs)}). Convert them to one"
     if values.lengths.max() > 1:
         if np.ptp(values.lengths[values.lengths > 0]) == 0:
             return Role.VECTOR
@@ -103,6 +106,11 @@ def _categorical_role(values: Values, counts: np.ndarray) -> Role | str:
     if _repeated_share(counts) < 0.05:
         return "is unique per row, or nearly, like an id"
     return Role.BAG if values.lengths.max() > 1 else Role.CATEGORY
+
+
+def _currencies(values: Values) -> list[str]:
+    characters = set("".join(values.words(20 * _GLANCE)))
+    return sorted(sign for sign in characters if unicodedata.category(sign) == "Sc")
 
 
 def _repeated_share(counts: np.ndarray) -> float:

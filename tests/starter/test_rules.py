@@ -1,5 +1,7 @@
 """What `init` makes of small files, seen in the config that it prints."""
 
+import re
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -154,14 +156,17 @@ def test_each_kind_of_field_gets_its_column(save, rng):
     assert config["data"]["separators"] == {"genres": "|", "review": " "}
 
 
-def test_a_percentage_is_its_hundredths():
+def test_numbers_are_read_as_spreadsheets_format_them():
     column = es.compile_columns([es.feature_column.numeric_column("x")])
 
-    batch = column.encode({"x": ["12%", "-0.5 %", "1,200.5%", "3"]})
+    spelled = {"12%": 0.12, "-0.5 %": -0.005, "1,200.5%": 12.005, "3": 3, "(7)": -7, "7.5-": -7.5}
+    spelled |= {"$1,200.50": 1200.5, "-£4": -4, "($4)": -4, "4 €": 4, "(2.5%)": -0.025}
 
-    np.testing.assert_allclose(batch.numbers[:, 0], [0.12, -0.005, 12.005, 3], 1e-6)
-    for word in ["%", "12%%", "1%2", "1,5%"]:
-        with pytest.raises(es.DataError, match=f"row 1.*'{word}'"):
+    batch = column.encode({"x": list(spelled)})
+
+    np.testing.assert_allclose(batch.numbers[:, 0], list(spelled.values()), 1e-6)
+    for word in ["%", "12%%", "1%2", "1,5%", "$", "1$2", "(-1)", "-1-", "(1", "$1,200"]:
+        with pytest.raises(es.DataError, match=f"row 1.*'{re.escape(word)}'"):
             column.encode({"x": ["1%", word]})
 
 
@@ -186,7 +191,8 @@ def test_a_word_far_down_makes_a_field_text(save):
     [
         (np.arange(ROWS) + 1000, "unique per row, like a row number"),
         ([f"{i * 7919:x}z" for i in range(ROWS)], "unique per row, or nearly, like an id"),
-        ([f"${i % 99},000" for i in range(ROWS)], r"a unit, such as '\$0,000'"),
+        ([f"{'$€'[i % 2]}{i}.50" for i in range(ROWS)], "several currencies"),
+        ([f"{i},5 %" for i in range(ROWS)], "line 2.*decimal"),
         ([f"{i % 99} kg" for i in range(ROWS)], "a unit, such as '0 kg'"),
         ([*np.linspace(0, 1, ROWS - 1), "n.a."], "line 601.*'n.a.'.*--na-value"),
         ([*np.linspace(0, 1, ROWS - 1), np.inf], "infinite"),
