@@ -12,6 +12,7 @@ from estimators.starter.yaml_text import Noted
 
 _FEW, _TOO_MANY_TO_LIST = 100, 20_000
 _SKEWED, _SMALL = 2, 50
+_VECTORS = {"dimension": 8, "initializer": 0}
 _EVERY_VALUE = 100
 """Enough quantiles for each common hour or day of the month to have its own."""
 
@@ -33,6 +34,7 @@ class Columns:
         self._add_categories()
         self._add_exact(evidence.exact)
         self._add_crosses(evidence)
+        self._add_regions(evidence)
 
     def _having(self, *roles: Role) -> list[Feature]:
         return [feature for feature in self._features.values() if feature.role in roles]
@@ -52,7 +54,7 @@ class Columns:
         return name
 
     def _add_numbers(self, quantiles: int) -> None:
-        numbers = self._having(Role.NUMBER, Role.FLAG)
+        numbers = self._having(Role.NUMBER)
         skewed = [feature.key for feature in numbers if _is_skewed(feature)]
         plain = [feature.key for feature in numbers if feature.key not in skewed]
         scaled = {"type": "numeric", "for_each": plain, "normalizer_fn": "standard"}
@@ -60,11 +62,14 @@ class Columns:
         logged = {"type": "numeric", "for_each": skewed, "normalizer_fn": "log1p"}
         comment = "These have long tails, so their logarithms are taken. A blank becomes 0."
         self._add(self.deep, "skewed", logged | {"default_value": 0}, comment)
+        two_valued = [feature.key for feature in self._having(Role.FLAG)]
+        flags = {"type": "numeric", "for_each": two_valued, "normalizer_fn": "min_max"}
+        self._add(self.deep, "flags", flags, "Two values, as 0 and 1.")
         for vector in self._having(Role.VECTOR):
             shape = int(vector.values.lengths.max())
             entry = {"type": "numeric", "key": vector.key, "shape": shape}
             self._add(self.deep, "vector", entry | {"normalizer_fn": "standard"})
-        keys = [feature.key for feature in self._having(Role.NUMBER)]
+        keys = [feature.key for feature in numbers]
         buckets = {"type": "bucketized", "for_each": keys, "source_column": {"type": "numeric"}}
         comment = "Each number is also cut into equally full ranges, so that its effect can bend."
         self._add(None, "ranges", buckets | {"num_quantiles": quantiles}, comment)
@@ -97,7 +102,7 @@ class Columns:
             if role == Role.BAG:
                 name, comment = "lists", "Several values in a row, whose vectors are averaged."
             entry = {"type": "embedding", "for_each": keys, "categorical_column": ids}
-            self._add(self.deep, name, entry | {"dimension": 8, "initializer": 0}, comment)
+            self._add(self.deep, name, entry | _VECTORS, comment)
 
     def _add_exact(self, keys: list[str]) -> None:
         keys = [key for key in keys if key != _BIAS]
@@ -111,6 +116,15 @@ class Columns:
             entry = {"type": "crossed", "keys": keys, "hash_bucket_size": _round_up(combinations)}
             comment = "Fields that say more about the label together than apart."
             self._add(self.wide, "cross", entry, comment)
+
+    def _add_regions(self, evidence: Evidence) -> None:
+        """Only crossed numbers get these: on the others, the network would learn noise."""
+        crossed = {key for cross in evidence.crosses for key in cross}
+        keys = [feature.key for feature in self._having(Role.NUMBER) if feature.key in crossed]
+        ids = {"type": "bucketized", "source_column": {"type": "numeric"}, "num_quantiles": 10}
+        entry = {"type": "embedding", "for_each": keys, "categorical_column": ids}
+        comment = "Broad ranges of the crossed numbers, for the network to combine."
+        self._add(self.deep, "regions", entry | _VECTORS, comment)
 
     def _cross_key(self, key: str) -> Any:
         if key in self._date_entries:
@@ -127,7 +141,7 @@ class Columns:
 def _is_skewed(feature: Feature) -> bool:
     """`log1p` does not centre, so it suits only numbers that are mostly small, such as counts."""
     numbers = np.asarray(feature.values.numbers)
-    if feature.role != Role.NUMBER or numbers.min() < 0 or np.median(numbers) > _SMALL:
+    if numbers.min() < 0 or np.median(numbers) > _SMALL:
         return False
     return np.mean(((numbers - numbers.mean()) / numbers.std()) ** 3) > _SKEWED
 

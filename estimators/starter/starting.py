@@ -1,6 +1,5 @@
 """`starter_config`: from a data set and the name of its label to the text of a config."""
 
-import math
 import os
 import re
 import warnings
@@ -12,7 +11,7 @@ from estimators.data import Dataset
 from estimators.data.parts import fold
 from estimators.errors import ConfigError, DataError, suggest
 from estimators.feature_column._numeric import check_date_format
-from estimators.starter import dates, yaml_text
+from estimators.starter import dates, training, yaml_text
 from estimators.starter.columns import Columns
 from estimators.starter.evidence import weigh
 from estimators.starter.fields import Feature, Unused, classify, find_separator, whole_date
@@ -23,7 +22,6 @@ from estimators.starter.yaml_text import Noted
 
 _LEAST_ROWS = 30
 _GIVES_AWAY, _SUSPICIOUS = 0.9, 0.5
-_VALIDATION = 0.1
 
 
 def starter_config(
@@ -80,15 +78,14 @@ def starter_config(
     if split := {f.key: separators[f.key] for f in features if f.key in separators}:
         reading["separators"] = split
     where = {"train": _path_from(folder, os.fspath(source)), **reading, "label": label}
-    batch_size = _batch_size(sample.train_rows)
     return yaml_text.document(
         [f"Predicts {task.summary}, from {sample.labels.rows:,} rows.", *notes],
         {
             "model_dir": "runs/" + (re.findall(r"\w[\w-]*", Path(source).name) or ["model"])[0],
-            "data": where | _data(sample, task, batch_size),
+            "data": where | _data(sample, task),
             "columns": columns.entries,
-            "model": _model(task, columns, sample.train_rows),
-            "train": _train(sample.train_rows // batch_size),
+            "model": training.model_section(task, columns, sample.train_rows),
+            "train": training.train_section(sample.train_rows),
         },
     )
 
@@ -167,40 +164,10 @@ def _path_from(folder: str | os.PathLike[str] | None, source: str) -> str:
     return absolute if relative.startswith(os.path.join("..", "..", "..")) else relative
 
 
-def _batch_size(rows: int) -> int:
-    return min(max(2 ** round(math.log2(rows / 100)), 32), 1024)
-
-
-def _data(sample: Sample, task: Task, batch_size: int) -> dict[str, Any]:
+def _data(sample: Sample, task: Task) -> dict[str, Any]:
     section = dict(task.data)
     if missing := sample.labels.missing:
         section["skip_missing_labels"] = Noted(True, f"Rows with no label: {missing:,}.")
     comment = "Every fifth row is held out. That measures fit; to test a forecast, name a file."
+    batch_size = training.batch_size(sample.train_rows)
     return section | {"eval": Noted(HELD_OUT, comment), "batch_size": batch_size, "shuffle": True}
-
-
-def _model(task: Task, columns: Columns, rows: int) -> dict[str, Any]:
-    adagrad = {"type": "adagrad", "learning_rate": 0.05, "initial_accumulator_value": 0.0001}
-    wide = {"linear_feature_columns": columns.wide, "linear_optimizer": adagrad}
-    deep = {
-        "dnn_feature_columns": columns.deep,
-        "dnn_hidden_units": [256, 128] if rows > 2000 else [64, 32],
-        "dnn_optimizer": {"type": "adam", "learning_rate": 0.005},
-    }
-    return {
-        "type": f"DNNLinearCombined{task.kind}",
-        **task.model,
-        **(wide if columns.wide else {}),
-        **(deep if columns.deep else {}),
-    }
-
-
-def _train(steps_per_epoch: int) -> dict[str, Any]:
-    interval = min(max(round(steps_per_epoch, -2), 100), 2000)
-    return {
-        "validation": Noted(_VALIDATION, "A part of the training rows decides when to stop."),
-        "eval_every_steps": interval,
-        "reduce_rate": {"patience": 2},
-        "early_stopping": {"patience": 5},
-        "max_steps": max(40 * interval, 3 * steps_per_epoch),
-    }

@@ -235,6 +235,14 @@ def test_only_fields_that_matter_together_are_crossed(save, rng):
     assert crosses == [["a", "b"]]
 
 
+def test_only_crossed_numbers_get_regions(save, rng):
+    east, north = rng.random((2, 3000))
+
+    config = parsed(save({"east": east, "north": north, "y": (east > 0.5) ^ (north > 0.5)}))
+
+    assert config["columns"]["regions"]["for_each"] == ["east", "north"]
+
+
 def test_a_number_that_acts_as_an_id_also_gets_a_vocabulary(save, rng):
     route = rng.integers(300, size=6000)
     late = rng.random(6000) < rng.uniform(0.1, 0.9, 300)[route]
