@@ -43,6 +43,8 @@ def model_section(task: Task, columns: Columns, rows: int) -> dict[str, Any]:
 def train_section(rows: int) -> dict[str, Any]:
     steps_per_epoch = rows // batch_size(rows)
     interval = min(max(round(steps_per_epoch, -2), 100), 2000)
+    if rows <= _FEW_ROWS:  # These may be learned by heart within a hundred steps.
+        interval = max(steps_per_epoch, 10)
     return {
         "validation": Noted(_VALIDATION, "A part of the training rows decides when to stop."),
         "eval_every_steps": interval,

@@ -287,6 +287,12 @@ def test_a_spreadsheets_export_trains_as_it_stands(save, rng):
     assert built(path).run()["average_loss"] < 0.3 * price.var()
 
 
+def test_few_rows_are_validated_every_epoch(save):
+    config = parsed(save({}))
+
+    assert config["train"]["eval_every_steps"] * config["data"]["batch_size"] == ROWS * 0.8
+
+
 def test_the_sample_is_bounded_even_and_free_of_held_out_rows():
     rows = np.arange(400_000)
 
