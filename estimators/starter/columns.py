@@ -12,6 +12,10 @@ from estimators.starter.yaml_text import Noted
 
 _FEW, _TOO_MANY_TO_LIST = 100, 20_000
 _SKEWED, _SMALL = 2, 50
+_VECTORS = {"dimension": 8, "initializer": 0}
+_EVERY_VALUE = 100
+"""Enough quantiles for each common hour or day of the month to have its own."""
+
 _BIAS = "bias"
 """No column of the linear part may have its bias's name."""
 
@@ -24,28 +28,33 @@ class Columns:
         self.wide: list[str] = []
         self.deep: list[str] = []
         self._features = {feature.key: feature for feature in features}
+        self._date_entries: dict[str, str] = {}
         self._add_numbers(quantiles)
+        self._add_dates(quantiles)
         self._add_categories()
         self._add_exact(evidence.exact)
         self._add_crosses(evidence)
+        self._add_regions(evidence)
 
     def _having(self, *roles: Role) -> list[Feature]:
         return [feature for feature in self._features.values() if feature.role in roles]
 
     def _add(
         self, part: list[str] | None, name: str, entry: dict[str, Any], comment: str = ""
-    ) -> None:
+    ) -> str:
+        """Returns the name that the entry got."""
         if entry.get("for_each") == []:
-            return
+            return name
         if name in self.entries:
             taken = sum(other.startswith(name) for other in self.entries)
             name, comment = f"{name}_{taken + 1}", ""
         self.entries[name] = Noted(entry, comment) if comment else entry
         if part is not None:
             part.append(name)
+        return name
 
     def _add_numbers(self, quantiles: int) -> None:
-        numbers = self._having(Role.NUMBER, Role.FLAG)
+        numbers = self._having(Role.NUMBER)
         skewed = [feature.key for feature in numbers if _is_skewed(feature)]
         plain = [feature.key for feature in numbers if feature.key not in skewed]
         scaled = {"type": "numeric", "for_each": plain, "normalizer_fn": "standard"}
@@ -53,16 +62,30 @@ class Columns:
         logged = {"type": "numeric", "for_each": skewed, "normalizer_fn": "log1p"}
         comment = "These have long tails, so their logarithms are taken. A blank becomes 0."
         self._add(self.deep, "skewed", logged | {"default_value": 0}, comment)
+        two_valued = [feature.key for feature in self._having(Role.FLAG)]
+        flags = {"type": "numeric", "for_each": two_valued, "normalizer_fn": "min_max"}
+        self._add(self.deep, "flags", flags, "Two values, as 0 and 1.")
         for vector in self._having(Role.VECTOR):
             shape = int(vector.values.lengths.max())
             entry = {"type": "numeric", "key": vector.key, "shape": shape}
             self._add(self.deep, "vector", entry | {"normalizer_fn": "standard"})
-        keys = [feature.key for feature in self._having(Role.NUMBER)]
+        keys = [feature.key for feature in numbers]
         buckets = {"type": "bucketized", "for_each": keys, "source_column": {"type": "numeric"}}
         comment = "Each number is also cut into equally full ranges, so that its effect can bend."
         self._add(None, "ranges", buckets | {"num_quantiles": quantiles}, comment)
         if keys:
             self.wide.append("ranges")
+
+    def _add_dates(self, quantiles: int) -> None:
+        """Ranges, unlike scaled numbers, cannot run away on a date past the last one seen."""
+        comment = "Parts of a date, which hold for dates that training never saw."
+        for i, part in enumerate(self._having(Role.DATE_PART)):
+            count = quantiles if part.date["date_part"] == "days" else _EVERY_VALUE
+            source = {"type": "numeric"} | part.date
+            entry = {"type": "bucketized", "source_column": source, "num_quantiles": count}
+            name = f"{part.date['key']}_{part.date['date_part']}"
+            self._date_entries[part.key] = self._add(self.wide, name, entry, "" if i else comment)
+        self.deep += self._date_entries.values()
 
     def _add_categories(self) -> None:
         groups = collections.defaultdict(list)
@@ -79,7 +102,7 @@ class Columns:
             if role == Role.BAG:
                 name, comment = "lists", "Several values in a row, whose vectors are averaged."
             entry = {"type": "embedding", "for_each": keys, "categorical_column": ids}
-            self._add(self.deep, name, entry | {"dimension": 8, "initializer": 0}, comment)
+            self._add(self.deep, name, entry | _VECTORS, comment)
 
     def _add_exact(self, keys: list[str]) -> None:
         keys = [key for key in keys if key != _BIAS]
@@ -94,7 +117,18 @@ class Columns:
             comment = "Fields that say more about the label together than apart."
             self._add(self.wide, "cross", entry, comment)
 
+    def _add_regions(self, evidence: Evidence) -> None:
+        """Only crossed numbers get these: on the others, the network would learn noise."""
+        crossed = {key for cross in evidence.crosses for key in cross}
+        keys = [feature.key for feature in self._having(Role.NUMBER) if feature.key in crossed]
+        ids = {"type": "bucketized", "source_column": {"type": "numeric"}, "num_quantiles": 10}
+        entry = {"type": "embedding", "for_each": keys, "categorical_column": ids}
+        comment = "Broad ranges of the crossed numbers, for the network to combine."
+        self._add(self.deep, "regions", entry | _VECTORS, comment)
+
     def _cross_key(self, key: str) -> Any:
+        if key in self._date_entries:
+            return self._date_entries[key]
         if self._features[key].role == Role.NUMBER:
             return f"ranges.{key}"
         if self._features[key].role == Role.FLAG:
@@ -107,7 +141,7 @@ class Columns:
 def _is_skewed(feature: Feature) -> bool:
     """`log1p` does not centre, so it suits only numbers that are mostly small, such as counts."""
     numbers = np.asarray(feature.values.numbers)
-    if feature.role != Role.NUMBER or numbers.min() < 0 or np.median(numbers) > _SMALL:
+    if numbers.min() < 0 or np.median(numbers) > _SMALL:
         return False
     return np.mean(((numbers - numbers.mean()) / numbers.std()) ** 3) > _SKEWED
 

@@ -1,5 +1,7 @@
 """What `init` makes of small files, seen in the config that it prints."""
 
+import re
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -122,7 +124,6 @@ def test_a_broken_line_far_down_is_reported(save):
 
 
 def test_each_kind_of_field_gets_its_column(save, rng):
-    seconds = pd.to_timedelta(rng.integers(20 * 86_400, size=ROWS), "s")
     fields = {
         "flag": rng.integers(2, size=ROWS),
         "blanks": rng.choice([1.5, 2.5, 3.5, np.nan], ROWS),
@@ -133,7 +134,7 @@ def test_each_kind_of_field_gets_its_column(save, rng):
         "paid": rng.integers(50, size=ROWS),
         "genres": ["|".join(rng.choice([*"abcde"], n)) for n in rng.integers(1, 4, ROWS)],
         "review": [" ".join(rng.choice([*"abcdefgh"], 6)) for _ in range(ROWS)],
-        "when": pd.Timestamp("2024-01-01") + seconds,
+        "share": [f"{n}%" for n in rng.integers(100, size=ROWS)],
         "year": [2024] * ROWS,
         "nothing": [None] * ROWS,
     }
@@ -148,10 +149,34 @@ def test_each_kind_of_field_gets_its_column(save, rng):
     assert entries_of(config, "clicks") == {"skewed", "ranges"}
     assert types("flag") == {("numeric", None)}
     assert types("blanks") == types("paid") == {("numeric", None), ("bucketized", None)}
+    assert types("share") == types("paid")
     assert types("city") == types("area") == types("genres") == {("vocabulary", None)}
     assert types("storeId") == {("vocabulary", "int64")}
     assert types("year") == types("nothing") == set()
-    assert config["data"]["separators"] == {"genres": "|", "review": " ", "when": " "}
+    assert config["data"]["separators"] == {"genres": "|", "review": " "}
+
+
+def test_numbers_are_read_as_spreadsheets_format_them():
+    column = es.compile_columns([es.feature_column.numeric_column("x")])
+
+    spelled = {"12%": 0.12, "-0.5 %": -0.005, "1,200.5%": 12.005, "3": 3, "(7)": -7, "7.5-": -7.5}
+    spelled |= {"$1,200.50": 1200.5, "-£4": -4, "($4)": -4, "4 €": 4, "(2.5%)": -0.025}
+
+    batch = column.encode({"x": list(spelled)})
+
+    np.testing.assert_allclose(batch.numbers[:, 0], list(spelled.values()), 1e-6)
+    for word in ["%", "12%%", "1%2", "1,5%", "$", "1$2", "(-1)", "-1-", "(1", "$1,200"]:
+        with pytest.raises(es.DataError, match=f"row 1.*'{re.escape(word)}'"):
+            column.encode({"x": ["1%", word]})
+
+
+def test_a_word_that_is_read_as_missing_is_named(save):
+    countries = np.resize(["NO", "SE", "ZA"], ROWS)
+    countries[[4, 9]] = "NA"
+    path = save({"country": countries})
+
+    assert "# 'NA' is read as missing, in 'country' (2)." in starter_config(path, "y")
+    assert "read as missing" not in starter_config(path, "y", na_values=["-"])
 
 
 def test_a_word_far_down_makes_a_field_text(save):
@@ -166,7 +191,9 @@ def test_a_word_far_down_makes_a_field_text(save):
     [
         (np.arange(ROWS) + 1000, "unique per row, like a row number"),
         ([f"{i * 7919:x}z" for i in range(ROWS)], "unique per row, or nearly, like an id"),
-        (pd.date_range("2020-01-01", periods=ROWS), "month, weekday or hour"),
+        ([f"{'$€'[i % 2]}{i}.50" for i in range(ROWS)], "several currencies"),
+        ([f"{i},5 %" for i in range(ROWS)], "line 2.*decimal"),
+        ([f"{i % 99} kg" for i in range(ROWS)], "a unit, such as '0 kg'"),
         ([*np.linspace(0, 1, ROWS - 1), "n.a."], "line 601.*'n.a.'.*--na-value"),
         ([*np.linspace(0, 1, ROWS - 1), np.inf], "infinite"),
     ],
@@ -206,6 +233,14 @@ def test_only_fields_that_matter_together_are_crossed(save, rng):
 
     crosses = [entry["keys"] for entry in config["columns"].values() if "keys" in entry]
     assert crosses == [["a", "b"]]
+
+
+def test_only_crossed_numbers_get_regions(save, rng):
+    east, north = rng.random((2, 3000))
+
+    config = parsed(save({"east": east, "north": north, "y": (east > 0.5) ^ (north > 0.5)}))
+
+    assert config["columns"]["regions"]["for_each"] == ["east", "north"]
 
 
 def test_a_number_that_acts_as_an_id_also_gets_a_vocabulary(save, rng):
@@ -250,6 +285,12 @@ def test_a_spreadsheets_export_trains_as_it_stands(save, rng):
     path = save(fields | {"y": price}, sep=";", decimal=",", encoding="utf-16")
 
     assert built(path).run()["average_loss"] < 0.3 * price.var()
+
+
+def test_few_rows_are_validated_every_epoch(save):
+    config = parsed(save({}))
+
+    assert config["train"]["eval_every_steps"] * config["data"]["batch_size"] == ROWS * 0.8
 
 
 def test_the_sample_is_bounded_even_and_free_of_held_out_rows():
