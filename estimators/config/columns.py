@@ -119,7 +119,8 @@ def fields_of(column: Column) -> set[str]:
     """Returns the fields that a column reads its values from."""
     parts = list(column.walk())
     raw = [key for part in parts for key in getattr(part, "keys", ()) if isinstance(key, str)]
-    return {*raw, *(part.key for part in parts if hasattr(part, "key"))}
+    keyed = [part for part in parts if hasattr(part, "key")]
+    return {*raw, *(getattr(part, "date_field", None) or part.name for part in keyed)}
 
 
 class _RawKey(Fields):

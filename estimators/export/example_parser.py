@@ -13,6 +13,7 @@ from estimators.data.convert import missing_words
 from estimators.encoding.encoder import Encoder
 from estimators.encoding.ids import MISSING, IdReader, as_arrow
 from estimators.encoding.numbers import normalize
+from estimators.errors import ConfigError
 from estimators.export import graphs, xla_call
 from estimators.export.text import training_style
 from estimators.feature_column import _kinds as kinds
@@ -26,6 +27,11 @@ class Schema:
     def __init__(self, encoder: Encoder, notes: Mapping[str, Any]) -> None:
         columns = (*encoder.numbers, *encoder.number_sequences, *encoder.streams)
         parts: list[Any] = [part for column in columns for part in column.walk()]
+        if dates := [part.name for part in parts if getattr(part, "date_field", None)]:
+            raise ConfigError(
+                f"A SavedModel cannot read dates, as the column {dates[0]!r} does. Export in the "
+                "default format, or store that part as a field of numbers and train on that."
+            )
         self.styles = {field.key: training_style(notes, field.key) for field in encoder.fields}
         self.dtypes = _dtypes(parts)
         # Text that training split into words arrives as text.

@@ -45,7 +45,9 @@ def make_parse_example_spec(feature_columns: Iterable[Column]) -> dict[str, Any]
 
 
 def _features(column: Any) -> Iterator[tuple[str, FixedLenFeature | VarLenFeature]]:
-    if isinstance(column, NumericColumn) and not column.is_sequence:
+    if isinstance(column, NumericColumn) and column.date_field:
+        yield column.date_field, VarLenFeature("string")
+    elif isinstance(column, NumericColumn) and not column.is_sequence:
         default = column.default_value
         if default is not None:
             default = default * (column.width // len(default))

@@ -144,3 +144,12 @@ def test_a_model_that_needs_a_fixed_batch_size_takes_any(tmp_path):
     rows = {"w": ["a", "b", "c"] * 30}
 
     assert_same(run(load(model, tmp_path), rows, "serving_default"), predictions(model, rows))
+
+
+def test_a_part_of_a_date_is_refused(tmp_path):
+    model = es.LinearRegressor([fc.numeric_column("sold", date_part="month")])
+    model.train(({"sold": ["2024-01-31"]}, [1.0]), steps=1)
+
+    with pytest.raises(es.ConfigError, match=r"cannot read dates.*'month\(sold\)'"):
+        model.export(tmp_path, format="saved_model")
+    assert not list(tmp_path.iterdir())

@@ -145,3 +145,7 @@ def test_an_untouched_config_holds_on_later_dates_when_loaded_exported_and_serve
     np.testing.assert_allclose(served["logits"], logits, 1e-4)
     assert refused.status_code == 400
     assert "'when' should be a date" in refused.json()["error"]
+
+
+def test_the_field_to_parse_is_the_date_itself():
+    assert list(fc.make_parse_example_spec([fc.numeric_column("a", date_part="day")])) == ["a"]

@@ -319,3 +319,10 @@ def test_a_saved_config_finds_its_data_from_anywhere(save, tmp_path, monkeypatch
     assert "train: ../data.csv" in config.read_text()
     assert "c" in [column.name for column in es.from_config(config).estimator.feature_columns]
     assert es.from_config(config).train_data.keys() == ["a", "b", "c"]
+
+
+def test_percentages_show_the_decimal_mark(tmp_path):
+    (tmp_path / "a.csv").write_text("x;y\n12,5 %;1\n")
+    x = es.data.Field("x", "float")
+
+    assert next(es.Dataset(tmp_path / "a.csv").blocks([x])).columns[x].to_pylist() == [0.125]
