@@ -1,6 +1,7 @@
 """Where arrays live, on one device. `mesh.py` has what differs on several."""
 
 import contextlib
+import enum
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -16,13 +17,21 @@ from estimators.layers.variables import Variable
 from estimators.training.prefetch import prefetch
 
 
+class Split(enum.Enum):
+    """How the rows of an array lie on the devices."""
+
+    WHOLE = "all on each device"
+    STRIPES = "dealt out in turn"
+    RUNS = "one consecutive run on each device"
+
+
 class Placement:
     """Everything on the default device. `MeshPlacement` overrides what differs on several."""
 
     devices = 1
 
-    def stripes(self, rows: int) -> bool:
-        """Whether a table with so many rows is striped, if it is updated row by row."""
+    def shards(self, rows: int) -> bool:
+        """Whether a table with so many rows is split over the devices."""
         return False
 
     def put(self, tree: Any) -> Any:
@@ -37,13 +46,17 @@ class Placement:
         """Inside a step, pins values to a full copy on every device."""
         return tree
 
-    def create(self, variable: Variable, key: jax.Array, striped: bool) -> jax.Array:
+    def pin(self, value: jax.Array, split: Split) -> jax.Array:
+        """Inside a step, stores a result of the optimizer: in padded runs, or else whole."""
+        return value
+
+    def create(self, variable: Variable, key: jax.Array, split: Split) -> jax.Array:
         return self.put(variable.create(key))
 
     def create_slots(
-        self, init: Callable[[Any], Any], variables: Any, striped: Any, striped_slots: Any
+        self, init: Callable[[Any], Any], variables: Any, splits: Any, slot_splits: Any
     ) -> Any:
-        """Returns `init(variables)`. The last two mirror its argument and result with booleans."""
+        """Returns `init(variables)`. The last two give the splits of its argument and result."""
         return jax.jit(init)(variables)
 
     def gather(
@@ -74,7 +87,7 @@ class Placement:
             return np.asarray(array)[start:stop].copy()
         return np.array(slice_rows(array, start, stop - start))
 
-    def load(self, source: LazyArray, like: jax.ShapeDtypeStruct, striped: bool) -> jax.Array:
+    def load(self, source: LazyArray, like: jax.ShapeDtypeStruct, split: Split) -> jax.Array:
         """Returns a device array with the values of `source`, which is read block by block."""
         if not like.shape or like.shape[0] <= block_rows(source):
             return self.put(np.asarray(source[...], like.dtype))

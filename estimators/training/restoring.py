@@ -19,10 +19,8 @@ def restore(steps: Steps, checkpoint: Checkpoint, key: jax.Array, *, training: b
     """Returns the checkpoint's variables, and if `training`, the slots that still apply."""
     shapes, arrays = steps.structure.shapes, checkpoint.arrays
     _check_variables(shapes, checkpoint, training=training)
-    fresh = {
-        name: steps.placement.load(arrays[name], like, steps.is_striped(name, training=training))
-        for name, like in shapes.items()
-    }
+    splits = state_arrays.splits_by_key(steps, training)
+    fresh = {n: steps.placement.load(arrays[n], like, splits[n]) for n, like in shapes.items()}
     state = steps.start(key, {}, () if training else None)
     if training and not state_arrays.has_every_slot(steps, arrays):
         fresh |= state_arrays.flat_slots(steps, steps.create_slots(fresh))

@@ -10,6 +10,8 @@ import numpy as np
 
 from estimators.checkpoint import LazyArray, slot_key, split_key
 from estimators.errors import CheckpointError
+from estimators.training.placement import Split
+from estimators.training.splits import for_inference
 from estimators.training.steps import Steps, TrainState
 
 STEP, KEY, RATE_SCALE = "global_step", slot_key(None, "rng"), slot_key(None, "rate_scale")
@@ -86,12 +88,12 @@ def assemble(
     check_shapes(shapes, arrays)
     matched = [key for key in shapes if key in arrays and arrays[key].shape == shapes[key].shape]
     missing = [key for key in shapes if key not in matched]
-    striped = _striped(steps, training)
+    splits = splits_by_key(steps, training)
     for key in matched:
         if not _is_setting(key):
             if not _is_key(fresh.get(key)):
                 fresh.pop(key, None)
-            loaded = steps.placement.load(arrays[key], shapes[key], key in striped)
+            loaded = steps.placement.load(arrays[key], shapes[key], splits[key])
             fresh[key] = _like(fresh.get(key), loaded)
     own = [key for key in (STEP, *((KEY, RATE_SCALE) if training else ())) if key in arrays]
     if STEP in own:
@@ -137,7 +139,7 @@ def check_shapes(shapes: Mapping[str, Any], arrays: Mapping[str, LazyArray]) -> 
             )
 
 
-def flat_slots(steps: Steps, slots: Any) -> dict[str, jax.Array]:
+def flat_slots(steps: Steps, slots: Any) -> dict[str, Any]:
     keys = [slot_key(*slot) for slot in steps.updates.slots]
     return dict(zip(keys, jax.tree.leaves(slots), strict=True))
 
@@ -154,12 +156,10 @@ def _shapes(steps: Steps, training: bool) -> dict[str, jax.ShapeDtypeStruct]:
     return steps.structure.shapes | stored
 
 
-def _striped(steps: Steps, training: bool) -> set[str]:
-    owners = {name: name for name in steps.structure.spaces}
-    if training:
-        updates = steps.updates
-        owners |= {slot_key(*updates.slots[i]): table for i, table in updates.row_slots.items()}
-    return {key for key, table in owners.items() if steps.is_striped(table, training=training)}
+def splits_by_key(steps: Steps, training: bool) -> dict[str, Split]:
+    if not training:
+        return for_inference(steps.placement, steps.structure)
+    return steps.splits.variables | flat_slots(steps, steps.splits.slots)
 
 
 def _is_key(value: Any) -> bool:

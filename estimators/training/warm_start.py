@@ -66,7 +66,7 @@ def _overwrite_variables(
     for name, like in steps.structure.shapes.items():
         if name in arrays:
             state.variables[name] = steps.placement.load(
-                arrays.pop(name), like, steps.is_striped(name)
+                arrays.pop(name), like, steps.splits.variables[name]
             )
     return state._replace(slots=()), arrays
 

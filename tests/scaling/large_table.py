@@ -15,11 +15,15 @@ from jax._src import compiler
 import estimators as es
 from estimators import feature_column as fc
 from estimators.checkpoint import arrays, writer
+from estimators.layers.variables import Variable
+from estimators.training import mesh
+from estimators.training.placement import Split
 
 ROWS, WIDTH, DEVICES, BATCH, BLOCK_BYTES = 1_000_003, 16, 8, 512, 2**20
 COLLECTIVE = re.compile(
     r"= (.*?) (?:all-reduce|all-gather|all-to-all|reduce-scatter|collective-permute)(?:-start)?\("
 )
+VECTORS = np.random.default_rng(0).random((40_003, WIDTH), np.float32)
 programs = []
 
 
@@ -50,13 +54,13 @@ def recording(compile_program):
     return record
 
 
-def model(rows, model_dir=None, initializer=None, **options):
+def model(rows, model_dir=None, initializer=None, optimizer=None, **options):
     ids = fc.categorical_column_with_identity("id", rows)
     return es.DNNRegressor(
         hidden_units=[8],
         feature_columns=[fc.embedding_column(ids, WIDTH, initializer=initializer)],
         model_dir=model_dir,
-        optimizer=optax.adagrad(0.1),
+        optimizer=optimizer or optax.adagrad(0.1),
         config=es.RunConfig(devices=DEVICES),
         **options,
     )
@@ -71,6 +75,13 @@ def step_of(estimator, size):
     estimator.train(batch(size))
     [capacity] = estimator._session.notes["layout"]["capacities"]
     return [p for p in programs if p["name"] == "jit_train_step"][-1] | {"capacity": capacity}
+
+
+def same_as_on_one_device(initializer, split):
+    """Each device makes its rows in three blocks, of which the last overlaps the second."""
+    variable, key = Variable("table", VECTORS.shape, 0, initializer), jax.random.key(0)
+    placement, whole = mesh.choose(DEVICES, 2), variable.create(key)
+    return np.array_equal(placement.reader(placement.create(variable, key, split), whole), whole)
 
 
 def main(folder, name):
@@ -92,11 +103,27 @@ def main(folder, name):
     tracemalloc.stop()
     found["programs"], programs[:] = list(programs), []
 
-    model(ROWS, initializer=jax.nn.initializers.truncated_normal(0.1)).train(batch(BATCH))
-    found["custom"] = next(p for p in programs if "initial" in p["name"])
-    dense = model(ROWS // 8, sparse_updates=False).train(batch(BATCH))
-    table = dense._session.state.variables["embeddings/id_embedding"]
-    found["dense rows"] = table.addressable_data(0).shape[0]
+    normal = jax.nn.initializers.truncated_normal(0.1)
+    model(ROWS, initializer=normal)._session.steps.create_variables(jax.random.key(0))
+    found["custom"], programs[:] = list(programs), []
+
+    def dense():
+        return model(ROWS, folder / "dense", sparse_updates=False)
+
+    found["dense step"] = step_of(dense(), BATCH)
+    dense().train(batch(BATCH)).evaluate(batch(BATCH))
+    found["dense"] = list(programs)
+    found["in blocks"] = [
+        same_as_on_one_device(initializer, split)
+        for initializer in (jax.nn.initializers.he_normal(), jax.nn.initializers.constant(VECTORS))
+        for split in (Split.STRIPES, Split.RUNS)
+    ]
+    for optimizer in (
+        optax.lbfgs(0.1, linesearch=None),
+        optax.contrib.galore(0.1),
+        optax.lamb(0.1),
+    ):
+        model(ROWS, optimizer=optimizer)._session.steps.splits  # noqa: B018
     (folder / f"{name}.json").write_text(json.dumps(found))
 
 

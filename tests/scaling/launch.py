@@ -10,9 +10,8 @@ from pathlib import Path
 ROOT = Path(__file__).parents[2]
 
 
-def start(program, folder, name, *arguments, devices):
-    """Starts a program. Its findings go in `<name>.json` and its output in `<name>.log`."""
-    environment = os.environ | {
+def environment(devices):
+    return os.environ | {
         "JAX_PLATFORMS": "cpu",
         "JAX_NUMPY_RANK_PROMOTION": "raise",
         "JAX_COMPILATION_CACHE_DIR": str(ROOT / ".jax_cache"),
@@ -22,10 +21,14 @@ def start(program, folder, name, *arguments, devices):
         "XLA_FLAGS": f"--xla_force_host_platform_device_count={devices} "
         "--xla_backend_optimization_level=0",
     }
+
+
+def start(program, folder, name, *arguments, devices):
+    """Starts a program. Its findings go in `<name>.json` and its output in `<name>.log`."""
     command = [sys.executable, "-m", f"tests.scaling.{program}", folder, name, *arguments]
     with (folder / f"{name}.log").open("w") as log:
         return subprocess.Popen(
-            list(map(str, command)), cwd=ROOT, env=environment, stdout=log, stderr=log
+            list(map(str, command)), cwd=ROOT, env=environment(devices), stdout=log, stderr=log
         )
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 import jax
 
 import estimators as es
-from tests.scaling.models import BATCH, logits_of, mixed, pair, state_of, table
+from tests.scaling.models import BATCH, logits_of, mixed, pair, sequential, state_of, table
 
 # 20 steps, of which the last has 7 rows.
 DATA = table(19 * BATCH + 7)
@@ -46,6 +46,11 @@ def train(folder, devices):
     }
 
 
+def train_on_sequences(devices):
+    estimator = sequential(devices=devices).train(TRAIN)
+    return {"end": state_of(estimator), "logits": logits_of(estimator, pair(DATA, 0, 13))}
+
+
 def reopen(folder, written_on, devices):
     estimator = mixed(folder / str(written_on), devices=devices)
     estimator.train(TRAIN, [start := Start(estimator)], max_steps=20)
@@ -63,6 +68,7 @@ def main(folder, name):
     jax.monitoring.register_event_duration_secs_listener(note_compile)
     found = {devices: train(folder, devices) for devices in (1, 2, 4, 8)}
     found["reopened"] = [[a, reopen(folder, a, b)] for a, b in [(8, 1), (1, 4), (4, 8)]]
+    found["sequences"] = [train_on_sequences(devices) for devices in (1, 4)]
     found["warm"] = warm_start(folder)
     (folder / f"{name}.json").write_text(json.dumps(found))
 

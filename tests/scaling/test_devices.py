@@ -41,10 +41,24 @@ def test_metrics_and_predictions_agree(runs, devices):
     assert runs[devices]["logits"] == pytest.approx(runs["1"]["logits"], abs=1e-5)
 
 
+def test_sequences_and_a_factored_optimizer_agree(runs):
+    one, four = runs["sequences"]
+
+    assert len(one["end"]["embeddings/user_embedding: v_col"]) == 101
+    assert_close(four, one)
+
+
+def test_the_log_names_only_the_initializer_that_needs_its_whole_table(runs, folder):
+    [line] = [line for line in (folder / "runs.log").read_text().splitlines() if "room" in line]
+
+    assert "The initializer of embeddings/seen_embedding uses `qr`" in line
+
+
 def test_large_tables_are_split_and_small_ones_copied(runs):
     shards = runs["8"]["shards"]
 
     assert shards["embeddings/user_embedding"] == shards["linear/user"] == [13] * 8
+    assert shards["embeddings/seen_weighted_by_secs_embedding"] == [5] * 8
     assert shards["embeddings/shop_embedding"] == [5] * 8
 
 

@@ -3,7 +3,7 @@
 import pytest
 
 from tests.scaling import launch
-from tests.scaling.large_table import BATCH, DEVICES, ROWS, WIDTH
+from tests.scaling.large_table import BATCH, BLOCK_BYTES, DEVICES, ROWS, WIDTH
 
 TABLE = 4 * ROWS * WIDTH
 SHARD = 4 * -(-ROWS // DEVICES) * WIDTH
@@ -41,7 +41,14 @@ def test_a_step_moves_and_needs_as_much_for_a_table_of_an_eighth(found):
 
 def test_no_program_holds_or_receives_a_whole_table(found):
     programs = found["programs"]
-    stages = ["initial_stripes", "train_step", "all_finite", "slice_rows", "write_rows"]
+    stages = [
+        "initial_table",
+        "initial_slots",
+        "train_step",
+        "all_finite",
+        "slice_rows",
+        "write_rows",
+    ]
 
     for stage in [*stages, "eval_step", "predict_step"]:
         assert any(stage in program["name"] for program in programs), stage
@@ -54,17 +61,42 @@ def test_the_host_saves_restores_and_warm_starts_in_blocks(found):
     assert 2**20 < found["host peak"] < TABLE / 3
 
 
-def test_a_custom_initializer_runs_on_each_devices_part(found):
-    custom = found["custom"]
+def test_a_custom_initializer_needs_a_shard_and_a_block(found):
+    assert any("initial_block" in program["name"] for program in found["custom"])
+    for program in found["custom"]:
+        assert program["held"] + program["temporary"] < SHARD + BLOCK_BYTES, program
+        assert program["traffic"] == 0, program
 
-    assert custom["held"] + custom["temporary"] < 5.1 * SHARD < TABLE
-    assert custom["traffic"] < 1.1 * SHARD
+
+def test_a_table_made_in_blocks_has_the_values_of_one_made_whole(found):
+    assert found["in blocks"] == [True] * 4
 
 
 def test_the_first_rows_of_a_table_are_spread_over_the_devices(found):
     assert min(found["touched"]) > 0.9 * 4 * BATCH / DEVICES
 
 
-def test_a_table_with_dense_updates_stays_whole_and_the_log_says_so(found, folder):
-    assert found["dense rows"] == ROWS // 8
-    assert "each device holds all of: embeddings/id_embedding" in (folder / "found.log").read_text()
+def test_a_step_with_dense_updates_holds_shards_and_moves_only_the_batchs_rows(found):
+    step = found["dense step"]
+
+    assert step["held"] == pytest.approx(SHARD * (1 + SLOTS), rel=1e-3)
+    assert step["temporary"] < 1.01 * SHARD * (1 + SLOTS)
+    assert step["traffic"] == 2 * 4 * step["capacity"] * WIDTH + 4 * DENSE + 4
+
+
+def test_a_table_with_dense_updates_is_made_saved_restored_and_evaluated_in_shards(found):
+    others = [program for program in found["dense"] if "train_step" not in program["name"]]
+
+    for stage in ["initial_table", "initial_slots", "jit_take", "jit_put", "eval_step"]:
+        assert any(stage in program["name"] for program in others), stage
+    for program in others:
+        assert program["held"] + program["temporary"] < 1.1 * SHARD * (1 + SLOTS), program
+        assert program["traffic"] < SHARD / 4, program
+
+
+def test_the_log_names_the_optimizers_that_cannot_be_split(found, folder):
+    lines = (folder / "found.log").read_text().splitlines()
+    lbfgs, galore = (line for line in lines if "needs room for all" in line)
+
+    assert "embeddings/id_embedding is sharded, but its optimizer keeps 'diff_" in lbfgs
+    assert "uses `svd`" in galore
