@@ -5,6 +5,8 @@ from typing import Annotated
 
 import typer
 
+from estimators.cli.results_alone import divert_native_output
+
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
 ReadingSettings = Annotated[
     list[str] | None,
@@ -34,6 +36,7 @@ def join_cluster(
 
     from estimators.training import cluster
 
+    divert_native_output()
     cluster.join_cluster(coordinator=coordinator, processes=processes, process_id=process_id)
     if jax.process_index():
         logging.getLogger("estimators").setLevel(logging.ERROR)

@@ -18,7 +18,7 @@ from estimators.feature_column import Column
 from estimators.feature_column._stored import from_json
 from estimators.training import compatibility, state_arrays
 from estimators.training.model import Model
-from estimators.training.placement import Placement
+from estimators.training.placement import Placement, Split
 from estimators.training.recipe import Recipe
 
 _logger = logging.getLogger(__name__)
@@ -150,7 +150,7 @@ def _check_variables(traced: graphs.Graphs, weights: Checkpoint) -> None:
 def _load(name: str, array: Any) -> Any:
     if name == state_arrays.STEP:
         return array[...]
-    return Placement().load(array, jax.ShapeDtypeStruct(array.shape, array.dtype), striped=False)
+    return Placement().load(array, jax.ShapeDtypeStruct(array.shape, array.dtype), Split.WHOLE)
 
 
 def _absent(*_: Any) -> NoReturn:

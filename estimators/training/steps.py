@@ -1,7 +1,6 @@
 """The pure steps: train, evaluate and predict."""
 
 import functools
-import logging
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -18,9 +17,8 @@ from estimators.optimizers.loss_scale import current_scale, last_step_finite
 from estimators.training import heap, mesh
 from estimators.training.model import Model, Structure, Variables
 from estimators.training.run_config import RunConfig
+from estimators.training.splits import Splits
 from estimators.training.updates import Updates
-
-_logger = logging.getLogger(__name__)
 
 
 class TrainState(NamedTuple):
@@ -72,6 +70,8 @@ class Steps:
         """Takes one step. Donate `state`, or each step copies every table."""
         structure = self.survey(batch, ModeKeys.TRAIN)
         updates, spaces = self.updates, structure.spaces
+        trimmed, slots = self.splits.trim(state.variables, state.slots)
+        state = state._replace(variables=trimmed, slots=slots)
         by_row = {name: state.variables[name] for name in spaces if name not in updates.dense}
         visible = state.variables | self._gather(by_row, {name: name for name in by_row}, batch)
         scale = current_scale(state.slots)
@@ -80,7 +80,7 @@ class Steps:
             variables = visible | trainable
             for name in updates.dense:
                 ids = batch.rows[rows.span(batch.layout, spaces[name])]
-                variables[name] = rows.take(variables[name], ids)
+                variables[name] = self.placement.keep_whole(rows.take(variables[name], ids))
             key = jax.random.fold_in(state.key, state.step)
             spec, changed = self.model.apply(structure, variables, batch, ModeKeys.TRAIN, key)
             loss = _mean_loss(spec)
@@ -97,9 +97,9 @@ class Steps:
         steps, slots = updates.tx.update(gradients, slots, trainable, value=loss, **extra)
         if (finite := last_step_finite(slots)) is not None:
             changed = {name: jnp.where(finite, v, visible[name]) for name, v in changed.items()}
-        moved = optax.apply_updates(trainable, steps) | changed
-        results = moved, jax.tree.leaves(slots), state.step + 1, loss
-        moved, new_leaves, step, loss = self.placement.keep_whole(results)
+        moved, slots = self.splits.pin(optax.apply_updates(trainable, steps) | changed, slots)
+        new_leaves = jax.tree.leaves(slots)
+        step, loss = self.placement.keep_whole((state.step + 1, loss))
         tables = {name: table for name, table in by_row.items() if name in moved}
         moved |= self._scatter(tables, moved, {name: name for name in tables}, batch)
         scattered = self._scatter(row_slots, new_leaves, updates.row_slots, batch)
@@ -151,6 +151,7 @@ class Steps:
         if self._surveyed is None or not self.has_surveyed(mode):
             self._surveyed = self.model.survey(batch, mode)
             vars(self).pop("updates", None)
+            vars(self).pop("splits", None)
         return self._surveyed
 
     @property
@@ -159,51 +160,24 @@ class Steps:
 
     @functools.cached_property
     def updates(self) -> Updates:
-        scaling, shapes = self._precision == "float16", self.structure.shapes
-        updates = Updates(self.model.recipe, self.structure, loss_scaling=scaling)
-        if whole := [n for n in updates.dense if self.placement.stripes(shapes[n].shape[0])]:
-            _logger.warning(
-                "Tables with dense updates are not sharded, so each device holds all of: %s.",
-                ", ".join(whole),
-            )
-        return updates
+        return Updates(self.model.recipe, self.structure, loss_scaling=self._precision == "float16")
 
-    def is_striped(self, name: str | None, *, training: bool = True) -> bool:
-        """A table with dense updates stays whole, since its gradient is whole anyway."""
-        structure = self.structure
-        return (
-            name in structure.spaces
-            and self.placement.stripes(structure.shapes[name].shape[0])
-            and not (training and name in self.updates.dense)
-        )
+    @functools.cached_property
+    def splits(self) -> Splits:
+        return Splits(self.placement, self.structure, self.updates)
 
     def create_variables(self, key: jax.Array) -> Variables:
         structure = self.structure
         linen = structure.create_linen(key) if structure.paths else {}
         return {
-            name: self.placement.create(structure.owned[name], key, self.is_striped(name))
+            name: self.placement.create(structure.owned[name], key, self.splits.variables[name])
             if name in structure.owned
             else self.placement.put(linen[name])
             for name in structure.shapes
         }
 
     def create_slots(self, variables: Variables) -> Any:
-        updates = self.updates
-        striped = {name: self.is_striped(name) for name in updates.trainable}
-        flags = [self.is_striped(updates.row_slots.get(i)) for i in range(len(updates.slots))]
-
-        def init(trainable: Variables) -> Any:
-            # Strong types, as a step leaves them, spare a second compile. Copies allow donation.
-            return jax.tree.map(
-                lambda x: jnp.array(x, jnp.result_type(x)), updates.tx.init(trainable)
-            )
-
-        return self.placement.create_slots(
-            init,
-            {name: variables[name] for name in updates.trainable},
-            striped,
-            jax.tree.unflatten(jax.tree.structure(updates.abstract), flags),
-        )
+        return self.splits.create_slots(variables)
 
     def start(self, key: jax.Array, variables: Variables, slots: Any, step: int = 0) -> TrainState:
         put = self.placement.put
@@ -214,7 +188,7 @@ class Steps:
         shapes, spaces = self.structure.shapes, self.structure.spaces
         return (
             [spaces[tables[key]] for key in arrays],
-            [len(array) != shapes[tables[key]].shape[0] for key, array in arrays.items()],
+            [len(array) < shapes[tables[key]].shape[0] for key, array in arrays.items()],
         )
 
     def _gather(self, arrays: Mapping[Any, Any], tables: Mapping[Any, str], batch: Batch) -> Any:
