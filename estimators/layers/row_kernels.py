@@ -10,12 +10,27 @@ import numpy as np
 from estimators.encoding.batch import BAG, DENSE
 from estimators.feature_column._kinds import COMBINERS
 from estimators.layers.ffi import operand, result
-from estimators.layers.native import helper, int_at, prefetch
+from estimators.layers.native import helper, inlined, int_at, prefetch
 from estimators.layers.vectors import add_row, clear_row, copy_row
 
 _SUM, _SQRTN = COMBINERS.index("sum"), COMBINERS.index("sqrtn")
-_ROWS_AHEAD = 16
+_ROWS_AHEAD = 24
 EXAMPLES_IN_PIECE = 32
+
+
+@inlined
+def _move(
+    ids: int, table: int, rows: int, buffer: int, capacity: int, size: int, gather: bool
+) -> None:
+    for i in range(capacity):
+        ahead = min(int_at(ids, min(i + _ROWS_AHEAD, capacity - 1)), rows - 1)
+        for line in range(0, size, 64):
+            prefetch(table + ahead * size + line)
+        place, row = buffer + i * size, table + int_at(ids, i) * size
+        if 0 <= int_at(ids, i) < rows:
+            copy_row(place if gather else row, row if gather else place, size)
+        elif gather:
+            clear_row(place, size)
 
 
 @helper
@@ -28,15 +43,10 @@ def move_rows(frame: int, index: int, gather: bool) -> None:
     ids = operand(frame, 1)[0] + 4 * int_at(operand(frame, 0)[0], index)
     source, target = operand(frame, 2 + index), result(frame, index)
     (table, rows, size), (buffer, capacity, _) = (source, target) if gather else (target, source)
-    for i in range(capacity):
-        if i + _ROWS_AHEAD < capacity and int_at(ids, i + _ROWS_AHEAD) < rows:
-            for line in range(0, size, 64):
-                prefetch(table + int_at(ids, i + _ROWS_AHEAD) * size + line)
-        place, row = buffer + i * size, table + int_at(ids, i) * size
-        if 0 <= int_at(ids, i) < rows:
-            copy_row(place if gather else row, row if gather else place, size)
-        elif gather:
-            clear_row(place, size)
+    if size == 64:  # LLVM makes far shorter loops for a size that it knows.
+        _move(ids, table, rows, buffer, capacity, 64, gather)
+    else:
+        _move(ids, table, rows, buffer, capacity, size, gather)
 
 
 @helper

@@ -7,9 +7,18 @@ import threading
 from typing import Any
 
 import jax
+import numpy as np
 
 _HUGE_PAGE = 2 << 20
 _PREFER, _COLLAPSE = 14, 25  # MADV_HUGEPAGE acts over minutes; MADV_COLLAPSE needs Linux 6.1.
+
+
+def reuse() -> None:
+    """Has glibc keep a step's temporary memory for the next, in place of faulting it in anew.
+
+    It keeps up to twice the size of the largest block that it has unmapped, if that is under 32 MB.
+    """
+    np.empty(30 << 20, np.uint8)
 
 
 def trim() -> None:

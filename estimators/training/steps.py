@@ -54,6 +54,7 @@ class Steps:
     def __init__(self, model: Model, config: RunConfig) -> None:
         self.model, self._precision = model, config.precision
         self.placement = mesh.choose(config.devices, config.min_sharded_rows)
+        heap.reuse()
         self._surveyed: Structure | None = None
         self.train = jax.jit(self.train_step, donate_argnums=0)
         self.evaluate, self.predict = jax.jit(self.eval_step), jax.jit(self.predict_step)
