@@ -49,12 +49,14 @@ def _between_floors(path, **options):
     """Trains on a file, and times the floors just before and just after."""
 
     def case(folder, size):
+        from benchmarks import steps
+
         floors = {f"ours: {name}": _contestant(name, size) for name in _FLOORS}
         speeds = {name: [] for name in floors}
 
         def time_floors():
-            for name, floor in floors.items():
-                speeds[name].append(floor.speed(0.75))
+            for name, own in steps.race(floors, 4, 0.25).items():
+                speeds[name] += own
 
         figures = _train(_deep(), folder / path, size, around=time_floors, **options)
         return figures | {"beside": {name: statistics.mean(own) for name, own in speeds.items()}}

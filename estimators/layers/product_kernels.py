@@ -20,7 +20,7 @@ from estimators.layers.vectors import (
 )
 
 _BLOCK, _TABLES = 4 * BLOCK, 4
-_ROWS_IN_CACHE = 16384
+_ROWS_IN_CACHE = 6144
 
 
 @helper
