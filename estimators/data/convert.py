@@ -62,6 +62,8 @@ def convert(
     read: Step | None = None,
 ) -> pa.Array:
     """Returns `array` as `Records` holds it. `read` replaces the reading of flat values."""
+    if field.verbatim:
+        style = dataclasses.replace(style, separator=None, na_values=frozenset())
     try:
         array = simplify(array)
         if style.separator is not None:

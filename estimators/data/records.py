@@ -27,6 +27,7 @@ class Field:
         words: Spellings that are values here, though they are in the default `na_values`.
         optional: Whether an absent key reads as all missing. Otherwise it is an error.
         text_only: Whether a source that is typed as numbers is an error, for `string`.
+        verbatim: Whether to take text as it is written, whatever `separators` and `na_values` say.
     """
 
     key: str
@@ -35,6 +36,7 @@ class Field:
     words: frozenset[str] = frozenset()
     optional: bool = dataclasses.field(default=False, compare=False)
     text_only: bool = False
+    verbatim: bool = False
 
     def __hash__(self) -> int:
         # Fields are looked up for every batch, and few share a key.

@@ -88,6 +88,8 @@ class _Api:
         )
 
     async def status(self, http: Request) -> Response:
+        if (method := http.url.path.rpartition(":")[2]) in _METHODS:
+            raise HTTPException(405, f"Send `:{method}` a POST.", {"Allow": "POST"})
         known = {**self._watcher.problems, self._watcher.current.number: None}
         wanted = http.path_params.get("version")
         self._check_url(http, known)

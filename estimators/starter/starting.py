@@ -66,6 +66,11 @@ def starter_config(
     features = [use for use in uses if isinstance(use, Feature)]
     notes = _report([use for use in uses if isinstance(use, Unused)], ignored)
     notes += doubts.values()
+    notes += [
+        f"The date {feature.key!r} is also a category, which knows it only as it is spelled here."
+        for feature in features
+        if feature.key in formats
+    ]
     if not features:
         raise DataError(f"No field of {source} can help to predict {label!r}. {' '.join(notes)}")
 

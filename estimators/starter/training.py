@@ -43,12 +43,15 @@ def model_section(task: Task, columns: Columns, rows: int) -> dict[str, Any]:
 def train_section(rows: int) -> dict[str, Any]:
     steps_per_epoch = rows // batch_size(rows)
     interval = min(max(round(steps_per_epoch, -2), 100), 2000)
-    if rows <= _FEW_ROWS:  # These may be learned by heart within a hundred steps.
-        interval = max(steps_per_epoch, 10)
+    # An epoch of few rows may teach them by heart, so it is watched, but waited on for as long.
+    oftener = max(round(interval / max(steps_per_epoch, 10)), 1)
+    interval //= oftener
+    if rows <= _FEW_ROWS:
+        interval, oftener = max(steps_per_epoch, 10), 1
     return {
         "validation": Noted(_VALIDATION, "A part of the training rows decides when to stop."),
         "eval_every_steps": interval,
-        "reduce_rate": {"patience": 3},
-        "early_stopping": {"patience": 8},
-        "max_steps": max(80 * interval, 3 * steps_per_epoch),
+        "reduce_rate": {"patience": 3 * oftener},
+        "early_stopping": {"patience": 8 * oftener},
+        "max_steps": max(80 * oftener * interval, 3 * steps_per_epoch),
     }

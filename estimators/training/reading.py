@@ -42,7 +42,7 @@ class Reading:
         source: The input.
         notes: Those of the model's training. The input's text is read as that data's was.
         labelled: Whether to read labels and weights.
-        raw_keys: Further fields to carry along as text.
+        raw_keys: Further fields to carry along as text; as it is written, unless `labelled`.
     """
 
     def __init__(
@@ -57,7 +57,7 @@ class Reading:
         self.given, self.source = source, _as_trained(source, notes.get("dataset", {}))
         self._encoder, self._labels = model.encoder, None
         self.raw_keys = tuple(raw_keys)
-        self._raw = [Field(key, "string") for key in raw_keys]
+        self._raw = [Field(key, "string", verbatim=not labelled) for key in raw_keys]
         self._audit = Audit(model.encoder) if labelled or isinstance(source, Dataset) else None
         self.fields = model.encoder.fields
         if labelled:

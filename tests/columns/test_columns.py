@@ -213,7 +213,10 @@ def test_any_spelling_of_an_integer_type_will_do(dtype):
         ("a\né".encode("utf-16"), None),
         (
             gzip.compress(
-                b"".join(struct.pack("<QI", len(w), 0) + w + bytes(4) for w in (b"a", "é".encode()))
+                b"".join(
+                    struct.pack("<QI", len(w), 0) + w + bytes(4) for w in (b"a", "é".encode())
+                ),
+                mtime=0,  # The bytes name the test, and every worker must find the same name.
             ),
             "tfrecord_gzip",
         ),

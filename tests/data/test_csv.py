@@ -174,7 +174,7 @@ def test_a_title_above_rows_with_no_header_is_skipped_aloud(dataset):
         ("idd,x\n1,a\n", "no field 'id'. Did you mean 'idd'"),
         ("id,x,id\n1,a,2\n", "several fields named 'id'"),
         (b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR", "not text"),
-        (_zipped(CLEAN)[:60], "zip file is cut off"),
+        pytest.param(_zipped(CLEAN)[:60], "zip file is cut off", id="zip"),
     ],
 )
 def test_faults_are_refused_with_their_place(dataset, content, message):

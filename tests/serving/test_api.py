@@ -198,6 +198,7 @@ def test_other_errors_have_the_same_shape(client):
         (400, client.get(f"{URL}/labels/stable/metadata")),
         (400, client.post(f"{URL}/labels/stable:predict", json={"instances": INSTANCES})),
         (405, client.delete(URL)),
+        (405, client.get(f"{URL}:predict")),
         (413, client.post(f"{URL}:predict", content=b" " * 200_001)),
         (413, client.post(f"{URL}:predict", content=iter([b" " * 150_000] * 2))),
     ]:

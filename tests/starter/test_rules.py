@@ -293,6 +293,16 @@ def test_few_rows_are_validated_every_epoch(save):
     assert config["train"]["eval_every_steps"] * config["data"]["batch_size"] == ROWS * 0.8
 
 
+def test_some_thousands_of_rows_are_validated_every_epoch_with_more_patience(tmp_path):
+    rows = "".join(f"{i % 97},{i % 3 == 0}\n" for i in range(4000))
+    (tmp_path / "a.csv").write_text("x,y\n" + rows)
+
+    train = parsed(tmp_path / "a.csv")["train"]
+
+    assert train["eval_every_steps"] == 3200 // 128
+    assert train["early_stopping"]["patience"] * train["eval_every_steps"] == 800
+
+
 def test_the_sample_is_bounded_even_and_free_of_held_out_rows():
     rows = np.arange(400_000)
 

@@ -150,6 +150,18 @@ def test_every_kind_of_input_gives_the_same_predictions_in_order(trained, tmp_pa
         )
 
 
+def test_a_kept_field_comes_out_as_it_is_written(tmp_path):
+    (tmp_path / "a.csv").write_text("tags,y\na | b,1\nN/A,0\n,0\n")
+    data = es.Dataset(tmp_path / "a.csv", "y", separators={"tags": "|"})
+    tags = fc.categorical_column_with_vocabulary_list("tags", ["a", "b"])
+    model = es.LinearRegressor([tags]).train(data)
+
+    kept, plain = (next(model.predict(data, None, False, keep=keep)) for keep in ("tags", None))
+
+    assert kept["tags"].tolist() == ["a | b", "N/A", None]
+    np.testing.assert_array_equal(kept["predictions"], plain["predictions"])
+
+
 def test_predict_selects_keys_and_keeps_fields(trained):
     features = pair(2)[0] | {"id": [2**60 + 1, 7]}
 
