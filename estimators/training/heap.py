@@ -7,7 +7,6 @@ import threading
 from typing import Any
 
 import jax
-import numpy as np
 
 _HUGE_PAGE = 2 << 20
 _PREFER, _COLLAPSE = 14, 25  # MADV_HUGEPAGE acts over minutes; MADV_COLLAPSE needs Linux 6.1.
@@ -18,7 +17,10 @@ def reuse() -> None:
 
     It keeps up to twice the size of the largest block that it has unmapped, if that is under 32 MB.
     """
-    np.empty(30 << 20, np.uint8)
+    if sys.platform == "linux":
+        libc = ctypes.CDLL(None)
+        libc.malloc.restype = ctypes.c_void_p
+        libc.free(ctypes.c_void_p(libc.malloc(ctypes.c_size_t(30 << 20))))
 
 
 def trim() -> None:

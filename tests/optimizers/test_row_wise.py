@@ -217,7 +217,7 @@ def test_a_part_that_refuses_extra_arguments_is_a_config_error():
 
 
 def test_a_mask_with_other_keys_is_a_config_error():
-    with pytest.raises(ConfigError, match="same keys"):
+    with pytest.raises(ConfigError, match="must have a key for each trainable variable"):
         examine(optax.masked(optax.adam(0.1), {"kernel": True}), SHAPES, TABLES)
 
 
