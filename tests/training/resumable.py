@@ -1,7 +1,6 @@
-"""A run with all that makes exact resuming hard. As a program: `DATA MODEL_DIR`."""
+"""A run with all that makes exact resuming hard."""
 
-import sys
-
+import jax
 import numpy as np
 import optax
 
@@ -41,10 +40,13 @@ def estimator(model_dir):
     )
 
 
-class Announce(es.Hook):
-    def after_step(self, run):
-        print(run.step, flush=True)
+def train_aloud(files, model_dir, pipe, compile_cache):
+    """Trains in a process of its own, and sends the number of each step."""
 
+    class Announce(es.Hook):
+        def after_step(self, run):
+            pipe.send(run.step)
 
-if __name__ == "__main__":
-    estimator(sys.argv[2]).train(dataset(sys.argv[1]), [Announce()], resume=True)
+    jax.config.update("jax_compilation_cache_dir", compile_cache)
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+    estimator(model_dir).train(dataset(files), [Announce()], resume=True)

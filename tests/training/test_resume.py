@@ -1,7 +1,6 @@
-import os
+import contextlib
+import multiprocessing
 import signal
-import subprocess
-import sys
 import time
 
 import jax
@@ -24,15 +23,23 @@ def uninterrupted(files):
     return everything(resumable.estimator(None).train(resumable.dataset(files)))
 
 
-def start(files, model_dir):
-    cache = {
-        "JAX_COMPILATION_CACHE_DIR": jax.config.jax_compilation_cache_dir,
-        "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
-    }
-    command = [sys.executable, resumable.__file__, files, model_dir]
-    return subprocess.Popen(
-        command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, env=os.environ | cache
-    )
+@contextlib.contextmanager
+def training(files, model_dir):
+    """Gives a function that waits for the next step, and kills the process afterwards."""
+    # Forks of a server that has only imported the libraries start in a fraction of the time.
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["estimators.canned", "orbax.checkpoint", "numba.np.arraymath"])
+    steps, pipe = context.Pipe(duplex=False)
+    arguments = (files, model_dir, pipe, jax.config.jax_compilation_cache_dir)
+    process = context.Process(target=resumable.train_aloud, args=arguments)
+    process.start()
+    pipe.close()
+    try:
+        yield steps.recv
+    finally:
+        process.kill()
+        process.join()
+    assert process.exitcode == -signal.SIGKILL
 
 
 def test_stops_within_an_epoch_and_at_its_end_change_no_bit(files, uninterrupted, tmp_path):
@@ -70,13 +77,11 @@ def test_twenty_kills_at_random_moments_end_in_the_uninterrupted_runs_bits(
 ):
     random, first_steps = np.random.default_rng(0), []
     for _ in range(20):
-        with start(files, tmp_path) as process:
-            first_steps.append(int(process.stdout.readline()))
+        with training(files, tmp_path) as next_step:
+            first_steps.append(next_step())
             for _ in range(random.integers(2, 9)):
-                process.stdout.readline()
+                next_step()
             time.sleep(random.uniform(0, 0.004))
-            process.kill()
-        assert process.returncode == -signal.SIGKILL
 
     model = resumable.estimator(tmp_path).train(resumable.dataset(files))
 
