@@ -20,7 +20,7 @@ def reuse() -> None:
     if sys.platform == "linux":
         libc = ctypes.CDLL(None)
         libc.malloc.restype = ctypes.c_void_p
-        libc.free(ctypes.c_void_p(libc.malloc(ctypes.c_size_t(30 << 20))))
+        libc.free(ctypes.c_void_p(libc.malloc(ctypes.c_size_t(15 << 20))))
 
 
 def trim() -> None:
