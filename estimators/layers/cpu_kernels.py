@@ -1,11 +1,13 @@
-"""The one function that XLA calls for our CPU kernels, which shares their work among its threads.
+"""The functions that XLA calls for our CPU kernels, which share their work among its threads.
 
 The kernels work on raw addresses, so that Numba compiles them with no C compiler at hand. Every
 operand has 4-byte elements, and the first is a plan of `int32`. No two pieces of a job write to one
 place, so the result does not depend on the threads.
 """
 
+import functools
 from pathlib import Path
+from typing import Any
 
 import llvmlite.binding
 import numba
@@ -29,6 +31,9 @@ _exported = renewed_with(
 )
 """Compiles a function of one address for C to call."""
 
+# Cached code cannot hold an address, so a handler finds its worker by name.
+_row_worker, _product_worker = address_of("estimators_rows"), address_of("estimators_products")
+
 
 @helper
 def _divide(frame: int, kind: int) -> tuple[int, int]:
@@ -44,33 +49,43 @@ def _divide(frame: int, kind: int) -> tuple[int, int]:
     return pieces, pieces
 
 
-@_exported
-def _work(job: int) -> int:
-    frame, kind, piece = ffi.claim(job, 0)
-    while piece >= 0:
-        if kind == _PRODUCT:
-            product_kernels.forward(frame, piece)
-        elif kind == _PRODUCT_TRANSPOSED:
-            product_kernels.backward(frame, piece)
-        elif kind in (_GATHER, _SCATTER):
-            row_kernels.move_rows(frame, piece, kind == _GATHER)
-        else:
-            row_kernels.combine(frame, piece, kind == _COMBINE_TRANSPOSED)
-        frame, kind, piece = ffi.claim(job, 1)
-    ffi.let_go(job)
-    return 0
+@functools.cache
+def handler_for(products: bool) -> tuple[Any, Any]:
+    """Returns the handler and its worker, for the two products or else for the other kernels.
 
+    Each half takes seconds to compile, and most models need only the second. To Numba `products`
+    is a constant, so it leaves the other half out.
+    """
 
-# Cached code cannot hold an address, so the handler finds the worker by name.
-llvmlite.binding.add_symbol("estimators_work", _work.address)
-_worker = address_of("estimators_work")
+    def work(job: int) -> int:
+        frame, kind, piece = ffi.claim(job, 0)
+        while piece >= 0:
+            if products:
+                if kind == _PRODUCT:
+                    product_kernels.forward(frame, piece)
+                else:
+                    product_kernels.backward(frame, piece)
+            elif kind in (_GATHER, _SCATTER):
+                row_kernels.move_rows(frame, piece, kind == _GATHER)
+            else:
+                row_kernels.combine(frame, piece, kind == _COMBINE_TRANSPOSED)
+            frame, kind, piece = ffi.claim(job, 1)
+        ffi.let_go(job)
+        return 0
 
+    def handle(frame: int) -> int:
+        if not ffi.answers_handshake(frame):
+            kind = int_at(operand(frame, ffi.count_operands(frame) - 1)[0], 0)
+            pieces, threads = _divide(frame, kind)
+            if products:
+                ffi.share_out(frame, _product_worker(), kind, pieces, threads)
+            else:
+                ffi.share_out(frame, _row_worker(), kind, pieces, threads)
+        return 0
 
-@_exported
-def handler(frame: int) -> int:
-    """Runs the kernel that the last operand names."""
-    if not ffi.answers_handshake(frame):
-        kind = int_at(operand(frame, ffi.count_operands(frame) - 1)[0], 0)
-        pieces, threads = _divide(frame, kind)
-        ffi.share_out(frame, _worker(), kind, pieces, threads)
-    return 0
+    half = "products" if products else "rows"
+    for function in (work, handle):  # Numba tells functions apart by name.
+        function.__qualname__ = f"{function.__name__}_{half}"
+    worker = _exported(work)
+    llvmlite.binding.add_symbol(f"estimators_{half}", worker.address)
+    return _exported(handle), worker

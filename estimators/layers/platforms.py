@@ -14,7 +14,7 @@ from jax.interpreters import batching, mlir
 _logger = logging.getLogger(__name__)
 
 KERNELS = ("gather", "scatter", "combine", "combine_transposed", "product", "product_transposed")
-"""The last operand tells `cpu_kernels.handler` which to run, by its place here."""
+"""The last operand tells a handler in `cpu_kernels` which to run, by its place here."""
 
 _either = Primitive("kernel_or_plain")
 _either.multiple_results = True
@@ -38,14 +38,14 @@ def kernel_or_plain(
 
 
 @functools.cache
-def _register() -> bool:
-    """Compiles or loads the kernels, and hands them to XLA."""
-    from estimators.layers.cpu_kernels import handler
+def _register(kernel: str) -> bool:
+    """Compiles or loads a kernel, and hands it to XLA."""
+    from estimators.layers.cpu_kernels import handler_for
 
+    handler, _ = handler_for(kernel.startswith("product"))
     try:
         capsule = jax.ffi.pycapsule(handler.ctypes)
-        for name in KERNELS:
-            jax.ffi.register_ffi_target(f"estimators_{name}", capsule, platform="cpu")
+        jax.ffi.register_ffi_target(f"estimators_{kernel}", capsule, platform="cpu")
     except jax.errors.JaxRuntimeError as error:
         _logger.warning("This JAX does not take our CPU kernels, so steps are slower: %s", error)
         return False
@@ -69,7 +69,7 @@ def _lower_for_cpu(context: Any, *operands: Any, **parameters: Any) -> Any:
         and not module.lowering_parameters.for_export
         and all(value.dtype.itemsize == 4 for value in (*context.avals_in, *context.avals_out))
     )
-    function = _kernel if fits and _register() else _plain
+    function = _kernel if fits and _register(parameters["kernel"]) else _plain
     return mlir.lower_fun(function)(context, *operands, **parameters)
 
 
