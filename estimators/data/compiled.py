@@ -9,10 +9,22 @@ import numba
 import numpy as np
 from llvmlite import ir
 from numba import extending
+from numba.core import caching
+from numba.core.runtime import rtsys
 
 
-def renewed_with(compiler: Any, *sources: str | Path) -> Callable[[Any], Any]:
-    """Returns a caching decorator of Numba's that also compiles anew when these files change.
+class _Cache(caching.FunctionCache):
+    def load_overload(self, signature: Any, context: Any) -> Any:
+        """Numba's own first imports all of its compiler, and SciPy, which takes half a second."""
+        if not hasattr(self, "_load_overload"):
+            return super().load_overload(signature, context)
+        rtsys.initialize(context)
+        with self._guard_against_spurious_io_errors():
+            return self._load_overload(signature, context)
+
+
+def cached(compiler: Any, *sources: str | Path) -> Callable[[Any], Any]:
+    """Has a lazy compiler of Numba's keep its code on disk, until one of these files changes.
 
     Numba watches a function's own file alone, and its cache outlasts an upgrade. It names the
     cache's files after the function.
@@ -21,15 +33,17 @@ def renewed_with(compiler: Any, *sources: str | Path) -> Callable[[Any], Any]:
 
     def decorate(function: Any) -> Any:
         function.__qualname__ += f"_{digest:08x}"
-        return compiler(function)
+        compiled = compiler(function)
+        compiled._cache = _Cache(function)
+        return compiled
 
     return decorate
 
 
 # A kernel that allocates nothing need not count references, which costs more than a short field.
 _OPTIONS: dict[str, Any] = {"_nrt": False, "forceinline": True, "no_cfunc_wrapper": True}
-kernel = renewed_with(numba.njit(nogil=True, cache=True, **_OPTIONS), __file__)
-array_kernel = numba.njit(nogil=True, cache=True, no_cfunc_wrapper=True)  # type: ignore[call-overload]
+kernel = cached(numba.njit(nogil=True, **_OPTIONS), __file__)
+array_kernel = cached(numba.njit(nogil=True, no_cfunc_wrapper=True), __file__)  # type: ignore[call-overload]
 """Compiles a kernel that may make arrays of its own."""
 
 helper = extending.register_jitable(**_OPTIONS)

@@ -11,8 +11,9 @@ from typing import Any
 
 import llvmlite.binding
 import numba
+from numba.core.ccallback import CFunc
 
-from estimators.data.compiled import renewed_with
+from estimators.data.compiled import cached
 from estimators.layers import ffi, product_kernels, row_kernels
 from estimators.layers.ffi import operand
 from estimators.layers.native import address_of, helper, int_at
@@ -23,13 +24,13 @@ _GATHER, _SCATTER, _COMBINE, _COMBINE_TRANSPOSED, _PRODUCT, _PRODUCT_TRANSPOSED 
     len(KERNELS)
 )
 _ROWS_FOR_A_THREAD = 2048
-_SOURCES = ("ffi", "native", "product_kernels", "row_kernels", "tiles", "vectors")
+_SOURCES = ("ffi", "native", "platforms", "product_kernels", "row_kernels", "tiles", "vectors")
 
-_exported = renewed_with(
-    numba.cfunc(numba.int64(numba.int64), cache=True, error_model="numpy"),
+_for_c = cached(
+    lambda function: CFunc(function, ((numba.int64,), numba.int64), {}, {"error_model": "numpy"}),
     *(Path(__file__).with_name(f"{name}.py") for name in _SOURCES),
 )
-"""Compiles a function of one address for C to call."""
+"""Makes a function of one address for C to call."""
 
 # Cached code cannot hold an address, so a handler finds its worker by name.
 _row_worker, _product_worker = address_of("estimators_rows"), address_of("estimators_products")
@@ -86,6 +87,8 @@ def handler_for(products: bool) -> tuple[Any, Any]:
     half = "products" if products else "rows"
     for function in (work, handle):  # Numba tells functions apart by name.
         function.__qualname__ = f"{function.__name__}_{half}"
-    worker = _exported(work)
+    handler, worker = _for_c(handle), _for_c(work)
+    worker.compile()
     llvmlite.binding.add_symbol(f"estimators_{half}", worker.address)
-    return _exported(handle), worker
+    handler.compile()
+    return handler, worker

@@ -45,11 +45,14 @@ class Variable:
         return zlib.crc32(self.name.encode("utf-8", "surrogateescape"))
 
     def create(self, key: jax.Array) -> jax.Array:
-        key = jax.random.fold_in(key, np.uint32(self.seed()))
-        return initial_value(self.initializer, self.shape, key)
+        return _seeded_value(self.initializer, self.shape, key, np.uint32(self.seed()))
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
+def _seeded_value(initializer: Any, shape: tuple[int, ...], key: jax.Array, seed: Any) -> jax.Array:
+    return initial_value(initializer, shape, jax.random.fold_in(key, seed))
+
+
 def initial_value(initializer: Any, shape: tuple[int, ...], key: jax.Array) -> jax.Array:
     if initializer is None:
         rows = jnp.arange(shape[0], dtype=jnp.uint32)

@@ -46,7 +46,7 @@ class InitialRows:
 
     def __init__(self, initializer: Any, shape: tuple[int, ...], key_type: Any) -> None:
         key, ids = jax.ShapeDtypeStruct((), key_type), jax.ShapeDtypeStruct((1,), jnp.uint32)
-        whole = functools.partial(initial_value.__wrapped__, initializer, shape)  # type: ignore[attr-defined]
+        whole = functools.partial(initial_value, initializer, shape)
         self._shape, self._trace = shape, jax.make_jaxpr(whole)(key)
         self.tables = [np.asarray(c) for c in self._trace.consts if self._has_rows(c)]
         jax.eval_shape(self, key, ids, [table[:1] for table in self.tables])

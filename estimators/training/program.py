@@ -13,7 +13,7 @@ from estimators.encoding import learning
 from estimators.encoding.batch import Batch
 from estimators.encoding.packer import Packer, check_equal_lengths
 from estimators.feature_column import Column
-from estimators.training import state_arrays
+from estimators.training import heap, state_arrays
 from estimators.training.labels import LabelReader, shapes_of
 from estimators.training.model import Model
 from estimators.training.reading import learn
@@ -44,7 +44,9 @@ class Program:
     def init(self, key: jax.Array, batch: Batch) -> TrainState:
         """Returns the state before the first step. Variables take their shapes from `batch`."""
         self._steps.survey(batch)
-        return self._steps.init(key)
+        state = self._steps.init(key)
+        heap.use_huge_pages(state)
+        return state
 
     def train_step(self, state: TrainState, batch: Batch) -> tuple[TrainState, StepInfo]:
         """Takes one step. Donate `state`, or each step copies every table."""

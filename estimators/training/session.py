@@ -245,8 +245,6 @@ class Session:
         self._use(learned, mode, source)
         key, training = jax.random.key(self.config.seed), mode == ModeKeys.TRAIN
         self._state = restoring.restore(self.steps, checkpoint, key, training=training)
-        if training:
-            heap.use_huge_pages(self._state)
         self._opened, self._saved_step = checkpoint, checkpoint.step
         return True
 

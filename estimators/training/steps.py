@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 
 from estimators import metrics
@@ -63,9 +64,7 @@ class Steps:
         if not jnp.issubdtype(key.dtype, jax.dtypes.prng_key):
             key = jax.random.wrap_key_data(key)
         variables = self.create_variables(key)
-        state = self.start(key, variables, self.create_slots(variables))
-        heap.use_huge_pages(state)
-        return state
+        return self.start(key, variables, self.create_slots(variables))
 
     def train_step(self, state: TrainState, batch: Batch) -> tuple[TrainState, StepInfo]:
         """Takes one step. Donate `state`, or each step copies every table."""
@@ -181,8 +180,11 @@ class Steps:
         return self.splits.create_slots(variables)
 
     def start(self, key: jax.Array, variables: Variables, slots: Any, step: int = 0) -> TrainState:
-        put = self.placement.put
-        return TrainState(put(jnp.int32(step)), variables, slots, put(jax.random.fold_in(key, 1)))
+        # A transfer, unlike a computation, can be read back while the tables are being filled.
+        count, key = self.placement.put(
+            (jax.device_put(np.int32(step)), jax.random.fold_in(key, 1))
+        )
+        return TrainState(count, variables, slots, key)
 
     def _routes(self, arrays: Mapping[Any, Any], tables: Mapping[Any, str]) -> tuple[Any, Any]:
         """Returns the id space of each table or slot, and whether it is striped."""
