@@ -30,13 +30,14 @@ def product(
     repeating = [part for part in parts if _repeats(part, tables[part.table].shape, batch.size)]
     if 2 * sum(tables[part.table].shape[1] for part in repeating) < len(kernel):
         return None
-    own = tuple(part._replace(table=i) for i, part in enumerate(repeating))
-    result = _product(own, batch.singles, kernel, [tables[part.table] for part in repeating])
+    rest, rest_kernel = jnp.zeros((batch.size, 0), jnp.float32), kernel[:0]
     if others := [part for part in parts if part not in repeating]:
         own, arrays = _side_by_side(others, tables), [tables[part.table] for part in others]
-        x = combine(own, arrays, batch.singles, batch.bags, buffered=True)
-        result += x @ _rows_of(kernel, others, tables)
-    return result
+        rest = combine(own, arrays, batch.singles, batch.bags, buffered=True)
+        rest_kernel = _rows_of(kernel, others, tables)
+    own = tuple(part._replace(table=i) for i, part in enumerate(repeating))
+    arrays = [tables[part.table] for part in repeating]
+    return _product(own, batch.singles, kernel, arrays, rest, rest_kernel)
 
 
 def _repeats(part: Part, shape: tuple[int, ...], examples: int) -> bool:
@@ -61,17 +62,24 @@ def _plan(parts: tuple[Part, ...], singles: Any) -> list[Any]:
     return [np.array(parts, np.int32), singles, jnp.max(singles, axis=0)]
 
 
-def _plain(parts: tuple[Part, ...], singles: Any, rows: jax.Array, *tables: Any) -> jax.Array:
-    return combine_plainly(_side_by_side(parts, tables), True, singles, None, *tables) @ rows
+def _plain(parts: tuple[Part, ...], singles: Any, kernel: jax.Array, *tables: Any) -> jax.Array:
+    x = combine_plainly(_side_by_side(parts, tables), True, singles, None, *tables)
+    return x @ _rows_of(kernel, parts, tables)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _product(parts: tuple[Part, ...], singles: Any, kernel: jax.Array, tables: Any) -> jax.Array:
-    def plain(_: Any, singles: Any, __: Any, kernel: jax.Array, *tables: Any) -> list[jax.Array]:
-        return [_plain(parts, singles, _rows_of(kernel, parts, tables), *tables)]
+def _product(
+    parts: tuple[Part, ...], singles: Any, kernel: Any, tables: Any, rest: Any, rest_kernel: Any
+) -> jax.Array:
+    """Returns the parts times their rows of `kernel`, plus `rest @ rest_kernel`."""
+    size, spare = len(rest), (0, -len(rest_kernel) % TILE_COLUMNS)
 
-    out = jax.ShapeDtypeStruct((singles.shape[0], kernel.shape[1]), jnp.float32)
-    operands = [*_plan(parts, singles), kernel, *tables]
+    def plain(_: Any, singles: Any, __: Any, kernel: jax.Array, *arrays: Any) -> list[jax.Array]:
+        return [_plain(parts, singles, kernel, *arrays[:-2]) + arrays[-2][:size] @ arrays[-1]]
+
+    tiled = jnp.pad(rest, [(0, -size % TILE_ROWS), spare]), jnp.pad(rest_kernel, [spare, (0, 0)])
+    operands = [*_plan(parts, singles), kernel, *tables, *tiled]
+    out = jax.ShapeDtypeStruct((size, kernel.shape[1]), jnp.float32)
     return kernel_or_plain("product", plain, operands, [out])[0]
 
 
@@ -79,25 +87,16 @@ def _forward(parts: Any, *operands: Any) -> tuple[jax.Array, Any]:
     return _product(parts, *operands), operands
 
 
-def _backward(parts: Any, saved: Any, gradient: jax.Array) -> tuple[None, jax.Array, Any]:
-    singles, kernel, tables = saved
-    widths, units = [table.shape[1] for table in tables], kernel.shape[1]
+def _backward(parts: Any, saved: Any, gradient: jax.Array) -> tuple[Any, ...]:
+    singles, kernel, tables, rest, rest_kernel = saved
 
-    def plain(_: Any, singles: Any, __: Any, kernel: jax.Array, *arrays: Any) -> list[jax.Array]:
-        forward, rows = functools.partial(_plain, parts, singles), _rows_of(kernel, parts, arrays)
-        by_rows, *by_tables = jax.vjp(forward, rows, *arrays[:-1])[1](arrays[-1])
-        return [*by_tables, *jnp.split(by_rows, np.cumsum(widths[:-1]))]
+    def plain(_: Any, singles: Any, __: Any, *arrays: Any) -> Any:
+        return jax.vjp(functools.partial(_plain, parts, singles), *arrays[:-1])[1](arrays[-1])
 
-    shapes = [*(table.shape for table in tables), *((width, units) for width in widths)]
     operands = [*_plan(parts, singles), kernel, *tables, gradient]
-    results = [jax.ShapeDtypeStruct(shape, jnp.float32) for shape in shapes]
-    found = kernel_or_plain("product_transposed", plain, operands, results)
-    pieces, end = [], 0
-    for part, piece in zip(parts, found[len(parts) :], strict=True):
-        pieces += [jnp.zeros((part.offset - end, units), jnp.float32), piece]
-        end = part.offset + len(piece)
-    pieces.append(jnp.zeros((len(kernel) - end, units), jnp.float32))
-    return None, jnp.concatenate([piece for piece in pieces if len(piece)]), found[: len(parts)]
+    results = [jax.ShapeDtypeStruct(array.shape, jnp.float32) for array in (kernel, *tables)]
+    by_kernel, *by_tables = kernel_or_plain("product_transposed", plain, operands, results)
+    return None, by_kernel, by_tables, gradient @ rest_kernel.T, rest.T @ gradient
 
 
 _product.defvjp(_forward, _backward)

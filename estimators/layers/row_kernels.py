@@ -11,7 +11,16 @@ from estimators.encoding.batch import BAG, DENSE
 from estimators.feature_column._kinds import COMBINERS
 from estimators.layers.ffi import operand, result
 from estimators.layers.native import helper, inlined, int_at, prefetch
-from estimators.layers.vectors import add_row, clear_row, copy_row
+from estimators.layers.vectors import (
+    add,
+    add_row,
+    add_times,
+    clear_row,
+    copy_row,
+    load,
+    store,
+    zeros,
+)
 
 _SUM, _SQRTN = COMBINERS.index("sum"), COMBINERS.index("sqrtn")
 _ROWS_AHEAD = 24
@@ -58,6 +67,22 @@ def _first_place(examples: int, capacity: int, example: int) -> int:
     return low
 
 
+@inlined
+def _combine_line(bag: Any, table: Any, own: int, factor: float, backward: bool) -> None:
+    """Combines 16 columns of a bag's rows, and keeps the example's own in registers."""
+    (positions, count), (first, rows, size) = bag, table
+    total = add_times(zeros(16), load(own, 16), factor) if backward else zeros(16)
+    for i in range(count):
+        if 0 <= int_at(positions, i) < rows:
+            row = first + int_at(positions, i) * size
+            if backward:
+                store(row, add(load(row, 16), total))
+            else:
+                total = add(total, load(row, 16))
+    if not backward:
+        store(own, add_times(load(own, 16), total, factor))
+
+
 @helper
 def _combine_part(frame: int, part: int, out: Any, first: int, last: int, backward: bool) -> None:
     """Adds a part's rows into some examples' rows of `out`, or going backward, those into them."""
@@ -86,12 +111,15 @@ def _combine_part(frame: int, part: int, out: Any, first: int, last: int, backwa
         stop, own = start, columns + example * stride
         while stop < capacity and int_at(examples, stop) == example:
             stop += 1
-        count = 1 if combiner == _SUM else stop - start
+        count = 1 if combiner == _SUM else max(stop - start, 1)
         factor = 1 / (np.sqrt(count) if combiner == _SQRTN else count)
-        for i in range(start, stop):
+        bag, lines = (positions + 4 * start, stop - start), size & -64
+        for line in range(0, lines, 64):
+            _combine_line(bag, (table + line, rows, size), own + line, factor, backward)
+        for i in range(start, stop if lines < size else start):
             if 0 <= int_at(positions, i) < rows:
-                row = table + int_at(positions, i) * size
-                add_row(row if backward else own, own if backward else row, size, factor)
+                row, rest = table + int_at(positions, i) * size + lines, own + lines
+                add_row(row if backward else rest, rest if backward else row, size - lines, factor)
         start = stop
 
 

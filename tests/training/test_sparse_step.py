@@ -94,18 +94,18 @@ def test_sparse_equals_dense_and_the_cpu_kernels_equal_plain_jax(seed, monkeypat
     assert all(value.any() for name, value in sparse.items() if str(name).startswith("linear/"))
 
 
-@pytest.mark.parametrize(("seed", "units"), [(0, 32), (1, 96)])
-def test_a_first_layer_over_distinct_rows_equals_plain_flax(seed, units, monkeypatch):
-    random = np.random.default_rng(seed)
+@pytest.mark.parametrize(("units", "number", "bag_width"), [(32, "c_x", 16), (96, "A", 37)])
+def test_a_first_layer_over_distinct_rows_equals_plain_flax(units, number, bag_width, monkeypatch):
+    random = np.random.default_rng(units)
     ids = {key: fc.categorical_column_with_identity(key, 5000) for key in "abcdefg"}
     columns = [
         fc.embedding_column(ids[k], width)
-        for k, width in zip("abcde", (16, 5, 48, 16, 16), strict=True)
+        for k, width in zip("abcde", (16, 5, 48, 16, bag_width), strict=True)
     ]
-    columns += [*fc.shared_embeddings([ids["f"], ids["g"]], 32), fc.numeric_column("c_x", 3)]
+    columns += [*fc.shared_embeddings([ids["f"], ids["g"]], 32), fc.numeric_column(number, 3)]
     features = {key: random.integers(-1, random.integers(2, 60), 301) for key in "abcfg"}
     features |= {"d": random.integers(5000, size=301), "e": random.integers(9, size=(301, 2))}
-    features["c_x"], labels = random.normal(size=(301, 3)), random.normal(size=301)
+    features[number], labels = random.normal(size=(301, 3)), random.normal(size=301)
     params = {"feature_columns": columns, "head": es.RegressionHead(), "hidden_units": [units]}
 
     def plain_flax(features, labels, mode, params):
