@@ -145,7 +145,7 @@ def _results(
     single = getattr(reading.source, "single", False)
     started: collections.deque[tuple[Any, Rows]] = collections.deque()
     # Processes trade rows on the main thread, in the order of their steps.
-    ready = batches() if single or hosts.count() > 1 else prefetch(batches())
+    ready = batches() if single or hosts.count() > 1 else prefetch(batches(), burst=reading.burst)
     with watchdog.needing_others(), contextlib.closing(ready):
         for batch, own in ready:
             started.append((step(session.state.variables, batch), own))

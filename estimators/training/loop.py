@@ -13,7 +13,7 @@ from estimators.encoding.batch import Batch
 from estimators.encoding.packer import check_equal_lengths
 from estimators.errors import ConfigError, NanLossError
 from estimators.heads import ModeKeys
-from estimators.training import hosts, pace, shares, watchdog
+from estimators.training import heap, hosts, pace, shares, watchdog
 from estimators.training.hooks import Hook
 from estimators.training.reading import Reading, Source
 from estimators.training.run import Run
@@ -114,9 +114,10 @@ class _Loop:
     def _step(self, batch: Batch, place: dict[str, Any]) -> None:
         session, run, notes = self._session, self._run, self._session.notes
         session.state, info = session.steps.train(session.state, batch)
-        if run.step == run.first_step and isinstance(self._reading.source, Dataset):
-            notes["dataset"] = self._reading.source.options()
-            notes["plain"] = isinstance(self._reading.source.source, Mapping)
+        if run.step == run.first_step:
+            heap.use_huge_pages(session.state)
+            if isinstance(source := self._reading.source, Dataset):
+                notes.update(dataset=source.options(), plain=isinstance(source.source, Mapping))
         notes["layout"] = batch.layout.to_json()
         notes["place"] = self._place | {"finished": False} | place
         run.epoch = place["position"]["epoch"] if place["position"] else 0
@@ -138,7 +139,7 @@ class _Loop:
             check_equal_lengths(batch := packer(encoded), groups)
             return session.steps.placement.put_batch(batch)
 
-        return tempo.batches(rows, pack, self._limit, starts)
+        return tempo.batches(rows, pack, self._limit, starts, self._reading.burst)
 
     def _estimate_last_step(self, source: Source) -> int | None:
         left = math.inf if self._limit is None else self._limit

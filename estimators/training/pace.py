@@ -50,6 +50,7 @@ class Pace:
         pack: Callable[[Rows], Batch],
         limit: int | None,
         starts: list[Position],
+        burst: int,
     ) -> Paced:
         """Yields batches until the input ends or the run is stopped."""
 
@@ -58,7 +59,8 @@ class Pace:
                 for rows, position in encoded:
                     yield pack(rows), {"position": position and vars(position)}
 
-        with contextlib.closing(prefetch(packed(), give_up=self.interrupted)) as ready:
+        ready = prefetch(packed(), give_up=self.interrupted, burst=burst)
+        with contextlib.closing(ready):
             while not self.stopped() and (item := next(ready, None)):
                 yield item
 
@@ -99,6 +101,7 @@ class Lockstep(Pace):
         pack: Callable[[Rows], Batch],
         limit: int | None,
         starts: list[Position],
+        burst: int,
     ) -> Paced:
         waiting = None
         with contextlib.closing(prefetch(encoded, give_up=lambda: bool(self._signals))) as own:

@@ -12,14 +12,21 @@ _PATIENCE_SECONDS = 0.1
 
 
 def prefetch(
-    items: Generator[_T, None, None], depth: int = 4, give_up: Callable[[], bool] = bool
+    items: Generator[_T, None, None],
+    depth: int = 4,
+    give_up: Callable[[], bool] = bool,
+    burst: int = 1,
 ) -> Generator[_T, None, None]:
-    """Yields `items`, at most `depth` of which are made ahead. Their error is raised in its turn.
+    """Yields `items`, which are made `depth` ahead, and a `burst` at a time.
 
-    While it waits for an item it asks `give_up` now and then, and ends if that says so.
+    Bursts pay where the consumer needs every core: each interruption stalls all of them, and the
+    thread that interrupts finds its caches cold.
+
+    The items' error is raised in its turn. While it waits for an item it asks `give_up` now and
+    then, and ends if that says so.
     """
-    ready: queue.Queue[tuple[Any, BaseException | None]] = queue.Queue(depth)
-    closed = threading.Event()
+    ready: queue.SimpleQueue[tuple[Any, BaseException | None]] = queue.SimpleQueue()
+    room, closed = threading.Semaphore(depth + burst - 1), threading.Event()
 
     def produce() -> None:
         error = None
@@ -27,6 +34,7 @@ def prefetch(
             with contextlib.closing(items):
                 for item in items:
                     ready.put((item, None))
+                    room.acquire()
                     if closed.is_set():
                         return
         except BaseException as caught:
@@ -35,6 +43,7 @@ def prefetch(
 
     thread = threading.Thread(target=produce, name="estimators-input", daemon=True)
     thread.start()
+    taken = 0
     try:
         while True:
             try:
@@ -47,11 +56,12 @@ def prefetch(
                 raise error
             if item is _END:
                 return
+            taken += 1
+            if taken % burst == 0:
+                room.release(burst)
             yield item
     finally:
         closed.set()
-        with contextlib.suppress(queue.Empty):
-            for _ in range(depth):
-                ready.get_nowait()
+        room.release()
         # The user's own iterator may be stuck, and must not hold up a stop.
         thread.join(timeout=5)

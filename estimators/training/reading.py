@@ -24,6 +24,8 @@ Source = Dataset | Pairs
 RAW = "raw/"
 """Rows whose names start so hold a field's text, for slices or to go out with predictions."""
 
+_BURST_ROWS, _LONGEST_BURST = 16_384, 16
+
 
 def learn(model: Model, source: Source, batches: int | None = None) -> dict[str, Any]:
     """Returns what the model has learned, with all else that it needs from the training data."""
@@ -73,6 +75,13 @@ class Reading:
             self.fields = tuple(dataclasses.replace(f, optional=False) for f in self.fields)
         if labelled or self._raw:
             self.fields = tuple(dict.fromkeys([*self.fields, *self._raw]))
+
+    @property
+    def burst(self) -> int:
+        """How many batches to prepare in one go. What is taken from a user's stream is gone."""
+        if not isinstance(self.source, Dataset):
+            return 1
+        return min(max(_BURST_ROWS // self.source.batch_size, 1), _LONGEST_BURST)
 
     def prepare(self, records: Records) -> Rows:
         if not records.size:

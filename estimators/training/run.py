@@ -2,6 +2,7 @@
 
 import collections
 import math
+import time
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -19,8 +20,7 @@ if TYPE_CHECKING:
     from estimators.training.hooks import Hook
 
 _BEST = "best"
-_STEPS_AHEAD = 2
-"""How far the host runs ahead of the losses that it has checked, so that it seldom waits."""
+_STEPS_AHEAD, _LONGEST_BURST, _BURST_SECONDS = 2, 24, 0.25
 
 
 class Run:
@@ -43,6 +43,7 @@ class Run:
         self.examples = self.epoch = 0
         self.resumed = self.stop_requested = self._went_back = False
         self._losses: collections.deque[tuple[int, jax.Array]] = collections.deque()
+        self._burst, self._last_wait = 1, (self.step, time.perf_counter())
         self._loss = math.nan
 
     @property
@@ -106,7 +107,20 @@ class Run:
         self.step += 1
         self.examples += examples
         self._losses.append((self.step, loss))
+        if len(self._losses) >= _STEPS_AHEAD + self._burst:
+            self._await_burst()
+
+    def _await_burst(self) -> None:
+        """Sleeps until the device is nearly idle, so as not to disturb it at every step.
+
+        The next burst of steps is short enough that a stop or a NaN is soon seen to.
+        """
+        self._losses[-1 - _STEPS_AHEAD][1].block_until_ready()
         self._check_losses(_STEPS_AHEAD)
+        (step, then), now = self._last_wait, time.perf_counter()
+        fitting = int(_BURST_SECONDS * (self.step - step) / (now - then))
+        self._burst = min(max(fitting, 1), 2 * self._burst, _LONGEST_BURST)
+        self._last_wait = (self.step, now)
 
     def _tell_hooks(self, event: str, *arguments: Any) -> None:
         for hook in self._hooks:

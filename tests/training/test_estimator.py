@@ -1,4 +1,6 @@
+import itertools
 import threading
+import time
 import warnings
 
 import flax.linen as nn
@@ -182,6 +184,34 @@ def test_a_nan_loss_stops_training_with_its_step_and_leaves_the_last_good_checkp
 
     assert step_of(model) == 4
     assert all(np.isfinite(value).all() for value in everything(model).values())
+
+
+@pytest.mark.parametrize(("pause", "good", "most"), [(0, 100, 25), (0.15, 6, 2)])
+def test_a_nan_loss_is_seen_within_a_burst_which_is_short_if_steps_are_slow(pause, good, most):
+    bad, seen = (pair()[0] | {"age": np.full(16, np.nan)}, pair()[1]), []
+
+    class Pause(es.Hook):
+        def after_step(self, run):
+            seen.append(run.step)
+            time.sleep(pause)
+
+    with pytest.raises(es.NanLossError, match=f"NaN at step {good + 1},"):
+        classifier().train([pair()] * good + [bad] + [pair()] * 50, [Pause()])
+
+    assert good < seen[-1] <= good + most
+
+
+def test_a_stop_takes_few_batches_from_a_stream_beyond_those_that_it_trained_on():
+    taken = itertools.count()
+
+    class Stop(es.Hook):
+        def after_step(self, run):
+            if run.step == 40:
+                run.request_stop()
+
+    classifier().train((pair() for _ in taken), [Stop()])
+
+    assert 40 <= next(taken) <= 45
 
 
 def test_a_last_step_that_ruins_a_variable_is_not_saved(tmp_path):
