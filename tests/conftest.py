@@ -4,6 +4,8 @@ from pathlib import Path
 import jax
 import pytest
 
+# Tests, and the processes that they start, spend their time compiling and hardly any running.
+os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
 # `[batch]` against `[batch, 1]` ruins a loss without a word, so tests make it raise.
 jax.config.update("jax_numpy_rank_promotion", "raise")
 # Many tests compile the same small programs.

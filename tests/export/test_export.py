@@ -137,7 +137,7 @@ def test_sharded_training_exports_for_one_device(tmp_path):
         model.train(({"id": [0, 1, 3, 4]}, [1.0, -1.0, -1.0, 1.0]), steps=2).export(sys.argv[1])
         print([row["predictions"].item() for row in model.predict({"id": [0, 1, 2, 3, 4]})])
     """
-    flags = {"XLA_FLAGS": "--xla_force_host_platform_device_count=2"}
+    flags = {"XLA_FLAGS": f"--xla_force_host_platform_device_count=2 {os.environ['XLA_FLAGS']}"}
 
     printed = subprocess.check_output(
         [sys.executable, "-c", script, tmp_path], env=os.environ | flags
