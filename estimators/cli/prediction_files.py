@@ -73,6 +73,7 @@ def _write_text(batches: Batches, file: BinaryIO, delimiter: str) -> None:
     for i, batch in enumerate(batches):
         table = _table([column for item in batch.items() for column in _spread(*item)])
         if i == 0 and not all(name[:1].isalnum() for name in table.column_names):
+            # Only then, since `pa.array` imports pandas, which takes a while.
             table = table.rename_columns(_inert(pa.array(table.column_names)).to_pylist())
         text = pa.BufferOutputStream()
         csv.write_csv(table, text, csv.WriteOptions(include_header=i == 0, delimiter=delimiter))

@@ -14,6 +14,7 @@ import numpy as np
 from estimators.data import buffers, csv_kernels, limits
 from estimators.data.parts import Settings, fold
 from estimators.data.streams import Stream
+from estimators.data.text import CURRENCIES
 from estimators.errors import DataError
 
 _logger = logging.getLogger(__name__)
@@ -207,7 +208,7 @@ def _fit_trailing_delimiter(names: tuple[str, ...], rows: Sequence[_Record]) -> 
 def _decimal_mark(rows: Sequence[_Record], delimiter: str) -> str | None:
     """Returns the mark that the numbers show beyond doubt, which `1,234` and `1.234` do not."""
     cells = {cell for row in rows for cell in row.cells if "," in cell or "." in cell}
-    cells = {cell.strip("%$£¥€() \N{NO-BREAK SPACE}") for cell in cells}
+    cells = {cell.strip(f"%{CURRENCIES}() \N{NO-BREAK SPACE}") for cell in cells}
     clear = [cell for cell in cells if not _GROUPED.fullmatch(cell)]
     marks = [mark for mark, pattern in _DECIMALS.items() if any(map(pattern.fullmatch, clear))]
     if len(marks) != 1 or marks[0] == delimiter:

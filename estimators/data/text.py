@@ -19,6 +19,9 @@ DEFAULT_NA_VALUES = frozenset(
 # Spreadsheets round a number of 12 digits or more when they write it with an exponent.
 _LARGEST_WITH_EXPONENT = 10**11
 _EXPONENT = re.compile(r"-?\d+(\.\d*)?[eE][+-]?\d{1,3}")
+CURRENCIES = "$£¥€"
+"""The signs that guesses about a field look for. Reading takes any currency's."""
+
 _PERCENT = r"(\d)\pZ?%$"
 _ACCOUNTING = (
     (r"^\(([^-()]*\d[^-()]*)\)$|^([^-]*\d)-$", r"-\1\2"),
@@ -188,7 +191,7 @@ def _why_not(value: bytes, target: pa.DataType) -> str:
     word = value[:200].decode(errors="replace").strip()
     if target == pa.int64() and re.fullmatch(r"-?\d+(\.\d+|(\.\d*)?[eE][+-]?\d+)?%?", word):
         advice = "It must be written in full and fit in 64 bits; otherwise declare it a string."
-    elif re.fullmatch(r"[+-]?[$£¥€]?[\d.,]*\d[\d.,]*(\s?[%$£¥€])?", word):
+    elif re.fullmatch(rf"[+-]?[{CURRENCIES}]?[\d.,]*\d[\d.,]*(\s?[%{CURRENCIES}])?", word):
         advice = "Say which mark is the decimal one, with `decimal=','` or `decimal='.'`."
     else:
         advice = "Mend it, or add it to `na_values` if it stands for a missing value."

@@ -8,6 +8,7 @@ import unicodedata
 
 import numpy as np
 
+from estimators.data.text import CURRENCIES
 from estimators.starter.sampling import Values
 
 _GLANCE = 2000
@@ -16,7 +17,9 @@ _GLANCE = 2000
 _ID_NAME = re.compile(
     r"(?i:(^|[\W_])(ids?|code|key|uid|zip|zipcode|postcode|sku))$|[a-z](Id|ID)s?$"
 )
-_NUMBER = re.compile(r"[+-]?[$£¥€]?(\d+([.,]\d{3})*[.,]?\d*|[.,]\d+)([eE][+-]?\d+)?(\s?[%$£¥€])?")
+_NUMBER = re.compile(
+    rf"[+-]?[{CURRENCIES}]?(\d+([.,]\d{{3}})*[.,]?\d*|[.,]\d+)([eE][+-]?\d+)?(\s?[%{CURRENCIES}])?"
+)
 _WITH_UNIT = re.compile(r"-?\d[\d.,]*\s[^\W\d]{1,3}")
 
 
