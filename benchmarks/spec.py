@@ -47,9 +47,9 @@ def report_first_step():
 
 def examples_per_second(step, batches, wait, size, seconds=2.0):
     """Runs `step` over the batches again and again. `wait` blocks on what it returned."""
-    start, steps = time.perf_counter(), 0
+    start, steps, between_waits = time.perf_counter(), 0, max(20_480 // size, 4)
     while time.perf_counter() - start < seconds:
-        for batch in batches[steps % len(batches) :][:20]:
+        for batch in batches[steps % len(batches) :][:between_waits]:
             result, steps = step(batch), steps + 1
         wait(result)
     return steps * size / (time.perf_counter() - start)
