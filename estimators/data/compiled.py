@@ -1,5 +1,9 @@
 """How the host's kernels are compiled, and the word-sized moves that they share."""
 
+import contextlib
+import functools
+import pickle
+import warnings
 import zlib
 from collections.abc import Callable
 from pathlib import Path
@@ -14,13 +18,31 @@ from numba.core.runtime import rtsys
 
 
 class _Cache(caching.FunctionCache):
+    """A damaged or full cache costs a compile, and no more."""
+
     def load_overload(self, signature: Any, context: Any) -> Any:
-        """Numba's own first imports all of its compiler, and SciPy, which takes half a second."""
-        if not hasattr(self, "_load_overload"):
-            return super().load_overload(signature, context)
+        # Numba's own method first imports all of its compiler, and SciPy: half a second.
+        load = getattr(self, "_load_overload", super().load_overload)
         rtsys.initialize(context)
-        with self._guard_against_spurious_io_errors():
-            return self._load_overload(signature, context)
+        try:
+            return load(signature, context)
+        except (EOFError, OSError, pickle.UnpicklingError):
+            with contextlib.suppress(OSError):
+                self.flush()
+            return None
+
+    def save_overload(self, signature: Any, compiled: Any) -> None:
+        with contextlib.suppress(EOFError, OSError, pickle.UnpicklingError):
+            super().save_overload(signature, compiled)
+
+
+@functools.cache
+def _warn_of_no_cache() -> None:
+    warnings.warn(
+        "There is no folder to keep compiled kernels in, so each run compiles them anew. Set "
+        "NUMBA_CACHE_DIR to one that can be written.",
+        stacklevel=2,
+    )
 
 
 def cached(compiler: Any, *sources: str | Path) -> Callable[[Any], Any]:
@@ -34,7 +56,10 @@ def cached(compiler: Any, *sources: str | Path) -> Callable[[Any], Any]:
     def decorate(function: Any) -> Any:
         function.__qualname__ += f"_{digest:08x}"
         compiled = compiler(function)
-        compiled._cache = _Cache(function)
+        try:
+            compiled._cache = _Cache(function)
+        except RuntimeError:
+            _warn_of_no_cache()
         return compiled
 
     return decorate

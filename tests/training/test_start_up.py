@@ -1,6 +1,7 @@
-"""A second process finds the kernels compiled."""
+"""What a new process makes of the cache of compiled kernels."""
 
 import json
+import os
 import subprocess
 import sys
 
@@ -24,3 +25,36 @@ def test_compiled_kernels_load_without_numbas_compiler(tmp_path):
 
     assert second == first
     assert not compiler
+
+
+def keys_read(folder, **environment):
+    (folder / "rows.csv").write_text("a,b\n1,2\n")
+    command = [
+        sys.executable,
+        "-c",
+        "import estimators as es; print(es.Dataset('rows.csv').keys())",
+    ]
+    options = {"env": os.environ | environment, "capture_output": True, "text": True}
+    done = subprocess.run(command, cwd=folder, check=False, **options)
+    assert done.stdout == "['a', 'b']\n", done.stderr
+    return done.stderr
+
+
+def test_a_damaged_cache_is_mended(tmp_path):
+    keys_read(tmp_path, NUMBA_CACHE_DIR=str(tmp_path))
+    indexes = list(tmp_path.rglob("*.nbi"))
+    for index in indexes:
+        index.write_bytes(b"")
+
+    keys_read(tmp_path, NUMBA_CACHE_DIR=str(tmp_path))
+
+    assert indexes
+    assert all(index.stat().st_size for index in indexes)
+
+
+def test_with_no_folder_for_a_cache_there_is_one_warning(tmp_path):
+    only_by_setting = {"NUMBA_CACHE_LOCATOR_CLASSES": "UserProvidedCacheLocator"}
+
+    warned = keys_read(tmp_path, NUMBA_CACHE_DIR="", **only_by_setting)
+
+    assert warned.count("Set NUMBA_CACHE_DIR") == 1
