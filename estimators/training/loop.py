@@ -1,6 +1,7 @@
 """The training loop."""
 
 import contextlib
+import logging
 import math
 import warnings
 from collections.abc import Mapping, Sequence
@@ -20,6 +21,8 @@ from estimators.training.run import Run
 from estimators.training.run_config import check_count
 from estimators.training.session import Session
 from estimators.training.signals import deferred_signals
+
+_logger = logging.getLogger(__name__)
 
 
 def train(
@@ -69,6 +72,13 @@ class _Loop:
             earlier, fingerprint = session.notes.get("place", {}), source.fingerprint()
             wanted = not earlier.get("finished") if resume is None else resume
             run.resumed = wanted and earlier.get("dataset") == fingerprint
+            within_epoch = earlier.get("position", {}).get("row")
+            if wanted and within_epoch and not run.resumed and limit != 0:
+                _logger.warning(
+                    "The last run ended within an epoch, but the data or its settings have changed "
+                    "since. So training goes on from step %d with the data's first epoch.",
+                    run.step,
+                )
             start: dict[str, Any] = {"dataset": fingerprint, "salt": run.step, "position": {}}
             self._place = pace.adapted(earlier) if run.resumed else start
             run.epoch = Position(**self._place["position"]).epoch
@@ -99,6 +109,8 @@ class _Loop:
         if taken or run._went_back or (run.resumed and not stopped and not place.get("finished")):
             place["finished"] = not stopped
             run.save()
+        if tempo.interrupted() and self._session.store:
+            _logger.info("Interrupted. Step %d is being saved, to go on from.", run.step)
 
     def rescue(self) -> None:
         """Saves the steps taken before an error, if the state has come through it."""

@@ -1,4 +1,5 @@
 import contextlib
+import logging
 import multiprocessing
 import signal
 import time
@@ -72,6 +73,17 @@ def test_a_call_that_finished_is_followed_by_one_from_the_start():
     assert_same(everything(twice), everything(classifier().train(first_half, steps=4)))
 
 
+def test_the_log_says_when_changed_data_cannot_be_resumed(caplog):
+    data = es.Dataset(table(64), "y", batch_size=16)
+    model = classifier().train(data, [es.StopAtStepHook(2)]).train(data, [es.StopAtStepHook(1)])
+    assert "have changed" not in caplog.text
+
+    model.train(es.Dataset(table(80), "y", batch_size=16))
+
+    assert "goes on from step 3 with the data's first epoch" in caplog.text
+    assert model.get_variable_value("global_step") == 3 + 5
+
+
 def test_twenty_kills_at_random_moments_end_in_the_uninterrupted_runs_bits(
     files, uninterrupted, tmp_path
 ):
@@ -92,7 +104,9 @@ def test_twenty_kills_at_random_moments_end_in_the_uninterrupted_runs_bits(
 @pytest.mark.parametrize(
     ("number", "raised"), [(signal.SIGTERM, SystemExit), (signal.SIGINT, KeyboardInterrupt)]
 )
-def test_a_signal_saves_and_then_exits(files, uninterrupted, tmp_path, number, raised):
+def test_a_signal_saves_and_then_exits(files, uninterrupted, tmp_path, number, raised, caplog):
+    caplog.set_level(logging.INFO, "estimators")
+
     class Signal(es.Hook):
         def after_step(self, run):
             if run.step == 7:
@@ -107,4 +121,5 @@ def test_a_signal_saves_and_then_exits(files, uninterrupted, tmp_path, number, r
 
     model = resumable.estimator(tmp_path)
     assert model.get_variable_value("global_step") == 7
+    assert "Interrupted. Step 7 is being saved" in caplog.text
     assert_same(everything(model.train(resumable.dataset(files))), uninterrupted)
