@@ -72,8 +72,13 @@ def main():
     parser.add_argument("--python", default="python3.11", help="builds the peers' environments")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--batch-size", type=int, default=1024)
-    parser.add_argument("--peers", nargs="*", default=list(INSTALLS), choices=INSTALLS)
-    parser.add_argument("--cases", nargs="*", default=list(CASES), choices=CASES, metavar="CASE")
+    parser.add_argument(
+        "--peers", nargs="*", default=list(INSTALLS), choices=INSTALLS, help="given alone, none"
+    )
+    listed = "; ".join(CASES)
+    parser.add_argument(
+        "--cases", nargs="*", default=list(CASES), choices=CASES, metavar="CASE", help=listed
+    )
     parser.add_argument("--chart", type=Path, help="where to draw an SVG")
     options = parser.parse_args()
 
@@ -84,7 +89,8 @@ def main():
         clicklog.write(folder, spec.steps_per_epoch(size) * size)
     if "tf_estimator" in pythons and not (folder / "train.tfrecord").exists():
         measure(pythons["tf_estimator"], "tf_estimator", "write tfrecord", folder, size)
-    if "start" in options.cases:  # It is the second start that counts.
+    if "start" in options.cases:
+        print("This first start fills the caches, and does not count.", file=sys.stderr)
         measure(sys.executable, "ours", "start", folder, size)
 
     runs = [run for case in options.cases for run in [("ours", case), *RIVALS.get(case, [])]]
