@@ -89,11 +89,14 @@ def main():
         clicklog.write(folder, spec.steps_per_epoch(size) * size)
     if "tf_estimator" in pythons and not (folder / "train.tfrecord").exists():
         measure(pythons["tf_estimator"], "tf_estimator", "write tfrecord", folder, size)
-    if "start" in options.cases:
+    cases = [c for c in options.cases if c != "tfrecord" or (folder / "train.tfrecord").exists()]
+    if cases != options.cases:
+        print("The tfrecord case is left out: TensorFlow writes its file.", file=sys.stderr)
+    if "start" in cases:
         print("This first start fills the caches, and does not count.", file=sys.stderr)
         measure(sys.executable, "ours", "start", folder, size)
 
-    runs = [run for case in options.cases for run in [("ours", case), *RIVALS.get(case, [])]]
+    runs = [run for case in cases for run in [("ours", case), *RIVALS.get(case, [])]]
     runs, rounds = [(name, case) for name, case in runs if name in pythons], []
     for _ in range(options.rounds):
         rounds.append(

@@ -1,6 +1,7 @@
 """PyTorch on prepared batches: one stacked sparse `EmbeddingBag`, or FBGEMM's fused tables."""
 
 import itertools
+import sys
 
 import numpy as np
 import torch
@@ -9,7 +10,8 @@ from torch import nn
 from benchmarks import spec
 from benchmarks.spec import BUCKETS, DIMENSION, HIDDEN, RATE, WIDTH, WORDS
 
-DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+# The build of FBGEMM that is installed has no CUDA kernels.
+DEVICE = "cuda" if torch.cuda.is_available() and "FBGEMM" not in sys.argv else "cpu"
 ADAGRAD = {"lr": RATE, "initial_accumulator_value": 0.1}
 
 
