@@ -7,6 +7,7 @@ Run `python -m benchmarks.compare`. It builds each peer's environment under `--w
 import argparse
 import json
 import os
+import shutil
 import subprocess
 import sys
 import time
@@ -52,6 +53,7 @@ def environment(name, work, base_python):
 
 
 def measure(python, name, case, folder, size):
+    shutil.rmtree(folder / "start", ignore_errors=True)  # Not on the next contestant's clock.
     settings = {"STARTED": str(time.time()), "TF_CPP_MIN_LOG_LEVEL": "3"}
     command = [python, "-m", f"benchmarks.contestants.{name}", case, folder, str(size)]
     start = time.perf_counter()

@@ -161,7 +161,6 @@ def start(folder, size):
             "optimizer": {"type": "adagrad", "learning_rate": RATE},
         },
     }
-    shutil.rmtree(folder / "start", ignore_errors=True)
     (folder / "start.yaml").write_text(json.dumps(config))
     LoggingHook.after_step = lambda _, run: (run.loss, spec.report_first_step())
     _command("train", folder / "start.yaml", "--model-dir", folder / "start")

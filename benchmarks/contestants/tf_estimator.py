@@ -104,7 +104,6 @@ def bags(folder, size):
 
 
 def start(folder, size):
-    shutil.rmtree(folder / "start", ignore_errors=True)
     first_step = _AfterStep(lambda _: spec.report_first_step())
     _deep(folder / "start").train(lambda: _csv(folder / "train.csv", size), [first_step])
 
