@@ -126,10 +126,11 @@ class _Loop:
     def _step(self, batch: Batch, place: dict[str, Any]) -> None:
         session, run, notes = self._session, self._run, self._session.notes
         session.state, info = session.steps.train(session.state, batch)
-        if run.step == run.first_step:
+        if run.step == run.first_step and isinstance(self._reading.source, Dataset):
+            notes["dataset"] = self._reading.source.options()
+            notes["plain"] = isinstance(self._reading.source.source, Mapping)
+        if run.step == run.first_step + 2:  # A call for a step or two would not repay it.
             heap.use_huge_pages(session.state)
-            if isinstance(source := self._reading.source, Dataset):
-                notes.update(dataset=source.options(), plain=isinstance(source.source, Mapping))
         notes["layout"] = batch.layout.to_json()
         notes["place"] = self._place | {"finished": False} | place
         run.epoch = place["position"]["epoch"] if place["position"] else 0
