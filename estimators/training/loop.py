@@ -72,7 +72,7 @@ class _Loop:
             earlier, fingerprint = session.notes.get("place", {}), source.fingerprint()
             wanted = not earlier.get("finished") if resume is None else resume
             run.resumed = wanted and earlier.get("dataset") == fingerprint
-            within_epoch = earlier.get("position", {}).get("row")
+            within_epoch = (earlier.get("position") or {}).get("row")
             if wanted and within_epoch and not run.resumed and limit != 0:
                 _logger.warning(
                     "The last run ended within an epoch, but the data or its settings have changed "
