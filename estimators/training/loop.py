@@ -69,18 +69,7 @@ class _Loop:
         self._place: dict[str, Any] = {}
         self._epochs = self._reading.epochs(endless=limit is not None)
         if isinstance(source, Dataset):
-            earlier, fingerprint = session.notes.get("place", {}), source.fingerprint()
-            wanted = not earlier.get("finished") if resume is None else resume
-            run.resumed = wanted and earlier.get("dataset") == fingerprint
-            within_epoch = (earlier.get("position") or {}).get("row")
-            if wanted and within_epoch and not run.resumed and limit != 0:
-                _logger.warning(
-                    "The last run ended within an epoch, but the data or its settings have changed "
-                    "since. So training goes on from step %d with the data's first epoch.",
-                    run.step,
-                )
-            start: dict[str, Any] = {"dataset": fingerprint, "salt": run.step, "position": {}}
-            self._place = pace.adapted(earlier) if run.resumed else start
+            self._place = self._starting_place(source, resume)
             run.epoch = Position(**self._place["position"]).epoch
         hosts.require_same({"their place in the data": self._place, "their `steps`": limit})
         run.last_step = self._estimate_last_step(source)
@@ -122,6 +111,23 @@ class _Loop:
             except NanLossError:
                 self._session.forget()
                 raise
+
+    def _starting_place(self, source: Dataset, resume: bool | None) -> dict[str, Any]:
+        """Returns the last run's place in the data, if this one goes on from it, or the start."""
+        run, earlier = self._run, self._session.notes.get("place", {})
+        fingerprint = source.fingerprint()
+        wanted = not earlier.get("finished") if resume is None else resume
+        run.resumed = wanted and earlier.get("dataset") == fingerprint
+        if run.resumed:
+            return pace.adapted(earlier)
+        within_epoch = (earlier.get("position") or {}).get("row")
+        if wanted and within_epoch and self._limit != 0:
+            _logger.warning(
+                "The last run ended within an epoch, but the data or its settings have changed "
+                "since. So training goes on from step %d with the data's first epoch.",
+                run.step,
+            )
+        return {"dataset": fingerprint, "salt": run.step, "position": {}}
 
     def _step(self, batch: Batch, place: dict[str, Any]) -> None:
         session, run, notes = self._session, self._run, self._session.notes

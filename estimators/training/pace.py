@@ -137,7 +137,7 @@ def adapted(place: dict[str, Any]) -> dict[str, Any]:
             f"The number of processes was {before} and is now {hosts.count()}, so their shares of "
             f"the data differ. Epoch {position.epoch + 1} starts again, and the rows that it had "
             "given are trained on twice.",
-            stacklevel=5,
+            stacklevel=6,
         )
     kept = {key: value for key, value in place.items() if key != "shares"}
     return kept | {"position": {"epoch": position.epoch}}
