@@ -14,7 +14,9 @@ from estimators.data.convert import simplify
 from estimators.data.parts import Keys, Load, Part, Settings, Spill, even_counts, walk_forward
 from estimators.errors import DataError
 
-_READ_BYTES = 16 << 20
+# Arrow needs some three times a read's size while it decodes. Smaller reads are slower, which
+# matters little when unpacking, since that is done once for all epochs.
+_READ_BYTES, _UNPACK_BYTES = 8 << 20, 4 << 20
 
 
 def open_parquet(path: Path, settings: Settings, spill: Spill) -> list["RowGroup"]:
@@ -78,8 +80,8 @@ class RowGroup(Part):
             return lambda: next(self._pieces(keys))
         with self._lock:
             if keys not in self._places:
-                places = [self._spill.put(_pack(piece)) for piece in self._pieces(keys)]
-                self._places[keys] = np.array(places)
+                pieces = self._pieces(keys, _UNPACK_BYTES)
+                self._places[keys] = np.array([self._spill.put(_pack(piece)) for piece in pieces])
         return functools.partial(self._unpack, *self._places[keys][number].tolist())
 
     def decode(
@@ -88,9 +90,9 @@ class RowGroup(Part):
         joined = pa.concat_batches(pieces) if keys else {}
         return {key: joined[key] for key in keys}
 
-    def _pieces(self, keys: Keys) -> Iterator[pa.RecordBatch]:
+    def _pieces(self, keys: Keys, read_bytes: int = _READ_BYTES) -> Iterator[pa.RecordBatch]:
         size = self.piece_rows
-        at_once = size * max(int(_READ_BYTES / (size * max(self.row_bytes, 8))), 1)
+        at_once = size * max(int(read_bytes / (size * max(self.row_bytes, 8))), 1)
         with (
             _reporting_damage(self._path),
             pq.ParquetFile(
