@@ -100,11 +100,15 @@ def _held_out(model, folder):
     return {"loss": model.evaluate(test)["average_loss"]}
 
 
-def memory(folder, size):
+def _memory(path, **options):
     """Trains, saves and evaluates, so that its peak memory covers all three."""
-    shutil.rmtree(folder / "ours", ignore_errors=True)
-    model = _deep(folder / "ours")
-    return _train(model, folder / "train.csv", size) | _held_out(model, folder)
+
+    def case(folder, size):
+        shutil.rmtree(folder / "ours", ignore_errors=True)
+        model = _deep(folder / "ours")
+        return _train(model, folder / path, size, **options) | _held_out(model, folder)
+
+    return case
 
 
 def wide_and_deep(folder, size):
@@ -193,7 +197,9 @@ CASES = {
     "step, 10x buckets": _step("step, 10x buckets", "step"),
     "step, Adam, 10x buckets": _step("step, Adam, 10x buckets", "step, Adam"),
     "step, 10x columns": _step("step, 10x columns", "step"),
-    "memory": memory,
+    "memory, two epochs": _memory("train.csv", epochs=2, shuffle=True),
+    "memory, parquet": _memory("train.parquet"),
+    "memory": _memory("train.csv"),
     "csv": _between_floors("train.csv"),
     "csv, later epoch": _between_floors("train.csv", epochs=2, shuffle=True),
     "parquet": _between_floors("train.parquet"),

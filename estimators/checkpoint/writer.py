@@ -23,8 +23,7 @@ from estimators.checkpoint.arrays import (
 )
 from estimators.errors import CheckpointError
 
-_PARTS_IN_FLIGHT = 6
-_THREADS = 3
+_PARTS_IN_FLIGHT = 3
 
 
 @dataclasses.dataclass(frozen=True)
@@ -60,7 +59,7 @@ class Draft:
         self._entries: dict[str, manifest.Entry] = {}
         self._parts: list[list[_Piece]] = []
         self._writes: dict[int, Future[list[int]]] = {}
-        self._pool = ThreadPoolExecutor(_THREADS, "checkpoint")
+        self._pool = ThreadPoolExecutor(_PARTS_IN_FLIGHT, "checkpoint")
         self._room = threading.Semaphore(_PARTS_IN_FLIGHT)
         self._failed = False
 
@@ -116,9 +115,11 @@ class Draft:
 
     def _write(self, number: int, blocks: list[np.ndarray]) -> list[int]:
         try:
+            checksums = [google_crc32c.value(block) for block in blocks]
             content = blocks[0] if len(blocks) == 1 else np.concatenate(blocks)
+            blocks.clear()  # Not to hold the part twice while it waits for the disk.
             parts.write_part(self._staging / folders.STAGED_DATA, number, content)
-            return [google_crc32c.value(block) for block in blocks]
+            return checksums
         except BaseException:
             self._failed = True
             raise

@@ -7,6 +7,7 @@ import threading
 from typing import Any
 
 import jax
+import pyarrow as pa
 
 _HUGE_PAGE = 2 << 20
 _PREFER, _COLLAPSE = 14, 25  # MADV_HUGEPAGE acts over minutes; MADV_COLLAPSE needs Linux 6.1.
@@ -24,11 +25,12 @@ def reuse() -> None:
 
 
 def trim() -> None:
-    """Has glibc give up what compiling, reading and saving have freed: 100 MB or more.
+    """Has glibc and Arrow give up what compiling, reading and saving have freed: 100 MB or more.
 
-    It keeps a heap for each thread, so what one has freed is of no use to the next.
+    They keep a heap for each thread, so what one has freed is of no use to the next.
     """
     if sys.platform == "linux":
+        pa.default_memory_pool().release_unused()
         with contextlib.suppress(AttributeError):  # Another C library.
             ctypes.CDLL(None).malloc_trim(0)
 

@@ -136,6 +136,7 @@ class _Loop:
             notes["dataset"] = self._reading.source.options()
             notes["plain"] = isinstance(self._reading.source.source, Mapping)
         if run.step == run.first_step + 2:  # A call for a step or two would not repay it.
+            heap.trim()
             heap.use_huge_pages(session.state)
         notes["layout"] = batch.layout.to_json()
         notes["place"] = self._place | {"finished": False} | place

@@ -334,7 +334,7 @@ def test_a_save_reads_no_more_than_its_budget_ahead(tmp_path, monkeypatch, small
 
     write_checkpoint(tmp_path / "c", {"table": RowReader((400,), np.dtype(float), read)}, {})
     assert len(leads) == 50
-    assert max(leads) <= 12
+    assert max(leads) <= 6
 
 
 def test_a_reader_moves_on_when_its_checkpoint_is_pruned(tmp_path):
