@@ -10,6 +10,7 @@ from estimators.data.compiled import array_kernel
 from estimators.encoding.batch import NO_ROW
 
 _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
+_BAND = 128  # So many rows stay in the first cache level while each lookup takes its ids from them.
 
 
 @array_kernel
@@ -22,28 +23,35 @@ def by_lookup(
         The ids, the example of each, `starts`, and whether a lookup has several in one example.
     """
     size, width = counts.shape
-    firsts = np.empty((size, width), np.int32)
     totals = np.zeros(width, np.int64)
-    seen = 0
     for row in range(size):
         for stream in range(width):
-            firsts[row, stream] = seen
-            seen += counts[row, stream]
             totals[stream] += counts[row, stream]
     starts = np.zeros(len(streams) + 1, np.int64)
     for i in range(len(streams)):
         starts[i + 1] = starts[i] + totals[streams[i]]
     grouped, examples = np.empty(starts[-1], np.int32), np.empty(starts[-1], np.int32)
-    several = np.zeros(len(streams), np.bool_)
-    for i in range(len(streams)):
-        own, filled, most = np.uint64(streams[i]), np.uint64(starts[i]), 0
-        for row in range(size):
-            first, count = np.uint64(firsts[row, own]), counts[row, own]
-            most = max(most, count)
-            for j in range(count):
-                grouped[filled], examples[filled] = ids[first + np.uint64(j)], row
-                filled += np.uint64(1)
-        several[i] = most > 1
+    several, ends = np.zeros(len(streams), np.bool_), starts[:-1].copy()
+    firsts, seen = np.empty((_BAND, width), np.int32), 0
+    for top in range(0, size, _BAND):
+        band = counts[top : top + _BAND]
+        for row in range(len(band)):
+            for stream in range(width):
+                firsts[row, stream] = seen
+                seen += band[row, stream]
+        for i in range(len(streams)):
+            own, filled = np.uint64(streams[i]), np.uint64(ends[i])
+            for row in range(len(band)):
+                first, count = np.uint64(firsts[row, own]), band[row, own]
+                if count == 1:  # The usual case, which entering a loop would make twice as slow.
+                    grouped[filled], examples[filled] = ids[first], top + row
+                    filled += np.uint64(1)
+                    continue
+                several[i] |= count > 1
+                for j in range(count):
+                    grouped[filled], examples[filled] = ids[first + np.uint64(j)], top + row
+                    filled += np.uint64(1)
+            ends[i] = filled
     return grouped, examples, starts, several
 
 

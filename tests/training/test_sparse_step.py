@@ -154,6 +154,27 @@ def test_a_long_input_is_predicted_and_evaluated_as_numpy_would():
     assert model.evaluate(dataset)["average_loss"] == pytest.approx(loss, rel=1e-5)
 
 
+@pytest.mark.parametrize("rows", [127, 129, 512])
+def test_each_row_of_a_long_batch_gets_its_own_ids(rows):
+    random = np.random.default_rng(rows)
+    most = {"a": 1, "b": 3, "c": 1}
+    data = {
+        key: [random.integers(50, size=random.integers(n + 1)).tolist() for _ in range(rows)]
+        for key, n in most.items()
+    }
+    data["c"][-1] = [7, 8]
+    columns = [fc.categorical_column_with_identity(key, 50) for key in most]
+    model = es.LinearRegressor(columns).train((data, random.normal(size=rows)))
+
+    found = next(model.predict(data, None, False))["predictions"]
+
+    expected = model.get_variable_value("linear/bias") + sum(
+        np.array([model.get_variable_value(column)[ids].sum() for ids in data[key]])
+        for key, column in zip(most, columns, strict=True)
+    )
+    np.testing.assert_allclose(found[:, 0], expected, atol=1e-6)
+
+
 def test_lazy_adam_leaves_an_unseen_row_alone_and_dense_adam_lets_it_drift():
     column = fc.embedding_column(fc.categorical_column_with_identity("k", 3), 2)
     for sparse in (True, False):
