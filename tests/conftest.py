@@ -5,7 +5,10 @@ import jax
 import pytest
 
 # Tests, and the processes that they start, spend their time compiling and hardly any running.
-os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
+QUICK_COMPILES = "--xla_backend_optimization_level=0 --xla_cpu_parallel_codegen_split_count=1"
+if jax.__version_info__ < (0, 11):  # JAX 0.12 aborts on this flag.
+    QUICK_COMPILES += " --xla_cpu_use_fusion_emitters=false"
+os.environ.setdefault("XLA_FLAGS", QUICK_COMPILES)
 # `[batch]` against `[batch, 1]` ruins a loss without a word, so tests make it raise.
 jax.config.update("jax_numpy_rank_promotion", "raise")
 # Many tests compile the same small programs.
