@@ -1,3 +1,4 @@
+import importlib.util
 import os
 from pathlib import Path
 
@@ -5,9 +6,11 @@ import jax
 import pytest
 
 # Tests, and the processes that they start, spend their time compiling and hardly any running.
-QUICK_COMPILES = "--xla_backend_optimization_level=0 --xla_cpu_parallel_codegen_split_count=1"
-if jax.__version_info__ < (0, 11):  # JAX 0.12 aborts on this flag.
+QUICK_COMPILES = "--xla_backend_optimization_level=0"
+# These save another third, but JAX 0.12 and TensorFlow abort on a flag that they do not know.
+if jax.__version_info__ < (0, 11) and not importlib.util.find_spec("tensorflow"):
     QUICK_COMPILES += " --xla_cpu_use_fusion_emitters=false"
+    QUICK_COMPILES += " --xla_cpu_parallel_codegen_split_count=1"
 os.environ.setdefault("XLA_FLAGS", QUICK_COMPILES)
 # `[batch]` against `[batch, 1]` ruins a loss without a word, so tests make it raise.
 jax.config.update("jax_numpy_rank_promotion", "raise")
