@@ -37,6 +37,8 @@ RIVALS = {
         )
     },
 }
+# The case that leaves each contestant's model for the `predict` cases.
+TRAINS = {"ours": "memory", "tf_estimator": "csv"}
 
 
 def environment(name, work, base_python):
@@ -45,6 +47,7 @@ def environment(name, work, base_python):
         return sys.executable
     python, done = work / name / "bin" / "python", work / name / "installed"
     if not done.exists():
+        print(f"Installing {name} in {work / name}.", file=sys.stderr)
         subprocess.run([base_python, "-m", "venv", work / name], check=True)
         for packages in INSTALLS[name]:
             subprocess.run([python, "-m", "pip", "install", "--quiet", *packages], check=True)
@@ -72,8 +75,8 @@ def main():
         "--work", type=Path, default=Path(".benchmarks"), help="for environments and data"
     )
     parser.add_argument("--python", default="python3.11", help="builds the peers' environments")
-    parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--batch-size", type=int, default=1024)
+    parser.add_argument("--rounds", type=int, default=3, help="of every case; by default 3")
+    parser.add_argument("--batch-size", type=int, default=1024, help="by default 1024")
     parser.add_argument(
         "--peers", nargs="*", default=list(INSTALLS), choices=INSTALLS, help="given alone, none"
     )
@@ -88,6 +91,7 @@ def main():
     folder = work / f"data-{size}"
     pythons = {name: environment(name, work, options.python) for name in ["ours", *options.peers]}
     if not (folder / "bags.csv").exists():
+        print(f"Writing the data for all cases, a gigabyte or more, in {folder}.", file=sys.stderr)
         clicklog.write(folder, spec.steps_per_epoch(size) * size)
     if "tf_estimator" in pythons and not (folder / "train.tfrecord").exists():
         measure(pythons["tf_estimator"], "tf_estimator", "write tfrecord", folder, size)
@@ -97,6 +101,10 @@ def main():
     if "start" in cases:
         print("This first start fills the caches, and does not count.", file=sys.stderr)
         measure(sys.executable, "ours", "start", folder, size)
+    if any(case.startswith("predict") for case in cases):
+        for name in TRAINS.keys() & pythons.keys():
+            print(f"This trains a model for {name} to predict with.", file=sys.stderr)
+            measure(pythons[name], name, TRAINS[name], folder, size)
 
     runs = [run for case in cases for run in [("ours", case), *RIVALS.get(case, [])]]
     runs, rounds = [(name, case) for name, case in runs if name in pythons], []
@@ -108,6 +116,8 @@ def main():
     print(results.report(rounds, size))
     if options.chart:
         options.chart.write_text(results.chart(rounds))
+    if failed := {run for own in rounds for run, figures in own.items() if figures is None}:
+        sys.exit(f"These runs failed, as printed above: {'; '.join(sorted(failed))}.")
 
 
 if __name__ == "__main__":

@@ -45,6 +45,8 @@ def _values(rounds, run, figure):
 def _spread(values, form):
     if not values:
         return ""
+    if len(values) == 1:
+        return f"{values[0]:{form}}"
     return f"{statistics.median(values):{form}} ({min(values):{form}} to {max(values):{form}})"
 
 
@@ -77,7 +79,7 @@ def report(rounds, size):
     """Returns Markdown: each run's medians and range, then ratios taken within each round."""
     tables = 2 * len(WORDS) * BUCKETS * DIMENSION * 4 / 1e6
     lines = [
-        f"{_hardware()}. Batch {size:,}, {len(rounds)} rounds. Tables and slots: {tables:.0f} MB.",
+        f"{_hardware()}. Batch {size:,}, rounds: {len(rounds)}. Tables and slots: {tables:.0f} MB.",
         "",
         "| Run | Examples a second | Seconds | Compile seconds | Peak MB | Held-out loss |",
         "|---|---|---|---|---|---|",
