@@ -5,6 +5,7 @@ Run `python -m benchmarks.compare`. It builds each peer's environment under `--w
 """
 
 import argparse
+import itertools
 import json
 import os
 import shutil
@@ -69,6 +70,13 @@ def measure(python, name, case, folder, size):
     return figures
 
 
+def needed_first(runs):
+    """Returns the trainings whose models the `predict` runs need, unless a run before has them."""
+    earlier = list(itertools.takewhile(lambda run: not run[1].startswith("predict"), runs))
+    needed = {(name, TRAINS[name]) for name, case in runs if case.startswith("predict")}
+    return sorted(needed - set(earlier))
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument(
@@ -101,13 +109,12 @@ def main():
     if "start" in cases:
         print("This first start fills the caches, and does not count.", file=sys.stderr)
         measure(sys.executable, "ours", "start", folder, size)
-    if any(case.startswith("predict") for case in cases):
-        for name in TRAINS.keys() & pythons.keys():
-            print(f"This trains a model for {name} to predict with.", file=sys.stderr)
-            measure(pythons[name], name, TRAINS[name], folder, size)
 
     runs = [run for case in cases for run in [("ours", case), *RIVALS.get(case, [])]]
     runs, rounds = [(name, case) for name, case in runs if name in pythons], []
+    for name, case in needed_first(runs):
+        print(f"This trains a model for {name} to predict with.", file=sys.stderr)
+        measure(pythons[name], name, case, folder, size)
     for _ in range(options.rounds):
         rounds.append(
             {f"{n}: {case}": measure(pythons[n], n, case, folder, size) for n, case in runs}
