@@ -1,5 +1,6 @@
 import dataclasses
 import gzip
+import itertools
 import json
 import subprocess
 import sys
@@ -156,6 +157,21 @@ def test_closing_stops_the_threads(data):
     batches.close()
 
     assert not set(threading.enumerate()) - before
+
+
+def test_every_core_encodes_at_once(monkeypatch):
+    monkeypatch.setattr("os.sched_getaffinity", lambda _: range(6), raising=False)
+    everyone, calls, size = threading.Barrier(6, timeout=30), itertools.count(), 1_000_000
+
+    def prepare(block):
+        if next(calls) < 6:
+            everyone.wait()
+        return prepare_ids(block)
+
+    data = Dataset({"id": np.arange(size)}, batch_size=1000)
+
+    assert sum(1 for _ in data.batches([ID], prepare, epochs=1)) == 1000
+    assert next(calls) >= 6
 
 
 def test_rows_can_be_counted_with_no_field(data):

@@ -1,4 +1,5 @@
 import logging
+import threading
 
 import flax.linen as nn
 import jax
@@ -9,6 +10,7 @@ import pytest
 
 import estimators as es
 from estimators import feature_column as fc
+from estimators.training.placement import Placement
 from tests.optimizers import catalog
 from tests.training.models import COLUMNS, USER, assert_same, classifier, everything, pair, table
 
@@ -311,6 +313,37 @@ def test_the_steps_lower_for_accelerators_with_no_call_to_the_host(large, platfo
     assert not any("callback" in text or "estimators_" in text for text in texts)
     signature = next(line for line in texts[0].splitlines() if "@main" in line)
     assert signature.count("tensor<200000x8xf32> {tf.aliasing_output") == 3
+
+
+def test_a_batch_is_as_few_arrays_for_many_columns_as_for_one_of_each_kind():
+    def arrays(count):
+        kinds = {"word": ["a", "b"], "bag": [["a", "b"], []], "number": [0.5, 1.0]}
+        data = {f"{kind}{i}": values for kind, values in kinds.items() for i in range(count)}
+        columns = [
+            fc.numeric_column(key)
+            if key.startswith("number")
+            else fc.embedding_column(fc.categorical_column_with_hash_bucket(key, 1000), 4)
+            for key in data
+        ]
+        params = {"feature_columns": columns, "head": es.BinaryClassHead(), "hidden_units": [4]}
+        program = es.compile_model(es.dnn_model_fn, feature_columns=columns, params=params)
+        return len(jax.tree.leaves(program.encode(data, [0, 1])))
+
+    assert arrays(20) == arrays(1) <= 5
+
+
+def test_the_next_batch_is_sent_to_the_device_while_the_loop_is_busy(monkeypatch):
+    sent, put, waits = threading.Semaphore(0), Placement.put_batch, []
+    monkeypatch.setattr(Placement, "put_batch", lambda *args: (put(*args), sent.release())[0])
+
+    class Busy(es.Hook):
+        def after_step(self, run):
+            if run.step == 1:
+                waits.extend(sent.acquire(timeout=30) for _ in range(2))
+
+    classifier().train(es.Dataset(table(64), "y", batch_size=16), [Busy()])
+
+    assert waits == [True, True]
 
 
 def test_reading_saving_and_evaluating_leave_tables_where_they_are(tmp_path):
