@@ -25,6 +25,7 @@ from .checkpoint import open_checkpoint as open_checkpoint
 from .config.experiment import from_config as from_config
 from .config.loading import load as load
 from .data import Dataset as Dataset
+from .distributed.cluster import join_cluster as join_cluster
 from .errors import CheckpointError as CheckpointError
 from .errors import ConfigError as ConfigError
 from .errors import DataError as DataError
@@ -53,14 +54,13 @@ from .layers.inputs import linear_model as linear_model
 from .layers.inputs import sequence_input_layer as sequence_input_layer
 from .models import dnn_model_fn as dnn_model_fn
 from .report import write_report as write_report
-from .training.cluster import join_cluster as join_cluster
+from .step.run_config import RunConfig as RunConfig
+from .step.state import TrainState as TrainState
 from .training.hooks import EarlyStopping as EarlyStopping
 from .training.hooks import Hook as Hook
 from .training.hooks import ReduceRateOnPlateau as ReduceRateOnPlateau
 from .training.hooks import StopAtStepHook as StopAtStepHook
 from .training.program import compile_model as compile_model
 from .training.run import Run as Run
-from .training.run_config import RunConfig as RunConfig
-from .training.steps import TrainState as TrainState
 
 __version__: str

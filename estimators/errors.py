@@ -1,6 +1,7 @@
 """The errors that a user's mistake raises, and the wording that they share."""
 
 import difflib
+import numbers
 from collections.abc import Iterable
 
 
@@ -22,6 +23,11 @@ class CheckpointError(EstimatorsError):
 
 class NanLossError(DataError):
     """Training stopped because the loss or a variable is no longer finite."""
+
+
+def check_count(name: str, value: object, least: int = 1) -> None:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < least:
+        raise ConfigError(f"`{name}` must be a whole number of at least {least}, not {value!r}.")
 
 
 def suggest(name: object, choices: Iterable[object], *, limit: int = 20) -> str:

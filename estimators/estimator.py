@@ -10,18 +10,19 @@ import numpy as np
 
 from estimators import declarations
 from estimators.checkpoint import WarmStartSource, open_checkpoint, slot_key, split_key
-from estimators.data import as_input
+from estimators.data import Input, as_input
+from estimators.distributed import hosts
 from estimators.errors import ConfigError, suggest
 from estimators.feature_column import Column
 from estimators.heads import ModeKeys
 from estimators.migration import bind_input_fn, without
+from estimators.step import state_arrays
+from estimators.step.recipe import Recipe, VariableKey, find_variable, resolve_optimizer
+from estimators.step.run_config import RunConfig
 from estimators.summaries import ColumnTableHook, Recorder
 from estimators.summaries.logs import evaluation_folder
-from estimators.training import hosts, inference, loop, state_arrays
+from estimators.training import inference, loop
 from estimators.training.hooks import Hook, LoggingHook
-from estimators.training.reading import Source
-from estimators.training.recipe import Recipe, VariableKey, find_variable, resolve_optimizer
-from estimators.training.run_config import RunConfig
 from estimators.training.session import Session
 
 Path = str | os.PathLike[str]
@@ -231,7 +232,7 @@ class Estimator:
             raise ConfigError(f"{name or 'The optimizer'!r} has no slot {slot!r}. {hint}")
         return arrays[slot_key(name, slot)][...]
 
-    def _input(self, input_fn: Any, mode: ModeKeys) -> Source:
+    def _input(self, input_fn: Any, mode: ModeKeys) -> Input:
         return as_input(bind_input_fn(input_fn, mode=mode, params=self.params, config=self.config))
 
     def _find(self, variable: VariableKey, arrays: Mapping[str, Any]) -> str:
@@ -253,7 +254,7 @@ def _describe(kind: str, config: RunConfig, recipe: Recipe) -> dict[str, Any]:
     """Returns what `load` needs beside the columns."""
     names = [field.name for field in dataclasses.fields(recipe) if field.name != "columns"]
     arguments = {n: declarations.describe(getattr(recipe, n), recipe.columns) for n in names}
-    run = dataclasses.asdict(config.replace(model_dir=None, devices=1))
+    run = dataclasses.asdict(config.replace(model_dir=None, devices=1, routing="auto"))
     return {"estimator": {"class": kind, "arguments": arguments, "run": run}}
 
 

@@ -7,15 +7,15 @@ import weakref
 from collections.abc import Sequence
 from typing import Any
 
-from estimators.data import Dataset
-from estimators.errors import ConfigError
+import jax
+
+from estimators.distributed import hosts
+from estimators.errors import ConfigError, check_count
 from estimators.estimator import Estimator
 from estimators.heads import ModeKeys
 from estimators.summaries.logs import evaluation_folder
-from estimators.training import hosts
 from estimators.training.hooks import Hook
 from estimators.training.run import Run
-from estimators.training.run_config import check_count
 
 
 @dataclasses.dataclass(frozen=True)
@@ -70,7 +70,7 @@ def train_and_evaluate(
     """Trains and evaluates. Returns the final model's metrics and, as TensorFlow does, a list."""
     source = estimator._input(train_spec.input_fn, ModeKeys.TRAIN)
     evaluator = _Evaluator(estimator, eval_spec)
-    if eval_spec.every_epochs and not isinstance(source, Dataset):
+    if eval_spec.every_epochs and not source.dataset:
         raise ConfigError("Only a `Dataset` has epochs. For this input, give `every_steps`.")
     hooks = [evaluator, *(train_spec.hooks or ()), *(eval_spec.hooks or ())]
     estimator.train(source, hooks, max_steps=train_spec.max_steps, resume=train_spec.resume)
@@ -113,7 +113,7 @@ class _Evaluator(Hook):
 
     def _a_variable(self) -> Any:
         state = self._estimator._session.state
-        return next(iter(state.variables.values()), state.step)
+        return next(iter(jax.tree.leaves(state.variables)), state.step)
 
     def final_metrics(self) -> dict[str, Any]:
         """Returns the last metrics, unless a hook has changed the variables since."""

@@ -10,7 +10,7 @@ from estimators.estimator import Estimator, Path
 from estimators.feature_column import Column
 from estimators.heads import Head, RegressionHead
 from estimators.models.parts import Activation
-from estimators.training.run_config import RunConfig
+from estimators.step.run_config import RunConfig
 
 
 class DNNEstimator(Estimator):

@@ -9,14 +9,14 @@ from typing import Any
 from estimators import models
 from estimators.canned._shared import checked_columns, checked_head, network
 from estimators.encoding.encoder import check_columns
-from estimators.errors import ConfigError
+from estimators.errors import ConfigError, check_count
 from estimators.estimator import Estimator, Path
 from estimators.feature_column import Column, indicator_column
 from estimators.heads import Head
 from estimators.models.attention import check_pairs
 from estimators.models.embeddings import common_dimension, partition
 from estimators.models.parts import Activation, check_units
-from estimators.training.run_config import RunConfig, check_count
+from estimators.step.run_config import RunConfig
 
 
 class DeepFMEstimator(Estimator):

@@ -1,6 +1,6 @@
 """Named arrays to and from disk, in our format and from TensorFlow's."""
 
-from estimators.checkpoint.arrays import LazyArray, RowReader, block_rows, row_blocks
+from estimators.checkpoint.arrays import LazyArray, RowReader, block_rows, is_on_device, row_blocks
 from estimators.checkpoint.keys import slot_key, split_key
 from estimators.checkpoint.opening import open_checkpoint
 from estimators.checkpoint.settings import WarmStartSettings
@@ -26,6 +26,7 @@ __all__ = [
     "WarmStartSettings",
     "WarmStartSource",
     "block_rows",
+    "is_on_device",
     "open_checkpoint",
     "plan_warm_start",
     "row_blocks",

@@ -31,7 +31,9 @@ class LazyArray(Protocol):
 class RowReader:
     """A `LazyArray` over a function that returns rows `start` to `stop` as a new array.
 
-    The function is never asked for an empty range, and a scalar counts as one row.
+    The function is never asked for an empty range, and a scalar counts as one row. If it reads
+    from the devices, then in a cluster all processes must read at once: the same rows, or up to
+    one block each.
 
     >>> squares = RowReader((9,), np.dtype(int), lambda start, stop: np.arange(start, stop) ** 2)
     >>> squares[-2:]
@@ -41,6 +43,7 @@ class RowReader:
     shape: tuple[int, ...]
     dtype: np.dtype
     read: Callable[[int, int], np.ndarray] = dataclasses.field(repr=False)
+    on_device: bool = dataclasses.field(default=False, kw_only=True)
 
     def __getitem__(self, rows: Any, /) -> np.ndarray:
         if rows is Ellipsis:
@@ -56,6 +59,11 @@ class RowReader:
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
         return np.asarray(self[...], dtype)
+
+
+def is_on_device(*arrays: LazyArray) -> bool:
+    """Whether reading any of them reads from the devices."""
+    return any(isinstance(array, RowReader) and array.on_device for array in arrays)
 
 
 def row_count(array: LazyArray) -> int:

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from estimators.checkpoint.arrays import LazyArray, RowReader, block_rows, read_rows
+from estimators.checkpoint.arrays import LazyArray, RowReader, block_rows, is_on_device, read_rows
 
 # Scattered rows cost a pass over the source however few they are, so several blocks share one.
 _BLOCKS_PER_PASS = 4
@@ -14,7 +14,9 @@ def cast(array: LazyArray, dtype: np.dtype) -> LazyArray:
     def read(start: int, stop: int) -> np.ndarray:
         return read_rows(array, start, stop).astype(dtype)
 
-    return array if array.dtype == dtype else RowReader(array.shape, np.dtype(dtype), read)
+    if array.dtype == dtype:
+        return array
+    return RowReader(array.shape, np.dtype(dtype), read, on_device=is_on_device(array))
 
 
 def taken(array: LazyArray, indices: np.ndarray, fill: LazyArray, axis: int = 0) -> LazyArray:
@@ -37,7 +39,8 @@ def taken(array: LazyArray, indices: np.ndarray, fill: LazyArray, axis: int = 0)
         rows[:, found] = array[start:stop][:, indices[found]]
         return rows
 
-    return RowReader(fill.shape, fill.dtype, read_across if axis else read_down)
+    read = read_across if axis else read_down
+    return RowReader(fill.shape, fill.dtype, read, on_device=is_on_device(array, fill))
 
 
 class _Gatherer:

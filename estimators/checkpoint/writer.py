@@ -18,6 +18,8 @@ from estimators.checkpoint.arrays import (
     LazyArray,
     as_bytes,
     block_rows,
+    is_on_device,
+    read_rows,
     row_blocks,
     row_bytes,
 )
@@ -64,20 +66,35 @@ class Draft:
         self._failed = False
 
     def pull(self, arrays: Mapping[str, LazyArray]) -> None:
-        """Reads every block in order, and starts to write this process's share of them."""
+        """Reads this process's share of the parts, in order, and starts to write them."""
         try:
             self._entries = {name: _describe(name, array) for name, array in arrays.items()}
             self._parts = list(_pack(arrays))
-            for number, pieces in enumerate(self._parts):
+            for first in range(0, len(self._parts), self._team.size):
                 # A pull may be a collective, so it goes on even after a write has failed.
-                blocks = [_pull(arrays[piece.name], piece) for piece in pieces]
-                if number % self._team.size == self._team.index and not self._failed:
+                blocks = self._pull_one_of(self._parts[first : first + self._team.size], arrays)
+                if blocks and not self._failed:
+                    number = first + self._team.index
                     self._room.acquire()
                     self._writes[number] = self._pool.submit(self._write, number, blocks)
         except BaseException:
             self._pool.shutdown(cancel_futures=True)
             folders.discard(self._staging)
             raise
+
+    def _pull_one_of(
+        self, parts: list[list[_Piece]], arrays: Mapping[str, LazyArray]
+    ) -> list[np.ndarray]:
+        """Returns the blocks of this process's part, while each other process reads its own."""
+        index = self._team.index
+        own = {piece.name: piece for piece in parts[index]} if index < len(parts) else {}
+        blocks = []
+        for name in dict.fromkeys(piece.name for pieces in parts for piece in pieces):
+            if name in own:
+                blocks.append(_pull(arrays[name], own[name]))
+            elif is_on_device(arrays[name]):
+                read_rows(arrays[name], 0, 1)  # The others' reads need this process's devices.
+        return blocks
 
     def finish(self) -> None:
         """Waits for this process's parts, and leaves their checksums for process 0."""

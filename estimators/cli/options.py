@@ -34,7 +34,7 @@ def join_cluster(
         return True
     import jax
 
-    from estimators.training import cluster
+    from estimators.distributed import cluster
 
     divert_native_output()
     cluster.join_cluster(coordinator=coordinator, processes=processes, process_id=process_id)

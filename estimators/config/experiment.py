@@ -13,12 +13,12 @@ from estimators.config.entries import Entries
 from estimators.config.nodes import Node, at, culprit, located
 from estimators.config.shapes import NULL, WHOLE, Scope, Shape, Then
 from estimators.data import Dataset
-from estimators.errors import ConfigError, DataError
+from estimators.errors import ConfigError, DataError, check_count
 from estimators.estimator import Estimator
 from estimators.evaluation import EvalSpec, TrainSpec, train_and_evaluate
+from estimators.step.run_config import RunConfig
 from estimators.training.hooks import EarlyStopping, Hook, ReduceRateOnPlateau
 from estimators.training.run import Run
-from estimators.training.run_config import RunConfig, check_count
 
 
 def _count(value: int, node: Node, scope: Scope) -> int:

@@ -15,8 +15,8 @@ from estimators.errors import CheckpointError
 from estimators.estimator import Estimator
 from estimators.feature_column import Column
 from estimators.feature_column._stored import from_json
-from estimators.training.recipe import Unavailable
-from estimators.training.run_config import RunConfig
+from estimators.step.recipe import Unavailable
+from estimators.step.run_config import RunConfig
 
 
 def load(

@@ -2,8 +2,9 @@
 
 from estimators.data.batching import Cache, Position
 from estimators.data.dataset import Dataset
+from estimators.data.input import Input, Pass
 from estimators.data.memory_batch import from_arrays
-from estimators.data.pairs import Pairs, as_input
+from estimators.data.pairs import as_input
 from estimators.data.records import SOLE_LABEL, Field, Records
 from estimators.data.rows import Ragged, Rows
 
@@ -12,7 +13,8 @@ __all__ = [
     "Cache",
     "Dataset",
     "Field",
-    "Pairs",
+    "Input",
+    "Pass",
     "Position",
     "Ragged",
     "Records",

@@ -1,31 +1,25 @@
 """Runs a plan on a pool of threads, and cuts what comes back into batches."""
 
-import collections
 import concurrent.futures
-import contextlib
 import dataclasses
 import itertools
 import operator
-import os
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
-from estimators.data import plan, rows
+from estimators.data import plan, rows, threads
 from estimators.data.plan import Piece
 from estimators.data.reader import Block, Reader
 from estimators.data.records import Records
 from estimators.data.rows import Rows
-from estimators.errors import DataError
 
-T = TypeVar("T")
 Tally = Callable[[int, int], None]
 """Is told how many rows were selected, and how many of them had a label."""
 
-_MAX_THREADS = 16
 _ARRAY_OVERHEAD_BYTES = 200
 
 
@@ -84,38 +78,6 @@ class Cache:
                 shelf.nbytes += size
 
 
-def _thread_count() -> int:
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return min(cores or 1, _MAX_THREADS)
-
-
-@contextlib.contextmanager
-def thread_pool() -> Iterator[concurrent.futures.Executor]:
-    pool = concurrent.futures.ThreadPoolExecutor(_thread_count(), "estimators-input")
-    try:
-        yield pool
-    finally:
-        # The garbage collector may close a generator from one of the pool's own threads.
-        own = threading.current_thread().name.startswith("estimators-input")
-        pool.shutdown(wait=not own, cancel_futures=True)
-
-
-def _ahead(items: Iterator[T], depth: int) -> Iterator[T]:
-    """Draws `depth` items early. An error among them waits for its turn."""
-    waiting: collections.deque[T] = collections.deque()
-    try:
-        for item in items:
-            waiting.append(item)
-            del item
-            if len(waiting) > depth:
-                yield waiting.popleft()
-    except DataError:
-        yield from waiting
-        raise
-    while waiting:
-        yield waiting.popleft()
-
-
 def _blocks(pieces: Iterable[Piece]) -> Iterator[tuple[int, Iterator[Piece]]]:
     for number, group in itertools.groupby(plan.number_blocks(pieces), operator.itemgetter(0)):
         yield number, (piece for _, piece in group)
@@ -128,13 +90,13 @@ def read_blocks(reader: Reader, tally: Tally) -> Iterator[Records]:
         selected = sum(reader.selection.count(piece) for piece, _ in block)
         return selected, [records for records, _ in reader.read(block)]
 
-    with thread_pool() as pool:
+    with threads.pool() as pool:
         pieces = plan.in_order(reader.source.parts, reader.keys, reader.selection)
         futures = (
             pool.submit(read, [(piece, piece.locate()) for piece in block])
             for _, block in _blocks(pieces)
         )
-        for future in _ahead(futures, _thread_count()):
+        for future in threads.ahead(futures, threads.count()):
             selected, blocks = future.result()
             tally(selected, sum(records.size for records in blocks))
             yield from (records for records in blocks if records.size)
@@ -200,9 +162,9 @@ class Batcher:
         source = (self._reader.source.parts, self._reader.keys, self._reader.selection)
         if self._seed:
             dealt = plan.windows(*source, self._rng(start.epoch), start.window)
-            return _ahead(itertools.starmap(self._submit, dealt), 1)
+            return threads.ahead(itertools.starmap(self._submit, dealt), 1)
         blocks = (block for block in _blocks(plan.in_order(*source)) if block[0] >= start.window)
-        return _ahead(itertools.starmap(self._submit, blocks), _thread_count())
+        return threads.ahead(itertools.starmap(self._submit, blocks), threads.count())
 
     def _submit(self, number: int, pieces: Iterable[Piece]) -> _Window:
         window = _Window(number)

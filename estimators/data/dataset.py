@@ -9,7 +9,7 @@ import logging
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from typing import Any, Literal
 
-from estimators.data import arguments, batching
+from estimators.data import arguments, batching, threads
 from estimators.data.batching import Cache, Position
 from estimators.data.plan import Selection, Split
 from estimators.data.reader import Reader
@@ -217,7 +217,7 @@ class Dataset:
         size = self.batch_size // hosts + (host < self.batch_size % hosts)
         seed = [int(self.seed) % 2**64, salt % 2**64, host, hosts]
         reader, tally, given = self._reader(fields, share), _Tally(), 0
-        with batching.thread_pool() as pool:
+        with threads.pool() as pool:
             batcher = batching.Batcher(
                 reader,
                 prepare,

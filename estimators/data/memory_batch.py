@@ -24,6 +24,25 @@ _POOL_OF: dict[str, dict[type, int]] = {
 }
 
 
+LabelShapes = dict[str, tuple[int, ...] | None]
+"""Each label's shape for one example as the user feeds it, if it has one, by its key."""
+
+
+def label_shapes(labels: Any) -> LabelShapes:
+    if labels is None:
+        return {}
+    is_named = isinstance(labels, Mapping) or is_frame(labels)
+    named = as_columns(labels) if is_named else {SOLE_LABEL: labels}
+    return {key: _row_shape(value) for key, value in named.items()}
+
+
+def _row_shape(value: Any) -> tuple[int, ...] | None:
+    try:
+        return tuple(np.shape(value))[1:]
+    except (ValueError, TypeError):  # Its rows differ in length.
+        return None
+
+
 def from_arrays(
     features: Any,
     labels: Any,

@@ -7,49 +7,54 @@ from typing import Any
 
 from estimators.data import arrays
 from estimators.data.dataset import Dataset
-from estimators.data.memory_batch import from_arrays
+from estimators.data.input import DatasetInput, Encoded, Input, Pass
+from estimators.data.memory_batch import LabelShapes, from_arrays, label_shapes
 from estimators.data.records import Field, Records
+from estimators.data.rows import Rows
 from estimators.data.source import is_paths
 from estimators.errors import DataError
 
 _EXPECTED = "a Dataset, a pair (features, labels), features alone, or an iterable of either"
 
 
-class Pairs:
-    """Batches that the user made, each `(features, labels)` or features alone.
-
-    Attributes:
-        single: Whether there is just one, given bare.
-        reiterable: Whether `blocks` can be called more than once.
-        spelling: The `separators` and `na_values` to read with, if any.
-    """
+class Pairs(Input):
+    """Batches that the user made, each `(features, labels)` or features alone."""
 
     def __init__(self, batches: Any, remake: Callable[[], Any] | None = None) -> None:
         self.single = _is_batch(batches)
         self._one_shot = not self.single and isinstance(batches, Iterator)
         self.reiterable = not self._one_shot or remake is not None
         self._batches, self._remake = [batches] if self.single else batches, remake
-        self.spelling: Mapping[str, Any] = {}
+        self._spelling: Mapping[str, Any] = {}
         self._used = False
         self._peeked: tuple[Any, Iterator[Any]] | None = None
 
-    def blocks(self, fields: Sequence[Field]) -> Generator[Records, None, None]:
-        """Yields the fields of each batch."""
+    def spelled(self, spelling: Mapping[str, Any]) -> Input:
+        self._spelling = spelling
+        return self
+
+    def blocks(
+        self, fields: Sequence[Field], limit: int | None = None
+    ) -> Generator[Records, None, None]:
         first, rest = self._peeked or self._begin()
         self._peeked = None
-        for number, batch in enumerate(itertools.chain([first], rest)):
+        for number, batch in enumerate(itertools.islice(itertools.chain([first], rest), limit)):
             yield self._read(batch, number, fields)
 
+    def batches(
+        self, fields: Sequence[Field], prepare: Callable[[Records], Rows], how: Pass
+    ) -> Encoded:
+        for block in self.blocks(fields, how.limit):
+            yield from itertools.repeat((prepare(block), None), (self.single and how.limit) or 1)
+
     def peek(self, fields: Sequence[Field]) -> Records:
-        """Returns the fields of the first batch, which the next `blocks` still yields."""
         self._peeked = self._peeked or self._begin()
         return self._read(self._peeked[0], 0, fields)
 
-    def first_labels(self) -> Any:
-        """Returns the labels of the first batch as they came, if it has any."""
+    def label_shapes(self) -> LabelShapes:
         self._peeked = self._peeked or self._begin()
         first = self._peeked[0]
-        return first[1] if _is_batch(first) and not _is_features(first) else None
+        return label_shapes(first[1] if _is_batch(first) and not _is_features(first) else None)
 
     def _begin(self) -> tuple[Any, Iterator[Any]]:
         remade = self._remake() if self._one_shot and self._used and self._remake else None
@@ -72,18 +77,18 @@ class Pairs:
             )
         features, labels = (batch, None) if _is_features(batch) else batch
         if self.single:
-            return from_arrays(features, labels, fields, **self.spelling)
+            return from_arrays(features, labels, fields, **self._spelling)
         prefix = f"batch {number}"
         try:
             where = f"{prefix}, row {{}}".format
-            return from_arrays(features, labels, fields, where=where, **self.spelling)
+            return from_arrays(features, labels, fields, where=where, **self._spelling)
         except DataError as error:
             if str(error).startswith(prefix):
                 raise
             raise DataError(f"{prefix}: {error}") from None
 
 
-def as_input(input_fn: Any) -> Dataset | Pairs:
+def as_input(input_fn: Any) -> Input:
     """Returns the input that an argument of `train`, `evaluate` or `predict` stands for.
 
     Example:
@@ -92,10 +97,12 @@ def as_input(input_fn: Any) -> Dataset | Pairs:
     """
     made = callable(input_fn) and not isinstance(input_fn, Iterable)
     value = input_fn() if made else input_fn
-    if isinstance(value, Dataset | Pairs):
+    if isinstance(value, Input):
         return value
+    if isinstance(value, Dataset):
+        return DatasetInput(value)
     if isinstance(value, str | os.PathLike) or (is_paths(value) and value):
-        return Dataset(value)
+        return DatasetInput(Dataset(value))
     if not _is_batch(value) and not isinstance(value, Iterable):
         raise DataError(f"The input should be {_EXPECTED}, but is {_sketch(value)}.")
     return Pairs(value, input_fn if made else None)

@@ -3,13 +3,21 @@
 import dataclasses
 import functools
 import itertools
+from collections.abc import Collection
 from typing import Any, NamedTuple
 
 NO_ROW = 2**31 - 1
 """Fills the unused places of a row buffer. It lies past the end of every table."""
 
-SINGLE, BAG, DENSE = range(3)
-"""How an example finds its rows: by one position, by a bag of them, or by its own number."""
+SINGLE, BAG, DENSE, SEQUENCE = range(4)
+"""How an example finds its rows: by one position, a bag of them, its own number, or a series."""
+
+
+class Place(NamedTuple):
+    """Where a lookup lies in a batch: its `number` among those of its `kind`."""
+
+    kind: int
+    number: int
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,10 +46,23 @@ class Layout:
         fields: Any = {k: tuple(v) if isinstance(v, list) else v for k, v in stored.items()}
         return cls(**fields)
 
+    @classmethod
+    def holding(cls, layouts: Collection["Layout"]) -> "Layout":
+        """Returns the smallest layout that is as large as each of some with raw ids."""
+        return cls(
+            tuple(sorted({lookup for layout in layouts for lookup in layout.bags})),
+            max(layout.bag_capacity for layout in layouts),
+            tuple(map(max, itertools.zip_longest(*(own.steps for own in layouts), fillvalue=1))),
+        )
+
     @functools.cached_property
     def starts(self) -> tuple[int, ...]:
         """Where each id space begins in `Batch.rows`."""
         return tuple(itertools.accumulate(self.capacities or (), initial=0))
+
+    def span(self, space: int) -> slice:
+        """Returns where an id space's distinct ids lie in `Batch.rows`."""
+        return slice(*self.starts[space : space + 2])
 
 
 class Batch(NamedTuple):
@@ -55,8 +76,10 @@ class Batch(NamedTuple):
         numbers: `float32[batch, width]`, all numeric columns before normalizing.
         singles: `int32[batch, lookups]`, the position for each single-valued lookup.
         bags: `int32[lookups, 2, capacity]`, positions and the example of each, in rising order
-            of example. Unused places name the example past the last.
-        bag_weights: `float32[capacity]` for each weighted lookup.
+            of example. Unused places name the example past the last. On several devices
+            `capacity` is two axes, of which the first is the device, and each device's examples
+            are counted from 0.
+        bag_weights: `float32[capacity]` for each weighted lookup, likewise.
         sequences: `[batch, steps]` positions or `[batch, steps, width]` numbers for each
             sequence, with its `int32[batch]` lengths.
         rows: `int32[sum(capacities)]`, the distinct ids of each space, then `NO_ROW`.
@@ -77,3 +100,9 @@ class Batch(NamedTuple):
     @property
     def size(self) -> int:
         return self.numbers.shape[0]
+
+    def positions(self, place: Place) -> Any:
+        """Returns the positions of one lookup."""
+        if place.kind == SINGLE:
+            return self.singles[:, place.number]
+        return (self.bags if place.kind == BAG else self.sequences)[place.number][0]

@@ -5,12 +5,11 @@ What was learned is plain JSON, by topic, so that it is stored with the model an
 
 import contextlib
 import dataclasses
-import itertools
 import logging
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from estimators.data import Dataset, Field, Pairs
+from estimators.data import Field, Input
 from estimators.encoding import values
 from estimators.encoding.learners import BY_KIND, Learner, scaled
 from estimators.encoding.vocabulary_file import read_vocabulary
@@ -57,7 +56,7 @@ def topics(columns: Iterable[kinds.Column]) -> dict[str, Any]:
 def learn_all(
     columns: Sequence[kinds.Column],
     known: Learned,
-    source: Dataset | Pairs | None,
+    source: Input | None,
     *,
     others: Mapping[str, Learner] | None = None,
     batches: int | None = None,
@@ -83,27 +82,27 @@ def learn_all(
 
 
 def _learn(
-    learners: Mapping[str, Learner], source: Dataset | Pairs | None, batches: int | None
+    learners: Mapping[str, Learner], source: Input | None, batches: int | None
 ) -> dict[str, Any]:
     wanted = f"The {next(iter(learners))} must be learned from data"
     if source is None:
         raise ConfigError(f"{wanted}. Train first, or at the pure level pass `learn_from=`.")
-    if isinstance(source, Pairs) and not source.reiterable:
+    if not source.reiterable:
         raise DataError(
             f"{wanted} before training, but this iterator can be read only once. Pass a list, "
             "or a function that returns a new iterator."
         )
     _logger.info("Reading the data once, to learn vocabularies and statistics.")
     fields = list(dict.fromkeys(f for learner in learners.values() for f in learner.fields))
-    with contextlib.closing(source.blocks(fields)) as blocks:
-        for records in itertools.islice(blocks, batches if isinstance(source, Pairs) else None):
+    with contextlib.closing(source.blocks(fields, batches)) as blocks:
+        for records in blocks:
             for learner in learners.values():
                 learner.add(records)
     return {name: learner.result() for name, learner in learners.items()}
 
 
 def learn_raw_types(
-    columns: Sequence[kinds.Column], known: Learned, source: Dataset | Pairs
+    columns: Sequence[kinds.Column], known: Learned, source: Input
 ) -> dict[str, str]:
     """Finds which raw keys of crosses hold nothing but integers, unless a column says so.
 
@@ -116,7 +115,7 @@ def learn_raw_types(
     if not fields:
         return {}
     text: set[Field] = set()
-    for records in [source.peek(fields)] if isinstance(source, Pairs) else source.blocks(fields):
+    for records in source.blocks(fields) if source.dataset else [source.peek(fields)]:
         arrays = {field: values.flatten(records.columns[field])[0] for field in fields}
         text |= {f for f, a in arrays.items() if values.is_text(a) and a.null_count < len(a)}
         if len(text) == len(fields):

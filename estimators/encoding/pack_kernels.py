@@ -125,16 +125,20 @@ def lay_bags(
     examples: np.ndarray,
     starts: np.ndarray,
     lookups: np.ndarray,
-    capacity: int,
-    size: int,
+    shape: tuple[int, int, int],
 ) -> np.ndarray:
-    bags = np.empty((len(lookups), 2, capacity), np.int32)
+    """`shape` is the number of shares of the batch, and the examples and the places in each."""
+    shares, size, capacity = shape
+    bags = np.empty((len(lookups), 2, shares, capacity), np.int32)
     for place in range(len(lookups)):
-        filled = 0
-        for j in range(starts[lookups[place]], starts[lookups[place] + 1]):
-            if positions[j] >= 0:
-                bags[place, 0, filled], bags[place, 1, filled] = positions[j], examples[j]
-                filled += 1
-        for j in range(filled, capacity):
-            bags[place, 0, j], bags[place, 1, j] = -1, size
+        j, stop = starts[lookups[place]], starts[lookups[place] + 1]
+        for share in range(shares):
+            own_positions, own_examples = bags[place, 0, share], bags[place, 1, share]
+            filled, first = 0, share * size
+            while j < stop and examples[j] < first + size:
+                if positions[j] >= 0:
+                    own_positions[filled], own_examples[filled] = positions[j], examples[j] - first
+                    filled += 1
+                j += 1
+            own_positions[filled:], own_examples[filled:] = -1, size
     return bags

@@ -1,5 +1,6 @@
 """Packs encoded rows into batches whose shapes seldom change."""
 
+import dataclasses
 import math
 from collections.abc import Iterable
 
@@ -7,7 +8,7 @@ import numpy as np
 
 from estimators.data.rows import Ragged, Rows
 from estimators.encoding import pack_kernels as kernels
-from estimators.encoding.batch import Batch, Layout
+from estimators.encoding.batch import BAG, SEQUENCE, SINGLE, Batch, Layout, Place
 from estimators.encoding.encoder import Encoder
 from estimators.encoding.ids import MISSING
 from estimators.errors import DataError
@@ -25,12 +26,18 @@ class Packer:
 
     Args:
         encoder: What made the rows.
-        deduplicate: Whether to give batches row buffers, as the train step needs.
+        deduplicate: Whether to give batches row buffers, as routing on the host needs.
         layout: Where to go on from, such as the layout of the last batch before a checkpoint.
+        devices: How many devices share each batch.
+
+    Attributes:
+        layout: That of the last batch. `pack` neither reads nor changes it, so threads share that.
     """
 
-    def __init__(self, encoder: Encoder, *, deduplicate: bool, layout: Layout | None = None):
-        self._encoder, self._deduplicate = encoder, deduplicate
+    def __init__(
+        self, encoder: Encoder, *, deduplicate: bool, layout: Layout | None = None, devices: int = 1
+    ) -> None:
+        self._encoder, self._deduplicate, self._devices = encoder, deduplicate, devices
         self._streams = np.array([lookup.stream for lookup in encoder.lookups], np.int64)
         self._spaces = np.array([lookup.space for lookup in encoder.lookups], np.int64)
         self._by_space = np.argsort(self._spaces, kind="stable")
@@ -38,17 +45,30 @@ class Packer:
         self._sequences = sequence_lookups(encoder)
         self._weighted = [i for i, c in enumerate(columns) if isinstance(c, kinds.WeightedColumn)]
         self._is_pooled = np.array([not column.is_sequence for column in columns], bool)
-        self._adopt(layout or Layout(bags=tuple(self._weighted)))
-
-    def _adopt(self, layout: Layout) -> None:
-        self._layout = layout
-        self._bags = np.array(layout.bags, np.int64)
-        self._singles = np.array(single_lookups(self._encoder, layout), np.int64)
-        self._starts = np.array(layout.starts, np.int64)
+        self._in_order = np.array_equal(self._streams, np.arange(len(encoder.streams)))
+        self.layout = layout or Layout(bags=tuple(self._weighted))
+        if not deduplicate and self.layout.capacities is not None:
+            self.layout = dataclasses.replace(self.layout, capacities=None, growths=0)
 
     def __call__(self, rows: Rows) -> Batch:
-        counts = rows["counts"].astype(np.int32)
-        size = len(counts)
+        batch = self.pack(rows, self.layout)
+        self.layout = batch.layout
+        return batch
+
+    def pack(self, rows: Rows, layout: Layout, devices: int | None = None) -> Batch:
+        """Packs rows in `layout`, or in a larger one if they need it.
+
+        `devices` is the number of devices that these rows are for, if that is not all of them.
+        """
+        numbers, labels, extras = rows["numbers"], _under(LABELS, rows), _under(EXTRAS, rows)
+        size, counts = len(numbers), rows["counts"]
+        flat = not (self._deduplicate or layout.bags or self._sequences)
+        if flat and not self._encoder.number_sequences and (counts == 1).all():
+            ids = rows["ids"].values.reshape(counts.shape)
+            singles = np.maximum(ids if self._in_order else ids[:, self._streams], -1)
+            return Batch(layout, numbers, singles, None, {}, (), None, labels, extras)
+
+        counts, shares = counts.astype(np.int32), devices or self._devices
         positions, examples, starts, several = kernels.by_lookup(
             rows["ids"].values, counts, self._streams
         )
@@ -62,19 +82,28 @@ class Packer:
             distinct, found = kernels.deduplicate(
                 positions, starts, self._spaces, self._by_space, len(self._encoder.space_sizes)
             )
-        self._fit(size, several, starts, steps, found)
-        layout = self._layout
-        bags = kernels.lay_bags(positions, examples, starts, self._bags, layout.bag_capacity, size)
+        each = -(-size // shares)
+        layout = self._fit(layout, counts, each, several, steps, found)
+        bag_lookups = np.array(layout.bags, np.int64)
+        singles = np.array(single_lookups(self._encoder, layout), np.int64)
+        shape = (shares, each, layout.bag_capacity // self._devices)
+        bags = kernels.lay_bags(positions, examples, starts, bag_lookups, shape)
+        bags = bags if self._devices > 1 else bags[:, :, 0]
         return Batch(
             layout=layout,
-            numbers=rows["numbers"],
-            singles=kernels.lay_singles(positions, examples, starts, self._singles, size),
+            numbers=numbers,
+            singles=kernels.lay_singles(positions, examples, starts, singles, size),
             bags=bags if layout.bags else None,
-            bag_weights={i: self._weights(i, rows, positions, starts) for i in self._weighted},
-            sequences=tuple(map(self._pad, range(len(steps)), steps)),
-            rows=None if found is None else kernels.lay_rows(distinct, found, self._starts),
-            labels=_under(LABELS, rows),
-            extras=_under(EXTRAS, rows),
+            bag_weights={
+                i: self._weights(i, rows, positions, starts, bags[layout.bags.index(i), 0])
+                for i in self._weighted
+            },
+            sequences=tuple(map(self._pad, range(len(steps)), steps, layout.steps)),
+            rows=None
+            if found is None
+            else kernels.lay_rows(distinct, found, np.array(layout.starts, np.int64)),
+            labels=labels,
+            extras=extras,
         )
 
     def _sequence(
@@ -83,19 +112,20 @@ class Packer:
         return positions[starts[lookup] : starts[lookup + 1]], counts[:, self._streams[lookup]]
 
     def _weights(
-        self, lookup: int, rows: Rows, positions: np.ndarray, starts: np.ndarray
+        self, lookup: int, rows: Rows, positions: np.ndarray, starts: np.ndarray, laid: np.ndarray
     ) -> np.ndarray:
         known = positions[starts[lookup] : starts[lookup + 1]] >= 0
-        weights = rows[f"weights/{self._streams[lookup]}"].values[known]
-        return np.pad(weights, (0, self._layout.bag_capacity - len(weights)))
+        weights = np.zeros(laid.shape, np.float32)
+        weights[laid >= 0] = rows[f"weights/{self._streams[lookup]}"].values[known]
+        return weights
 
     def _step_width(self, index: int) -> int:
         index -= len(self._sequences)
         return 1 if index < 0 else self._encoder.number_sequences[index].width
 
-    def _pad(self, index: int, steps: Ragged) -> tuple[np.ndarray, np.ndarray]:
+    def _pad(self, index: int, steps: Ragged, capacity: int) -> tuple[np.ndarray, np.ndarray]:
         """Returns one sequence column padded to its capacity, and its lengths."""
-        capacity, width = self._layout.steps[index], self._step_width(index)
+        width = self._step_width(index)
         lengths = (steps.lengths // width).astype(np.int32)
         filled = np.arange(capacity) < lengths[:, None]
         if index >= len(self._sequences):
@@ -110,21 +140,22 @@ class Packer:
 
     def _fit(
         self,
-        size: int,
+        old: Layout,
+        counts: np.ndarray,
+        each: int,
         several: np.ndarray,
-        starts: np.ndarray,
         steps: list[Ragged],
         found: np.ndarray | None,
-    ) -> None:
-        """Grows the layout, if this batch needs more of anything."""
-        old = self._layout
-        bags, bag_capacity = old.bags, old.bag_capacity
-        if several[self._singles].any():
-            bags = tuple(sorted({*bags, *np.flatnonzero(several & self._is_pooled).tolist()}))
+    ) -> Layout:
+        """Returns the layout, grown if this batch needs more. Each device gets `each` examples."""
+        size, bag_capacity = len(counts), old.bag_capacity
+        bags = tuple(sorted({*old.bags, *np.flatnonzero(several & self._is_pooled).tolist()}))
         if bags:
-            longest = int(np.diff(starts)[list(bags)].max())
-            if longest > bag_capacity or not bag_capacity:
-                bag_capacity = _power_of_two(max(longest * 1.1, 8))
+            by_device = np.add.reduceat(counts[:, self._streams[list(bags)]], range(0, size, each))
+            longest = int(by_device.max())
+            if max(longest, 1) > bag_capacity // self._devices:
+                room = 1.1 * longest + 2 * math.sqrt(longest)
+                bag_capacity = _power_of_two(max(room, 8)) * self._devices
         lengths = [int(s.lengths.max()) // self._step_width(i) for i, s in enumerate(steps)]
         padded = tuple(
             had if length <= had else _power_of_two(length)
@@ -133,22 +164,25 @@ class Packer:
         grown = (bags, bag_capacity, padded) != (old.bags, old.bag_capacity, old.steps)
         capacities, growths = old.capacities, old.growths
         if found is not None:
-            overflow = capacities is not None and bool((found > np.diff(self._starts)).any())
+            overflow = capacities is not None and bool((found > capacities).any())
             if grown or overflow or capacities is None:
                 growths = min(growths + (overflow and not grown), len(_HEADROOM) - 1)
                 most = np.full(len(self._streams), size)
                 most[list(bags)] = bag_capacity
                 most[self._sequences] = size * np.array(padded[: len(self._sequences)], np.int64)
-                capacities = self._capacities(found, most, _HEADROOM[growths])
+                capacities = self._capacities(old, found, most, _HEADROOM[growths])
         if grown or capacities != old.capacities:
-            self._adopt(Layout(bags, bag_capacity, padded, capacities, growths))
+            return Layout(bags, bag_capacity, padded, capacities, growths)
+        return old
 
-    def _capacities(self, found: np.ndarray, most: np.ndarray, headroom: float) -> tuple[int, ...]:
+    def _capacities(
+        self, old: Layout, found: np.ndarray, most: np.ndarray, headroom: float
+    ) -> tuple[int, ...]:
         """Returns room for the distinct ids found, and for the noise in that count."""
         sizes = self._encoder.space_sizes
         limits = np.minimum(np.bincount(self._spaces, most, len(sizes)), sizes)
         wanted = np.ceil(((found + 1) * headroom + 4 * np.sqrt(found)) / 32) * 32
-        fitted = np.maximum(np.minimum(wanted, limits), self._layout.capacities or 1)
+        fitted = np.maximum(np.minimum(wanted, limits), old.capacities or 1)
         return tuple(fitted.astype(int).tolist())
 
 
@@ -163,6 +197,21 @@ def single_lookups(encoder: Encoder, layout: Layout) -> list[int]:
     """Returns the lookups in the order of the columns of `Batch.singles`."""
     others = {*layout.bags, *sequence_lookups(encoder)}
     return [i for i in range(len(encoder.lookups)) if i not in others]
+
+
+def places(encoder: Encoder, layout: Layout) -> dict[int, Place]:
+    """Returns where each lookup lies in a batch, in the order of the lookups."""
+    by_kind = {
+        SINGLE: single_lookups(encoder, layout),
+        BAG: layout.bags,
+        SEQUENCE: sequence_lookups(encoder),
+    }
+    found = {
+        lookup: Place(kind, number)
+        for kind, lookups in by_kind.items()
+        for number, lookup in enumerate(lookups)
+    }
+    return dict(sorted(found.items()))
 
 
 def check_equal_lengths(batch: Batch, groups: Iterable[Iterable[tuple[str, int]]]) -> None:

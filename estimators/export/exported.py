@@ -6,17 +6,17 @@ from typing import Any
 
 import numpy as np
 
-from estimators.data import Dataset, as_input
+from estimators.data import Pass, as_input
+from estimators.data.threads import prefetch
 from estimators.export.graphs import Graphs
 from estimators.export.predictor import Predictor
 from estimators.feature_column import Column
+from estimators.feeding.reading import Reading, raw_text
 from estimators.heads import ModeKeys
 from estimators.migration import bind_input_fn
+from estimators.step.model import Model
+from estimators.step.recipe import VariableKey, find_variable
 from estimators.training import inference
-from estimators.training.model import Model
-from estimators.training.prefetch import prefetch
-from estimators.training.reading import Reading, raw_text
-from estimators.training.recipe import VariableKey, find_variable
 
 
 class ExportedModel:
@@ -62,8 +62,8 @@ class ExportedModel:
         return np.array(self._variables[name])
 
     def _batches(self, reading: Reading, keys: Any) -> Iterator[inference.Predictions]:
-        is_dataset = isinstance(reading.source, Dataset)
-        encoded = prefetch(reading.rows(ordered=True, epochs=1)) if is_dataset else reading.rows()
+        encoded = reading.rows(Pass())
+        encoded = prefetch(encoded) if reading.source.dataset else encoded
         with contextlib.closing(encoded):
             for own, _ in encoded:
                 reading.report()

@@ -16,9 +16,9 @@ from estimators.encoding.packer import Packer, sequence_lookups
 from estimators.errors import ConfigError
 from estimators.export.outputs import plain_head
 from estimators.feature_column import _kinds as kinds
-from estimators.training.model import Model
-from estimators.training.run_config import RunConfig
-from estimators.training.steps import Steps
+from estimators.step.model import Model
+from estimators.step.run_config import RunConfig
+from estimators.step.steps import Steps
 
 PLATFORMS = ("cpu", "cuda", "tpu")
 _DEFAULT_SIZE = _DEFAULT_STEPS = 64
@@ -143,7 +143,7 @@ def _usual_shapes(model: Model, notes: Mapping[str, Any], size: int) -> Shapes:
 
 
 def _trace(model: Model, shapes: Shapes, size: int) -> Graphs:
-    steps = Steps(model, RunConfig())
+    steps = Steps(model, RunConfig(routing="host"))  # A graph takes each table as its own array.
     blank = rows.take(model.encoder.blank(), np.zeros(size, np.int64))
     samples = [
         Packer(model.encoder, deduplicate=False, layout=shapes.layout(graph, size))(blank)

@@ -16,10 +16,12 @@ from estimators.export import graphs, normalizers, versions
 from estimators.export.exported import ExportedModel
 from estimators.feature_column import Column
 from estimators.feature_column._stored import from_json
-from estimators.training import compatibility, state_arrays
-from estimators.training.model import Model
-from estimators.training.placement import Placement, Split
-from estimators.training.recipe import Recipe
+from estimators.step import state_arrays
+from estimators.step.model import Model
+from estimators.step.recipe import Recipe
+from estimators.tables.cpu.tables import HostTables
+from estimators.tables.stack import Stacked
+from estimators.training import compatibility
 
 _logger = logging.getLogger(__name__)
 
@@ -150,7 +152,9 @@ def _check_variables(traced: graphs.Graphs, weights: Checkpoint) -> None:
 def _load(name: str, array: Any) -> Any:
     if name == state_arrays.STEP:
         return array[...]
-    return Placement().load(array, jax.ShapeDtypeStruct(array.shape, array.dtype), Split.WHOLE)
+    stored = Stacked({})
+    HostTables().load(stored, name, jax.ShapeDtypeStruct(array.shape, array.dtype), array)
+    return stored[name]
 
 
 def _absent(*_: Any) -> NoReturn:

@@ -24,7 +24,7 @@ from estimators.export import graphs, xla_call
 from estimators.export.example_parser import Examples, Schema, checked
 from estimators.export.outputs import signatures
 from estimators.feature_column import _kinds as kinds
-from estimators.training.model import Model
+from estimators.step.model import Model
 
 v1 = tf.compat.v1
 

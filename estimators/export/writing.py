@@ -21,7 +21,8 @@ from estimators.checkpoint import LazyArray, write_checkpoint
 from estimators.errors import ConfigError, suggest
 from estimators.export import graphs, normalizers, versions
 from estimators.heads import ModeKeys
-from estimators.training import compatibility, state_arrays
+from estimators.step import state_arrays
+from estimators.training import compatibility
 from estimators.training.session import Session
 
 _FORMATS = ("estimators", "saved_model")

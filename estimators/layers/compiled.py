@@ -14,7 +14,7 @@ from estimators.errors import ConfigError, suggest
 from estimators.feature_column import _kinds as kinds
 from estimators.layers.features import Features, Inputs
 from estimators.layers.inputs import input_layer, linear_model, sequence_input_layer
-from estimators.layers.variables import Variable
+from estimators.tables.variables import Variable
 
 
 class CompiledColumns:

@@ -7,13 +7,13 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from estimators.encoding.batch import BAG, SINGLE, Batch
+from estimators.encoding.batch import Batch, Place
 from estimators.encoding.encoder import Encoder, check_columns, check_distinct_names
-from estimators.encoding.packer import sequence_lookups, single_lookups
+from estimators.encoding.packer import places, sequence_lookups
 from estimators.errors import ConfigError, suggest
 from estimators.feature_column import _kinds as kinds
-from estimators.layers.rows import span, take
-from estimators.layers.variables import Variable
+from estimators.tables.rows import take
+from estimators.tables.variables import Variable
 
 
 class UndeclaredFeatureError(ConfigError, KeyError):
@@ -63,7 +63,8 @@ class Inputs:
 
     Attributes:
         resolved: Maps each declared column to the one that the encoder knows.
-        variable: Returns a variable; of a table, the batch's row buffer if it has one.
+        variable: Returns a variable. For a table, that is the whole of it, or the batch's row
+            buffer, or a dict with the rows that have been looked up for each `Place`.
         dtype: The type that the layers return.
         sequence_groups: The places in `batch.sequences` that were used side by side.
     """
@@ -73,21 +74,14 @@ class Inputs:
         encoder: Encoder,
         resolved: Mapping[kinds.Column, Any],
         batch: Batch,
-        variable: Callable[[Variable], jax.Array],
+        variable: Callable[[Variable], Any],
         dtype: Any = jnp.float32,
     ) -> None:
         self.encoder, self.resolved, self.batch = encoder, resolved, batch
         self.variable, self.dtype = variable, dtype
         self.sequence_groups: set[tuple[tuple[str, int], ...]] = set()
         self.linear_names: set[str] = set()
-        self._places = {
-            lookup: (kind, place)
-            for kind, lookups in (
-                (SINGLE, single_lookups(encoder, batch.layout)),
-                (BAG, batch.layout.bags),
-            )
-            for place, lookup in enumerate(lookups)
-        }
+        self._places = places(encoder, batch.layout)
 
     @staticmethod
     def behind(features: object) -> "Inputs":
@@ -115,9 +109,13 @@ class Inputs:
     def numbers(self, column: kinds.NumericColumn) -> jax.Array:
         return jnp.asarray(self.batch.numbers)[:, self.encoder.numbers[column]]
 
-    def place(self, column: kinds.Column) -> tuple[int, int]:
-        """Returns `SINGLE` or `BAG`, and the column's place among those of the batch."""
+    def place(self, column: kinds.Column) -> Place:
         return self._places[self.encoder.lookup_of[column]]
+
+    def rows(self, column: kinds.Column, table: Any) -> jax.Array:
+        """Returns the table's row for each of a column's positions, and zeros for none."""
+        place = self.place(column)
+        return table[place] if isinstance(table, dict) else take(table, self.batch.positions(place))
 
     def weights(self, column: kinds.Column) -> Any:
         return self.batch.bag_weights.get(self.encoder.lookup_of[column])
@@ -131,12 +129,13 @@ class Inputs:
     def space(self, column: kinds.Column) -> int:
         return self.encoder.lookups[self.encoder.lookup_of[column]].space
 
-    def table(self, column: kinds.EmbeddingColumn) -> jax.Array:
+    def table(self, column: kinds.EmbeddingColumn) -> Any:
         return self.variable(Variable.of_embedding(column, self.space(column)))
 
-    def ids(self, column: kinds.Column, positions: Any) -> jax.Array:
-        """Returns the ids at these positions, and -1 at none."""
+    def ids(self, column: kinds.Column) -> jax.Array:
+        """Returns the id at each of a column's positions, and -1 for none."""
+        positions = self.batch.positions(self.place(column))
         if self.batch.rows is None:
             return jnp.asarray(positions)
-        distinct = self.batch.rows[span(self.batch.layout, self.space(column))]
+        distinct = self.batch.rows[self.batch.layout.span(self.space(column))]
         return jnp.where(positions < 0, -1, take(distinct, positions))

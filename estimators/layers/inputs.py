@@ -1,20 +1,20 @@
 """`input_layer`, `sequence_input_layer` and `linear_model`."""
 
+import functools
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-from estimators.encoding.batch import DENSE, SINGLE
+from estimators.encoding.batch import BAG, DENSE, SINGLE
 from estimators.encoding.numbers import normalize
 from estimators.errors import ConfigError, suggest
 from estimators.feature_column import _kinds as kinds
 from estimators.layers.features import Inputs
-from estimators.layers.lookups import Part, clip_rows, combine, pool
+from estimators.layers.lookups import Part, by_device, clip_rows, combine, pool
 from estimators.layers.product import product
-from estimators.layers.rows import take
-from estimators.layers.variables import Variable
+from estimators.tables.variables import Variable
 
 
 def input_layer(features: Mapping[str, Any], feature_columns: Iterable[kinds.Column]) -> jax.Array:
@@ -105,9 +105,7 @@ def sequence_input_layer(
     steps = padded[0].shape[1]
     for values in padded[1:]:
         steps = jax.core.max_dim(steps, values.shape[1])
-    outputs = [
-        _steps(inputs, c, jnp.asarray(v), steps) for c, v in zip(columns, padded, strict=True)
-    ]
+    outputs = [_steps(inputs, column, steps) for column in columns]
     return jnp.concatenate(outputs, axis=2).astype(inputs.dtype), jnp.asarray(lengths[0])
 
 
@@ -123,9 +121,10 @@ class _Terms:
         self._add(DENSE, 0, values)
 
     def add_lookup(
-        self, column: kinds.Column, table: jax.Array, combiner: str, max_norm: float | None = None
+        self, column: kinds.Column, table: Any, combiner: str, max_norm: float | None = None
     ) -> None:
-        if max_norm is None and self._inputs.weights(column) is None:
+        buffered = self._inputs.batch.rows is not None
+        if buffered and max_norm is None and self._inputs.weights(column) is None:
             self._add(*self._inputs.place(column), table, kinds.COMBINERS.index(combiner))
         else:
             self.add_dense(_pooled(self._inputs, column, table, combiner, max_norm))
@@ -143,8 +142,7 @@ class _Terms:
 
     def combined(self) -> jax.Array:
         batch = self._inputs.batch
-        buffered = batch.rows is not None and any(part.kind != DENSE for part in self._parts)
-        return combine(self._parts, self._tables, batch.singles, batch.bags, buffered=buffered)
+        return combine(self._parts, self._tables, batch.singles, batch.bags)
 
 
 def _dense(inputs: Inputs, column: kinds.Column) -> jax.Array:
@@ -159,44 +157,46 @@ def _dense(inputs: Inputs, column: kinds.Column) -> jax.Array:
 
 
 def _pooled(
-    inputs: Inputs, column: kinds.Column, table: jax.Array, combiner: str, max_norm: float | None
+    inputs: Inputs, column: kinds.Column, table: Any, combiner: str, max_norm: float | None
 ) -> jax.Array:
-    batch, (kind, place) = inputs.batch, inputs.place(column)
-    if kind == SINGLE:
-        return clip_rows(take(table, batch.singles[:, place]), max_norm)
-    positions, examples = batch.bags[place]
-    rows = clip_rows(take(table, positions), max_norm)
-    return pool(rows, examples, inputs.weights(column), combiner, batch.size)
+    batch, place = inputs.batch, inputs.place(column)
+    rows = clip_rows(inputs.rows(column, table), max_norm)
+    if place.kind == SINGLE:
+        return rows
+    combined = functools.partial(pool, combiner=combiner)
+    return by_device(
+        combined, batch.size, batch.bags[place.number][1], rows, inputs.weights(column)
+    )
 
 
 def _counts(inputs: Inputs, column: kinds.Column) -> jax.Array:
-    batch, (kind, place) = inputs.batch, inputs.place(column)
-    if kind == SINGLE:
-        return _one_hot(inputs, column, batch.singles[:, place])
-    (positions, examples), weights = batch.bags[place], inputs.weights(column)
-    size = inputs.encoder.space_sizes[inputs.space(column)]
-    places = jnp.zeros((batch.size, size), jnp.float32).at[examples, inputs.ids(column, positions)]
-    return places.add(1.0 if weights is None else weights, mode="drop")
+    batch, place, ids = inputs.batch, inputs.place(column), inputs.ids(column)
+    width = inputs.encoder.space_sizes[inputs.space(column)]
+    if place.kind != BAG:
+        return jax.nn.one_hot(ids, width, dtype=jnp.float32)
+
+    def count(size: int, examples: Any, ids: Any, weights: Any) -> jax.Array:
+        places = jnp.zeros((size, width), jnp.float32).at[examples, ids]
+        return places.add(1.0 if weights is None else weights, mode="drop")
+
+    return by_device(count, batch.size, batch.bags[place.number][1], ids, inputs.weights(column))
 
 
-def _one_hot(inputs: Inputs, column: kinds.Column, positions: Any) -> jax.Array:
-    size = inputs.encoder.space_sizes[inputs.space(column)]
-    return jax.nn.one_hot(inputs.ids(column, positions), size, dtype=jnp.float32)
+def _steps(inputs: Inputs, column: kinds.Column, steps: int) -> jax.Array:
+    def lengthened(values: Any, padding: Any) -> jax.Array:
+        more = (values.shape[0], steps - values.shape[1], *values.shape[2:])
+        padding = jnp.broadcast_to(jnp.asarray(padding, jnp.float32), more)
+        return jnp.concatenate([values, padding], axis=1)
 
-
-def _steps(inputs: Inputs, column: kinds.Column, values: jax.Array, steps: int) -> jax.Array:
-    more = (values.shape[0], steps - values.shape[1], *values.shape[2:])
     if isinstance(column, kinds.NumericColumn):
-        padding = jnp.broadcast_to(jnp.asarray(column.default_value, jnp.float32), more)
-        values = jnp.concatenate([values, padding], axis=1)
-        lengths = inputs.batch.sequences[inputs.sequence_place(column)][1]
+        values, lengths = inputs.batch.sequences[inputs.sequence_place(column)]
+        values = lengthened(values, column.default_value)
         present = jnp.arange(steps)[None, :, None] < lengths[:, None, None]
         return jnp.where(present, normalize(column, values), values)
-    positions = jnp.concatenate([values, jnp.full(more, -1, values.dtype)], axis=1)
     if isinstance(column, kinds.EmbeddingColumn):
-        return clip_rows(take(inputs.table(column), positions), column.max_norm)
+        return lengthened(clip_rows(inputs.rows(column, inputs.table(column)), column.max_norm), 0)
     if isinstance(column, kinds.IndicatorColumn):
-        return _one_hot(inputs, column, positions)
+        return lengthened(_counts(inputs, column), 0)
     raise _not_dense(column)
 
 

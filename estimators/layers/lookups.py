@@ -2,7 +2,7 @@
 
 import collections
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -11,8 +11,8 @@ import numpy as np
 
 from estimators.encoding.batch import BAG, DENSE
 from estimators.feature_column._kinds import COMBINERS
-from estimators.layers.platforms import kernel_or_plain
-from estimators.layers.rows import take
+from estimators.tables.cpu.platforms import kernel_or_plain
+from estimators.tables.rows import take
 
 
 class Part(NamedTuple):
@@ -40,7 +40,18 @@ def clip_rows(rows: jax.Array, max_norm: float | None) -> jax.Array:
     return rows * (max_norm / jnp.sqrt(jnp.maximum(squares, max_norm**2)))
 
 
-def pool(rows: jax.Array, examples: Any, weights: Any, combiner: str, size: int) -> jax.Array:
+def by_device(function: Callable[..., Any], size: int, examples: Any, *bags: Any) -> jax.Array:
+    """Returns `function(size, examples, *bags)`, which has a row for each of `size` examples.
+
+    On several devices each has its own examples' bags, and runs the function on those.
+    """
+    if examples.ndim == 1:
+        return function(size, examples, *bags)
+    results = jax.vmap(functools.partial(function, -(-size // len(examples))))(examples, *bags)
+    return jax.lax.collapse(results, 0, 2)[:size]
+
+
+def pool(size: int, examples: Any, rows: jax.Array, weights: Any, combiner: str) -> jax.Array:
     """Combines `[capacity, width]` rows by example. An empty bag gives zeros."""
     total = functools.partial(
         jax.ops.segment_sum, segment_ids=examples, num_segments=size, indices_are_sorted=True
@@ -56,24 +67,20 @@ def pool(rows: jax.Array, examples: Any, weights: Any, combiner: str, size: int)
     return total(rows) / (jnp.sqrt(divisor) if combiner == "sqrtn" else divisor)[:, None]
 
 
-def combine(
-    parts: Sequence[Part], tables: Sequence[Any], singles: Any, bags: Any, *, buffered: bool
-) -> jax.Array:
+def combine(parts: Sequence[Part], tables: Sequence[Any], singles: Any, bags: Any) -> jax.Array:
     """Returns `float32[batch, width]`: the parts side by side, and summed where they coincide.
 
-    `buffered` says that the tables are row buffers, and so small enough to copy.
+    The tables of lookups are row buffers, and so small enough to copy.
     """
     tables = [jnp.asarray(table, jnp.float32) for table in tables]
     bags = np.zeros((1, 2, 1), np.int32) if bags is None else bags
     shapes = tuple(table.shape for table in tables)
-    if not buffered:
-        return combine_plainly(tuple(parts), False, singles, bags, *tables)
+    if all(part.kind == DENSE for part in parts):
+        return combine_plainly(tuple(parts), singles, bags, *tables)
     return _combine(tuple(parts), shapes, singles, bags, tables)
 
 
-def combine_plainly(
-    parts: tuple[Part, ...], buffered: bool, singles: Any, bags: Any, *tables: Any
-) -> Any:
+def combine_plainly(parts: tuple[Part, ...], singles: Any, bags: Any, *tables: Any) -> Any:
     """Computes `combine` in plain JAX."""
     found: dict[Part, jax.Array] = {}
     groups = collections.defaultdict(list)
@@ -84,9 +91,9 @@ def combine_plainly(
         elif part.kind == BAG:
             positions, examples = bags[part.place]
             combiner = COMBINERS[part.combiner]
-            found[part] = pool(take(table, positions), examples, None, combiner, singles.shape[0])
+            found[part] = pool(singles.shape[0], examples, take(table, positions), None, combiner)
         else:
-            groups[table.shape[1] if buffered else part].append(part)
+            groups[table.shape[1]].append(part)
     for group in groups.values():
         found.update(zip(group, _take_together(group, singles, tables), strict=True))
     by_offset = collections.defaultdict(list)
@@ -112,7 +119,7 @@ def _combine(parts: tuple[Part, ...], shapes: Any, singles: Any, bags: Any, tabl
     out = jax.ShapeDtypeStruct((singles.shape[0], width), jnp.float32)
 
     def plain(_: Any, *operands: Any) -> list[jax.Array]:
-        return [combine_plainly(parts, True, *operands)]
+        return [combine_plainly(parts, *operands)]
 
     return kernel_or_plain("combine", plain, [_plan(parts), singles, bags, *tables], [out])[0]
 
@@ -125,7 +132,7 @@ def _backward(parts: Any, shapes: Any, positions: Any, gradient: Any) -> tuple[N
     tables = [jax.ShapeDtypeStruct(shape, jnp.float32) for shape in shapes]
 
     def plain(_: Any, singles: Any, bags: Any, gradient: Any) -> Any:
-        forward = functools.partial(combine_plainly, parts, True, singles, bags)
+        forward = functools.partial(combine_plainly, parts, singles, bags)
         return jax.vjp(forward, *(jnp.zeros(shape, jnp.float32) for shape in shapes))[1](gradient)
 
     operands = [_plan(parts), *positions, gradient]

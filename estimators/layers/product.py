@@ -14,8 +14,8 @@ import numpy as np
 
 from estimators.encoding.batch import SINGLE, Batch
 from estimators.layers.lookups import Part, combine, combine_plainly
-from estimators.layers.platforms import kernel_or_plain
-from estimators.layers.tiles import BLOCK, TILE_COLUMNS, TILE_ROWS
+from estimators.tables.cpu.platforms import kernel_or_plain
+from estimators.tables.cpu.tiles import BLOCK, TILE_COLUMNS, TILE_ROWS
 
 _MOST_DISTINCT, _LEAST_EXAMPLES = 0.65, 256
 
@@ -33,7 +33,7 @@ def product(
     rest, rest_kernel = jnp.zeros((batch.size, 0), jnp.float32), kernel[:0]
     if others := [part for part in parts if part not in repeating]:
         own, arrays = _side_by_side(others, tables), [tables[part.table] for part in others]
-        rest = combine(own, arrays, batch.singles, batch.bags, buffered=True)
+        rest = combine(own, arrays, batch.singles, batch.bags)
         rest_kernel = _rows_of(kernel, others, tables)
     own = tuple(part._replace(table=i) for i, part in enumerate(repeating))
     arrays = [tables[part.table] for part in repeating]
@@ -63,7 +63,7 @@ def _plan(parts: tuple[Part, ...], singles: Any) -> list[Any]:
 
 
 def _plain(parts: tuple[Part, ...], singles: Any, kernel: jax.Array, *tables: Any) -> jax.Array:
-    x = combine_plainly(_side_by_side(parts, tables), True, singles, None, *tables)
+    x = combine_plainly(_side_by_side(parts, tables), singles, None, *tables)
     return x @ _rows_of(kernel, parts, tables)
 
 

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-_SHARED_BINS = 2**20
+SHARED_BINS = 2**20
 _MIN_BINS_PER_OWNER = 2**13
 _MIN_PENDING = 2**16
 _SIGN = np.uint64(1 << 63)
@@ -78,7 +78,7 @@ class Histogram:
         """Chooses the bits to drop for each owner with too many bins; says if there was one."""
         owners, keys = self._bins.owners, self._bins.keys
         edges = np.append(self._bins.starts(), len(keys))
-        share = max(_MIN_BINS_PER_OWNER, _SHARED_BINS // max(len(edges) - 1, 1))
+        share = max(_MIN_BINS_PER_OWNER, SHARED_BINS // max(len(edges) - 1, 1))
         crowded = np.flatnonzero(np.diff(edges) > share)
         for start, stop in zip(edges[crowded], edges[crowded + 1], strict=True):
             # Neighbours merge once the highest bit in which they differ is dropped.

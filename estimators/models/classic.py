@@ -8,8 +8,8 @@ import jax.numpy as jnp
 from estimators.heads import EstimatorSpec, ModeKeys
 from estimators.layers.features import Inputs
 from estimators.layers.inputs import input_with_product, linear_model
-from estimators.layers.variables import Variable
 from estimators.models.parts import Params, dense, hidden_layers, require
+from estimators.tables.variables import Variable
 
 
 def dnn_model_fn(features: Any, labels: Any, mode: ModeKeys, params: Params) -> EstimatorSpec:

@@ -27,13 +27,22 @@ class Dataflow:
 
     Attributes:
         faults: For each table that met an operation that is not row by row, the first reason.
+        statistics: The `terms` of each value that was used as it stands, not added to others.
     """
 
     def __init__(self) -> None:
         self.faults: dict[str, str] = {}
+        self.statistics: set[tuple[tuple[str, int], ...]] = set()
 
     def run(self, program: ClosedJaxpr | Jaxpr, inputs: Sequence[Value]) -> list[Value]:
         """Returns what is known of the outputs of `program`."""
+        return self._use(self._call(program, inputs))
+
+    def _use(self, values: list[Value]) -> list[Value]:
+        self.statistics |= {value.terms for value in values if value.terms}
+        return [value._replace(terms=()) if value.terms else value for value in values]
+
+    def _call(self, program: ClosedJaxpr | Jaxpr, inputs: Sequence[Value]) -> list[Value]:
         jaxpr = getattr(program, "jaxpr", program)
         constants = map(_constant, getattr(program, "consts", ()))
         known = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*constants, *inputs], strict=True))
@@ -48,8 +57,12 @@ class Dataflow:
     def _step(self, eqn: JaxprEqn, inputs: list[Value]) -> list[Value]:
         name, params = eqn.primitive.name, eqn.params
         if name in _CALLS:
-            return self.run(params.get("jaxpr") or params["call_jaxpr"], inputs)
+            return self._call(params.get("jaxpr") or params["call_jaxpr"], inputs)
         formula = _formula(eqn, inputs)
+        if name == "add" and not any(value.rows for value in inputs):
+            result = primitives.apply(eqn, inputs, formula)
+            return [result._replace(terms=inputs[0].terms + inputs[1].terms)]
+        inputs = self._use(inputs)
         try:
             if name == "cond":
                 return self._cond(eqn, inputs)
@@ -61,7 +74,10 @@ class Dataflow:
         except NotRowWiseError as error:
             self._blame(inputs, str(error))
             result = Value(formula)
-        return [result._replace(formula=hash((result.formula, i))) for i in range(len(eqn.outvars))]
+        results = [
+            result._replace(formula=hash((result.formula, i))) for i in range(len(eqn.outvars))
+        ]
+        return results if name in ("reduce_sum", "dot_general") else self._use(results)
 
     def _blame(self, values: Sequence[Value], reason: str) -> None:
         for value in values:

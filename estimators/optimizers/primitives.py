@@ -29,6 +29,7 @@ class Value(NamedTuple):
     idle: float | None = None  # What it holds for a row outside the batch, if that is known.
     nonnegative: bool = False
     gradient_of: str | None = None  # Whose gradient it may be: perhaps clipped, but never scaled.
+    terms: tuple[tuple[str, int], ...] = ()  # The table and formula of each sum that it adds up.
 
 
 class NotRowWiseError(Exception):
@@ -43,7 +44,7 @@ def apply(eqn: JaxprEqn, inputs: Sequence[Value], formula: int) -> Value:
     if name in _MOVES:
         rows = inputs[0].rows
         moved = rows and Rows(rows.table, _MOVES[name](eqn, rows.axis))
-        return inputs[0]._replace(formula=formula, rows=moved)
+        return inputs[0]._replace(formula=formula, rows=moved, terms=())
     if not any(value.rows for value in inputs):
         # Noise, a range or a sum of ones is unrelated to any table, yet may follow one's size.
         shapes = tuple(getattr(var.aval, "shape", None) for var in (*eqn.invars, *eqn.outvars))
@@ -55,7 +56,7 @@ def apply(eqn: JaxprEqn, inputs: Sequence[Value], formula: int) -> Value:
     ):
         is_sum = _shape(eqn.outvars[0]) == () and all(v.rows and v.idle == 0 for v in inputs)
         if is_sum and shared_rows(inputs):
-            return Value(formula)
+            return _statistic(inputs[0], formula)
         raise NotRowWiseError(_REDUCES)
     raise NotRowWiseError(f"its update uses `{name}`, which may mix rows")
 
@@ -129,7 +130,13 @@ def _reduce(eqn: JaxprEqn, value: Value, formula: int) -> Value:
         return Value(formula, Rows(value.rows.table, axis), value.idle if unmoved else None)
     if not unmoved:
         raise NotRowWiseError(_REDUCES)
-    return Value(formula)
+    return _statistic(value, formula)
+
+
+def _statistic(value: Value, formula: int) -> Value:
+    """Returns what is known of a reduction over all rows of a table."""
+    assert value.rows is not None
+    return Value(hash((formula, value.rows.table)), terms=((value.rows.table, formula),))
 
 
 def _shape(var: Any) -> tuple[int, ...]:

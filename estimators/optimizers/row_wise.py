@@ -7,7 +7,7 @@ through it, and once with fewer rows, to see that the same formula comes out.
 """
 
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Hashable, Iterable, Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -65,9 +65,8 @@ def examine(
         >>> examine(optax.lamb(0.1), shapes, ["table"]).dense
         {'table': 'its update needs a statistic of the whole table'}
     """
-    tx = as_transformation(optimizer.inner if isinstance(optimizer, LossScaled) else optimizer)
     try:
-        update = _Update(tx, shapes, tables)
+        update = _Update(_unscaled(optimizer), shapes, tables)
         outputs, dense = update.follow({})
     except EstimatorsError:
         raise
@@ -82,6 +81,47 @@ def examine(
         name for name, out in zip(update.names, outputs, strict=False) if out.gradient_of == name
     ]
     return Verdict({name: dense[name] for name in tables if name in dense}, raw)
+
+
+def signatures(
+    optimizer: optax.GradientTransformation, shapes: Shapes, tables: Collection[str]
+) -> dict[str, Hashable]:
+    """Returns a value for each of `tables`, which `examine` has found to run sparse.
+
+    Tables with equal values can be put end to end and given to the optimizer as one of them: their
+    slots start alike, their rows move by the same formula, and any statistic sums over all of them.
+
+    >>> shapes = dict.fromkeys("ab", jax.ShapeDtypeStruct((100, 8), jnp.float32))
+    >>> clipped = optax.chain(optax.clip_by_global_norm(1.0), optax.adam(0.1))
+    >>> by_table = optax.novograd(0.1)
+    >>> [len(set(signatures(tx, shapes, shapes).values())) for tx in (clipped, by_table)]
+    [1, 2]
+    """
+    update = _Update(_unscaled(optimizer), shapes, tables)
+    roles, owners = update.roles(), [*update.names, *(place.variable for place in update.places)]
+    flow, count = Dataflow(), len(update.names)
+    inputs = update.inputs(roles)
+    outputs = flow.run(update.trace(update.leaves), inputs)
+    start = jax.make_jaxpr(update.tx.init)(update.variables)
+    starts = [*outputs[:count], *flow.run(start, inputs[len(roles) : -1])]
+    return {
+        table: (
+            tuple(
+                (role, output.formula, first.formula)
+                for owner, role, output, first in zip(owners, roles, outputs, starts, strict=True)
+                if owner == table
+            ),
+            tuple(
+                tuple(sorted(formula for owner, formula in terms if owner == table))
+                for terms in flow.statistics
+            ),
+        )
+        for table in tables
+    }
+
+
+def _unscaled(optimizer: optax.GradientTransformation) -> Any:
+    return as_transformation(optimizer.inner if isinstance(optimizer, LossScaled) else optimizer)
 
 
 class _Update:
@@ -108,18 +148,34 @@ class _Update:
             leaf.update(shape=(rows[table], *leaf.shape[1:])) if table and table in rows else leaf
             for table, leaf in zip(self.tables, self.leaves, strict=True)
         ]
-        size = len(self.names)
-        wanted = [None if table is None else Rows(table, 0) for table in self.tables]
-        inputs = [Value(i, row) for i, row in enumerate([*wanted, *wanted[:size], None])]
-        for i, name in enumerate(self.names):
-            inputs[i] = inputs[i]._replace(idle=0.0 if wanted[i] else None, gradient_of=name)
-
-        flow = Dataflow()
-        outputs = flow.run(self._trace(leaves), inputs)
+        flow, inputs = Dataflow(), self.inputs(range(len(leaves)))
+        outputs = flow.run(self.trace(leaves), inputs)
+        wanted = [value.rows for value in inputs[: len(leaves)]]
         for output, row in zip(outputs, wanted, strict=True):
             if output.rows not in (None, row):
                 flow.faults |= {r.table: MIXES for r in (output.rows, row) if r is not None}
         return outputs, flow.faults
+
+    def roles(self) -> list[Hashable]:
+        """Tells the leaves apart, but for the rows of tables that lie side by side in one dict."""
+        paths = [path for path, _ in jax.tree.leaves_with_path((self.variables, self.state))]
+        return [
+            (path[:-1], leaf.shape[1:], leaf.dtype)
+            if table and path[-1] == jax.tree_util.DictKey(table)
+            else path
+            for path, table, leaf in zip(paths, self.tables, self.leaves, strict=True)
+        ]
+
+    def inputs(self, roles: Iterable[Hashable]) -> list[Value]:
+        """Returns the gradients, state, variables and loss, given a name for each leaf."""
+        rows = [None if table is None else Rows(table, 0) for table in self.tables]
+        leaves = [Value(hash(("leaf", role)), own) for role, own in zip(roles, rows, strict=True)]
+        gradients = [
+            Value(hash(("gradient", v.formula)), v.rows, 0.0 if v.rows else None, gradient_of=name)
+            for name, v in zip(self.names, leaves, strict=False)
+        ]
+        count = len(self.names)
+        return [*gradients, *leaves[count:], *leaves[:count], Value(hash("loss"))]
 
     def size_dependent(self, outputs: list[Value], tables: set[str]) -> set[str]:
         """Returns those of `tables` whose number of rows may matter to `outputs`."""
@@ -135,7 +191,7 @@ class _Update:
         changed = {table for table, a, b in compared if a.formula != b.formula}
         return tables & (changed | faults.keys()) or (tables if changed else set())
 
-    def _trace(self, leaves: list[jax.ShapeDtypeStruct]) -> Any:
+    def trace(self, leaves: list[jax.ShapeDtypeStruct]) -> Any:
         structure = jax.tree.structure((self.variables, self.state))
         variables, state = jax.tree.unflatten(structure, leaves)
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import jinja2
 
-from estimators.data import Dataset, rows
+from estimators.data import rows
 from estimators.errors import ConfigError, DataError
 from estimators.estimator import Estimator
 from estimators.heads import BinaryClassHead, ModeKeys, MultiClassHead, MultiLabelHead
@@ -40,7 +40,7 @@ def write_report(
         slice_by: Fields by whose values to give the metrics too.
     """
     session, source, tally = estimator._session, estimator._input(dataset, ModeKeys.EVAL), Tally()
-    if not isinstance(source, Dataset) and not source.reiterable:
+    if not source.reiterable:
         raise DataError(
             "A report reads its input twice, and an iterator cannot be. Pass a `Dataset`, a list, "
             "or a function that makes a new iterator."

@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from estimators.data import SOLE_LABEL, Dataset, Rows, rows
+from estimators.data import SOLE_LABEL, Input, Pass, Rows, rows
 from estimators.encoding.packer import EXTRAS, LABELS
-from estimators.heads import ModeKeys, MultiClassHead, MultiHead
+from estimators.feeding.reading import Reading
+from estimators.heads import MultiClassHead, MultiHead
 from estimators.heads._single_head import SingleHead
-from estimators.training.reading import Reading, Source
 from estimators.training.session import Session
 
 SAMPLE_ROWS = 10_000
@@ -39,13 +39,12 @@ def heads_of(session: Session) -> list[SingleHead]:
     return [head] if isinstance(head, SingleHead) else []
 
 
-def survey(session: Session, source: Source) -> Survey:
+def survey(session: Session, source: Input) -> Survey:
     reading = Reading(session.steps.model, source, session.notes, labelled=True)
-    options: dict[str, Any] = {"ordered": True, "epochs": 1} if isinstance(source, Dataset) else {}
     classifiers = [head for head in heads_of(session) if isinstance(head, MultiClassHead)]
     confusions: dict[Any, Any] = {head.name: collections.Counter() for head in classifiers}
     reservoir, count = _Reservoir(), 0
-    with contextlib.closing(reading.rows(**options)) as batches:
+    with contextlib.closing(reading.rows(Pass())) as batches:
         for batch, _ in batches:
             reservoir.add(batch)
             count += rows.count(batch)
@@ -58,10 +57,10 @@ def survey(session: Session, source: Source) -> Survey:
 
 def run(session: Session, step: Any, encoded: Rows) -> list[Any]:
     """Returns a step's result, on the host, for each batch of some rows."""
-    pack, results = session.packer(ModeKeys.EVAL), []
+    pack, results = session.steps.packer(row_buffers=False), []
     for start in range(0, rows.count(encoded), _BATCH_SIZE):
         batch = pack(rows.take(encoded, slice(start, start + _BATCH_SIZE)))
-        results.append(step(session.state.variables, session.steps.placement.put_batch(batch)))
+        results.append(step(session.state.variables, session.steps.tables.put_batch(batch)))
     return jax.tree.map(np.asarray, results)
 
 

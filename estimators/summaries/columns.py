@@ -12,11 +12,11 @@ import jax
 from estimators.feature_column import _kinds as kinds
 from estimators.optimizers import trees
 from estimators.optimizers.rate import learning_rate
+from estimators.step.recipe import Declared, unwrap
+from estimators.step.steps import Steps
 from estimators.summaries.text import printable
 from estimators.training.hooks import Hook
-from estimators.training.recipe import Declared, unwrap
 from estimators.training.run import Run
-from estimators.training.steps import Steps
 
 if TYPE_CHECKING:
     from rich.table import Table

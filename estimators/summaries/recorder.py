@@ -10,7 +10,9 @@ from typing import Any
 
 import jax
 
+from estimators.checkpoint import slot_key
 from estimators.optimizers.rate import learning_rate
+from estimators.step import state_arrays
 from estimators.summaries import logs
 from estimators.training.hooks import Hook
 from estimators.training.run import Run
@@ -120,5 +122,6 @@ class _TrainingHook(Hook):
 def _schedule_step(run: Run) -> int:
     """Returns a schedule's own count, which a new optimizer sets apart from the global step."""
     session = run._session
-    leaves = zip(session.steps.updates.slots, jax.tree.leaves(session.state.slots), strict=True)
-    return next((int(leaf) for slot, leaf in leaves if slot.name in _SCHEDULE_CLOCKS), run.step)
+    stored = state_arrays.stored_of(session.steps, session.state)
+    clocks = (slot for slot in session.steps.updates.slots if slot.name in _SCHEDULE_CLOCKS)
+    return next((int(stored[slot_key(*slot)]) for slot in clocks), run.step)

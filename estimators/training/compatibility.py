@@ -13,7 +13,7 @@ from estimators.feature_column._stored import PYTHON, from_json, to_json
 from estimators.heads import Head, MultiHead
 from estimators.models import din_model_fn
 from estimators.models.parts import ACTIVATIONS, activation
-from estimators.training.model import Model
+from estimators.step.model import Model
 
 _ADVICE = "Restore that setting, or use a new `model_dir` and `warm_start_from` this one."
 _MAY_CHANGE = {

@@ -7,8 +7,7 @@ import warnings
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
-from estimators.errors import ConfigError, suggest
-from estimators.training.run_config import check_count
+from estimators.errors import ConfigError, check_count, suggest
 
 if TYPE_CHECKING:
     from estimators.training.run import Run

@@ -1,6 +1,5 @@
 """The loops of `evaluate` and `predict`."""
 
-import collections
 import contextlib
 import warnings
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
@@ -9,25 +8,24 @@ from typing import Any
 import jax
 import numpy as np
 
-from estimators.data import Dataset, Rows, rows
-from estimators.encoding.batch import Batch
-from estimators.encoding.packer import check_equal_lengths
-from estimators.errors import ConfigError, suggest
+from estimators.data import Input, Pass, Rows, rows, threads
+from estimators.distributed import watchdog
+from estimators.errors import ConfigError, check_count, suggest
+from estimators.feeding import shares
+from estimators.feeding.reading import Reading, raw_text
 from estimators.heads import ModeKeys
 from estimators.metrics import Tally
-from estimators.training import hosts, shares, watchdog
-from estimators.training.prefetch import prefetch
-from estimators.training.reading import Reading, Source, raw_text
-from estimators.training.run_config import check_count
+from estimators.metrics._device_tally import DeviceTally
 from estimators.training.session import Session
 
 Predictions = dict[Any, np.ndarray]
+Results = Generator[tuple[Any, Rows], None, None]
 
 
 @watchdog.needing_others()
 def evaluate(
     session: Session,
-    source: Source,
+    source: Input,
     steps: int | None = None,
     slice_by: Sequence[str] = (),
     group_by: str | None = None,
@@ -36,55 +34,63 @@ def evaluate(
     """Returns the metrics. Pass a `tally` to look at its histograms afterwards."""
     if steps is not None:
         check_count("steps", steps)
-    elif isinstance(source, Dataset) and source.epochs is None:
+    elif source.dataset and source.dataset.epochs is None:
         raise ConfigError("With `epochs=None` evaluation would never end. Give `steps`.")
-    session.open(ModeKeys.EVAL, source)
     raw_keys = [*slice_by, *([group_by] if group_by else [])]
-    reading = Reading(session.steps.model, source, session.notes, labelled=True, raw_keys=raw_keys)
-    options: dict[str, Any] = {"ordered": steps is None} if isinstance(source, Dataset) else {}
-    if isinstance(source, Dataset) and source.epochs is not None:
-        options["epochs"] = 1
-    options |= shares.share_of(source)
-    repeat = not isinstance(source, Dataset)
-    encoded = reading.rows(
-        limit=steps, repeat=repeat, cache=session.cache(ModeKeys.EVAL, reading), **options
-    )
-    if hosts.count() > 1:
-        encoded = shares.pooled(encoded, steps, ahead=isinstance(source, Dataset))
-    tally, total, count = tally or Tally(group_by=group_by is not None), 0.0, 0
-    for (loss, metrics), own in _results(
-        session, ModeKeys.EVAL, reading, encoded, session.steps.evaluate
-    ):
+    tally = tally or Tally(group_by=group_by is not None)
+    with session.explaining_memory():
+        session.open(ModeKeys.EVAL, source)
+        steps_of, notes = session.steps, session.notes
+        reading = Reading(steps_of.model, source, notes, labelled=True, raw_keys=raw_keys)
+        results = _results(session, reading, Pass(limit=steps), steps_of.evaluate)
+        # Slices and groups go by text, which only the host has.
+        if steps_of.tables.routing == "device" and not raw_keys:
+            loss = _add_up_on_device(results, tally, steps_of.compiler_options)
+        else:
+            loss = _add_up_on_host(_fetched(results, source), tally, slice_by, group_by)
+    reading.report(finished=True)
+    result = {**tally.result(), "loss": loss, "global_step": int(session.state.step)}
+    return result | ({"slices": tally.sliced()} if slice_by else {})
+
+
+def _add_up_on_host(
+    results: Results, tally: Tally, slice_by: Sequence[str], group_by: str | None
+) -> float:
+    """Returns the mean of the batches' losses."""
+    losses = Tally()
+    for (loss, metrics), own in results:
         text = raw_text(own)
         slices = {key: text[key] for key in slice_by}
         tally.add(metrics, slices=slices, groups=text[group_by] if group_by else None)
-        total, count = total + float(loss), count + 1
-    reading.report(finished=True)
-    result = {**tally.result(), "loss": total / count, "global_step": int(session.state.step)}
-    return result | ({"slices": tally.sliced()} if slice_by else {})
+        losses.add({"loss": loss})
+    return losses.result()["loss"]
+
+
+def _add_up_on_device(results: Results, tally: Tally, compiler_options: Any) -> float:
+    losses = Tally()
+    with DeviceTally([losses, tally], compiler_options) as totals:
+        for (loss, metrics), _ in results:
+            totals.add([{"loss": loss}, metrics])
+    return losses.result()["loss"]
 
 
 @watchdog.needing_others()
 def predict(
-    session: Session, source: Source, keys: Sequence[Any] | None = None, keep: Sequence[str] = ()
+    session: Session, source: Input, keys: Sequence[Any] | None = None, keep: Sequence[str] = ()
 ) -> Iterator[Predictions]:
     """Returns an iterator over batches of predictions, in the order of the input."""
-    session.open(ModeKeys.PREDICT, source)
+    with session.explaining_memory():
+        session.open(ModeKeys.PREDICT, source)
     reading = Reading(session.steps.model, source, session.notes, labelled=False, raw_keys=keep)
-    options: dict[str, Any] = {"ordered": True, "epochs": 1} if isinstance(source, Dataset) else {}
 
     def batches() -> Iterator[Predictions]:
-        encoded = reading.rows(**options)
-        if hosts.count() > 1:  # Each process reads all of a `Dataset`, which keeps its order.
-            ahead = isinstance(source, Dataset)
-            encoded = prefetch(encoded) if ahead else shares.pooled(encoded, None, ahead=False)
-        for spec, own in _results(
-            session, ModeKeys.PREDICT, reading, encoded, session.steps.predict
-        ):
-            size = rows.count(own)
-            found = {key: value[:size] for key, value in spec.predictions.items()}
-            found = spec.head.decode_predictions(found) if spec.head else found
-            yield from shares.own_part(with_kept(select(found, keys), raw_text(own)), own)
+        results = _results(session, reading, Pass(), session.steps.predict)
+        with session.explaining_memory():
+            for spec, own in _fetched(results, source):
+                size = rows.count(own)
+                found = {key: value[:size] for key, value in spec.predictions.items()}
+                found = spec.head.decode_predictions(found) if spec.head else found
+                yield from shares.own_part(with_kept(select(found, keys), raw_text(own)), own)
         reading.report(finished=True)
 
     return batches()
@@ -117,42 +123,23 @@ def examples(batches: Iterator[Predictions]) -> Iterator[dict[Any, Any]]:
             yield dict(zip(batch, values, strict=True))
 
 
-def _results(
-    session: Session,
-    mode: ModeKeys,
-    reading: Reading,
-    encoded: Generator[tuple[Rows, Any], None, None],
-    step: Callable[..., Any],
-) -> Iterator[tuple[Any, Rows]]:
-    """Yields each batch's result on the host, with its rows, while the next is computed."""
-    steps, pack = session.steps, session.packer(mode, reading.source)
-
-    def batches() -> Generator[tuple[Batch, Rows], None, None]:
-        size = 1
-        with contextlib.closing(encoded):
-            for own, _ in encoded:
-                count = rows.count(own)
-                # Copies of a real row pad predictions to a power of two, which spares compiles.
-                size = (
-                    max(size, 1 << (count - 1).bit_length()) if mode == ModeKeys.PREDICT else count
-                )
-                padded = (
-                    own if size == count else rows.take(own, np.arange(size).clip(max=count - 1))
-                )
-                check_equal_lengths(batch := pack(padded), steps.structure.sequence_groups)
-                yield steps.placement.put_batch(batch), own
-
-    single = getattr(reading.source, "single", False)
-    started: collections.deque[tuple[Any, Rows]] = collections.deque()
-    # Processes trade rows on the main thread, in the order of their steps.
-    ready = batches() if single or hosts.count() > 1 else prefetch(batches(), burst=reading.burst)
-    with watchdog.needing_others(), contextlib.closing(ready):
-        for batch, own in ready:
-            started.append((step(session.state.variables, batch), own))
+def _results(session: Session, reading: Reading, how: Pass, step: Callable[..., Any]) -> Results:
+    """Starts the step on each batch, and yields its result on the device, with the batch's rows."""
+    with watchdog.needing_others(), contextlib.closing(iter(session.feed(reading, how))) as feed:
+        for batch, own, _ in feed:
+            result = step(session.state.variables, batch)
             reading.report()
-            # A stream of the user's may wait for the answer to one batch before it gives the next.
-            if len(started) > isinstance(reading.source, Dataset):
-                result, own = started.popleft()
-                yield jax.tree.map(np.asarray, result), own
-    for result, own in started:
-        yield jax.tree.map(np.asarray, result), own
+            yield result, own
+
+
+def _fetched(results: Results, source: Input) -> Results:
+    """Brings each result to the host while the next is computed."""
+
+    def started() -> Results:
+        for result, own in results:
+            yield jax.copy_to_host_async(result), own
+
+    # A stream of the user's may wait for the answer to one batch before it gives the next.
+    with contextlib.closing(results):
+        for result, own in threads.ahead(started(), 1) if source.dataset else results:
+            yield jax.tree.map(np.asarray, result), own

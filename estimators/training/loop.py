@@ -9,16 +9,19 @@ from typing import Any
 
 import jax
 
-from estimators.data import Dataset, Position, Rows
-from estimators.encoding.batch import Batch
-from estimators.encoding.packer import check_equal_lengths
-from estimators.errors import ConfigError, NanLossError
+from estimators.data import Dataset, Input, Pass, Position
+from estimators.distributed import hosts, watchdog
+from estimators.errors import ConfigError, NanLossError, check_count
+from estimators.feeding import place as places
+from estimators.feeding import shares
+from estimators.feeding.feed import Fed
+from estimators.feeding.reading import Reading
 from estimators.heads import ModeKeys
-from estimators.training import heap, hosts, pace, shares, watchdog
+from estimators.tables import devices
+from estimators.tables.cpu import heap
+from estimators.training import pace
 from estimators.training.hooks import Hook
-from estimators.training.reading import Reading, Source
 from estimators.training.run import Run
-from estimators.training.run_config import check_count
 from estimators.training.session import Session
 from estimators.training.signals import deferred_signals
 
@@ -27,7 +30,7 @@ _logger = logging.getLogger(__name__)
 
 def train(
     session: Session,
-    source: Source,
+    source: Input,
     hooks: Sequence[Hook],
     steps: int | None,
     max_steps: int | None,
@@ -38,7 +41,13 @@ def train(
         raise ConfigError("Give `steps`, which adds, or `max_steps`, which is a total; not both.")
     if (given := max_steps if steps is None else steps) is not None:
         check_count("max_steps" if steps is None else "steps", given)
-    with contextlib.ExitStack() as signals, watchdog.needing_others(), session.training():
+    devices.announce(session.steps.tables)
+    with (
+        contextlib.ExitStack() as signals,
+        watchdog.needing_others(),
+        session.explaining_memory(),
+        session.training(),
+    ):
         session.open(ModeKeys.TRAIN, source, given)
         run = Run(session, hooks)
         limit = steps if max_steps is None else max(max_steps - run.step, 0)
@@ -62,27 +71,29 @@ def train(
 
 class _Loop:
     def __init__(
-        self, session: Session, source: Source, run: Run, limit: int | None, resume: bool | None
+        self, session: Session, source: Input, run: Run, limit: int | None, resume: bool | None
     ) -> None:
         self._session, self._run, self._limit = session, run, limit
         self._reading = Reading(session.steps.model, source, session.notes, labelled=True)
         self._place: dict[str, Any] = {}
-        self._epochs = self._reading.epochs(endless=limit is not None)
-        if isinstance(source, Dataset):
-            self._place = self._starting_place(source, resume)
-            run.epoch = Position(**self._place["position"]).epoch
+        if source.dataset:
+            self._place = self._starting_place(source.dataset, resume)
         hosts.require_same({"their place in the data": self._place, "their `steps`": limit})
-        run.last_step = self._estimate_last_step(source)
+        start = Position(**self._place.get("position", {}))
+        self._pass = Pass(True, limit, start, self._place.get("salt", 0))
+        left = source.estimated_steps(self._pass)
+        run.epoch, run.last_step = start.epoch, None if left == math.inf else run.step + int(left)
 
     def run(self, tempo: pace.Pace) -> None:
-        run = self._run
+        run, session = self._run, self._session
         run._tell_hooks("begin")
-        with contextlib.closing(self._batches(tempo)) as batches:
-            for item in batches:
+        feed = session.feed(self._reading, self._pass, places.starts(self._place), tempo)
+        with contextlib.closing(iter(feed)) as batches:
+            for fed in batches:
                 # Saving waits for the next batch, so that the last step is not saved twice.
                 if run.step > run.first_step and tempo.save_is_due():
                     run.save()
-                self._step(*item)
+                self._step(fed)
                 run._tell_hooks("after_step")
         taken, stopped = run.step - run.first_step, tempo.stopped()
         self._reading.report(finished=True)
@@ -119,7 +130,7 @@ class _Loop:
         wanted = not earlier.get("finished") if resume is None else resume
         run.resumed = wanted and earlier.get("dataset") == fingerprint
         if run.resumed:
-            return pace.adapted(earlier)
+            return places.adapted(earlier)
         within_epoch = (earlier.get("position") or {}).get("row")
         if wanted and within_epoch and self._limit != 0:
             _logger.warning(
@@ -129,12 +140,13 @@ class _Loop:
             )
         return {"dataset": fingerprint, "salt": run.step, "position": {}}
 
-    def _step(self, batch: Batch, place: dict[str, Any]) -> None:
+    def _step(self, fed: Fed) -> None:
         session, run, notes = self._session, self._run, self._session.notes
+        batch, _, place = fed
         session.state, info = session.steps.train(session.state, batch)
-        if run.step == run.first_step and isinstance(self._reading.source, Dataset):
-            notes["dataset"] = self._reading.source.options()
-            notes["plain"] = isinstance(self._reading.source.source, Mapping)
+        if run.step == run.first_step and (dataset := self._reading.source.dataset):
+            notes["dataset"] = dataset.options()
+            notes["plain"] = isinstance(dataset.source, Mapping)
         if run.step == run.first_step + 2:  # A call for a step or two would not repay it.
             heap.trim()
             heap.use_huge_pages(session.state)
@@ -143,29 +155,3 @@ class _Loop:
         run.epoch = place["position"]["epoch"] if place["position"] else 0
         run._took_step(info.loss, batch.size)
         self._reading.report()
-
-    def _batches(self, tempo: pace.Pace) -> pace.Paced:
-        session, place, starts = self._session, self._place, pace.starts(self._place)
-        packer, groups = (
-            session.packer(ModeKeys.TRAIN),
-            session.steps.structure.sequence_groups,
-        )
-        options = {"start": starts[hosts.index()], "salt": place["salt"]} if place else {}
-        options |= shares.share_of(self._reading.source)
-        cache = session.cache(ModeKeys.TRAIN, self._reading, once=self._epochs == 1)
-        rows = self._reading.rows(limit=self._limit, repeat=True, cache=cache, **options)
-
-        def pack(encoded: Rows) -> Batch:
-            check_equal_lengths(batch := packer(encoded), groups)
-            return session.steps.placement.put_batch(batch)
-
-        return tempo.batches(rows, pack, self._limit, starts, self._reading.burst)
-
-    def _estimate_last_step(self, source: Source) -> int | None:
-        left = math.inf if self._limit is None else self._limit
-        if isinstance(source, Dataset) and self._epochs and (rows := source.estimated_rows()):
-            start = Position(**self._place["position"])
-            per_epoch = math.ceil(rows / source.batch_size)
-            steps = (self._epochs - start.epoch) * per_epoch - start.row // source.batch_size
-            left = min(left, max(steps, 0))
-        return None if left == math.inf else self._run.step + int(left)

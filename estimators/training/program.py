@@ -9,18 +9,22 @@ import jax
 
 from estimators import data
 from estimators.checkpoint import open_checkpoint, write_checkpoint
+from estimators.data.memory_batch import label_shapes
 from estimators.encoding import learning
 from estimators.encoding.batch import Batch
-from estimators.encoding.packer import Packer, check_equal_lengths
+from estimators.encoding.packer import check_equal_lengths
 from estimators.feature_column import Column
-from estimators.training import heap, state_arrays
-from estimators.training.labels import LabelReader, shapes_of
-from estimators.training.model import Model
-from estimators.training.reading import learn
-from estimators.training.recipe import Recipe
-from estimators.training.run_config import RunConfig
-from estimators.training.state_arrays import RestoreReport
-from estimators.training.steps import StepInfo, Steps, TrainState
+from estimators.feeding.labels import LabelReader
+from estimators.feeding.reading import learn
+from estimators.step import state_arrays
+from estimators.step.model import Model
+from estimators.step.recipe import Recipe
+from estimators.step.run_config import RunConfig
+from estimators.step.state import StepInfo, TrainState
+from estimators.step.state_arrays import RestoreReport
+from estimators.step.steps import Steps
+from estimators.tables import devices
+from estimators.tables.cpu import heap
 
 
 class Program:
@@ -28,23 +32,29 @@ class Program:
 
     def __init__(self, steps: Steps) -> None:
         self._steps = steps
-        self._packer = Packer(steps.model.encoder, deduplicate=True)
+        self._packer = steps.packer()
+
+    @property
+    def compiler_options(self) -> dict[str, Any] | None:
+        """What `jax.jit` needs under that name, for the steps to follow the `RunConfig`."""
+        return self._steps.compiler_options
 
     def encode(self, features: Any, labels: Any = None) -> Batch:
         """Returns raw features and labels as arrays, in shapes that seldom change."""
         model = self._steps.model
         readers: list[Any] = [model.encoder]
-        readers += [] if labels is None else [LabelReader(model.head, shapes_of(labels))]
+        readers += [] if labels is None else [LabelReader(model.head, label_shapes(labels))]
         records = data.from_arrays(features, labels, [f for r in readers for f in r.fields])
         batch = self._packer({k: v for r in readers for k, v in r.encode(records).items()})
         if batch.sequences:
             check_equal_lengths(batch, self._steps.survey(batch).sequence_groups)
-        return self._steps.placement.put_batch(batch)
+        return self._steps.tables.put_batch(batch)
 
     def init(self, key: jax.Array, batch: Batch) -> TrainState:
         """Returns the state before the first step. Variables take their shapes from `batch`."""
         self._steps.survey(batch)
-        state = self._steps.init(key)
+        with devices.explaining_memory(self._steps.tables, self._steps.describe_size):
+            state = self._steps.init(key)
         heap.use_huge_pages(state)
         return state
 
@@ -97,7 +107,8 @@ def compile_model(
 
     Args:
         model_fn: As for `Estimator`, like `feature_columns`, `params` and `optimizer`.
-        config: Its `precision`, `devices` and `min_sharded_rows` apply.
+        config: Its `precision`, `devices`, `min_sharded_rows` and `routing` apply. For what
+            `deterministic` does, pass `Program.compiler_options` to `jax.jit`.
         learn_from: Input as `Estimator.train` takes it, if a column or the head learns from data.
         **options: `Estimator`'s multipliers, `gradient_clip_norm`, `table_optimizers` and
             `sparse_updates`.

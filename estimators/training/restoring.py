@@ -8,9 +8,11 @@ import jax
 
 from estimators.checkpoint import Checkpoint
 from estimators.errors import CheckpointError
-from estimators.training import state_arrays
-from estimators.training.state_arrays import RestoreReport
-from estimators.training.steps import Steps, TrainState
+from estimators.step import state_arrays
+from estimators.step.state import TrainState
+from estimators.step.state_arrays import RestoreReport
+from estimators.step.steps import Steps
+from estimators.tables.stack import Stacked
 
 _logger = logging.getLogger(__name__)
 
@@ -19,13 +21,15 @@ def restore(steps: Steps, checkpoint: Checkpoint, key: jax.Array, *, training: b
     """Returns the checkpoint's variables, and if `training`, the slots that still apply."""
     shapes, arrays = steps.structure.shapes, checkpoint.arrays
     _check_variables(shapes, checkpoint, training=training)
-    splits = state_arrays.splits_by_key(steps, training)
-    fresh = {n: steps.placement.load(arrays[n], like, splits[n]) for n, like in shapes.items()}
     state = steps.start(key, {}, () if training else None)
+    tables = steps.structure.tables
+    stored = steps.storage.by_key({}) if training else Stacked({}, steps.tables.arrange(tables))
+    for name, like in shapes.items():
+        steps.tables.load(stored, name, like, arrays[name])
     if training and not state_arrays.has_every_slot(steps, arrays):
-        fresh |= state_arrays.flat_slots(steps, steps.create_slots(fresh))
+        stored.arrays |= steps.storage.create_slots(stored.arrays)
     rest = {name: array for name, array in arrays.items() if name not in shapes}
-    state, report = state_arrays.assemble(steps, fresh, state, rest)
+    state, report = state_arrays.load(steps, state, stored, rest)
     if training:
         _log_unmatched_slots(report)
     return state

@@ -3,17 +3,17 @@
 import collections
 import math
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from estimators.checkpoint import open_checkpoint
 from estimators.errors import ConfigError, NanLossError
 from estimators.optimizers.multipliers import schedule_free_variables
-from estimators.training import state_arrays
+from estimators.step import state_arrays
+from estimators.tables.stack import all_finite
 from estimators.training.session import Session
 
 if TYPE_CHECKING:
@@ -70,7 +70,7 @@ class Run:
             raise ConfigError(
                 "A schedule-free optimizer sets its own rate, which cannot be scaled."
             )
-        placed = session.steps.placement.put(np.float32(scale))
+        placed = session.steps.tables.put(np.float32(scale))
         session.state = session.state._replace(rate_scale=placed)
 
     def request_stop(self) -> None:
@@ -80,7 +80,7 @@ class Run:
     def save(self) -> None:
         """Saves a checkpoint now, if there is a `model_dir` and all variables are finite."""
         self._check_losses(0)
-        finite = jax.device_get(_all_finite(self._session.state.variables))
+        finite = jax.device_get(all_finite(self._session.state.variables))
         if broken := [name for name, is_finite in finite.items() if not is_finite]:
             raise self._diverged(f"After step {self.step}, {broken[0]!r} holds NaN or infinity")
         self._session.save()
@@ -145,9 +145,3 @@ class Run:
             f"{what}, so training stopped.{kept} Look for NaN or huge values among the features, "
             "scale them with `normalizer_fn`, lower the learning rate, or set `gradient_clip_norm`."
         )
-
-
-@jax.jit
-def _all_finite(variables: Mapping[str, jax.Array]) -> dict[str, jax.Array]:
-    # A sum needs no temporary array, and overflows only if the values are as good as infinite.
-    return {name: jnp.isfinite(value.sum()) for name, value in variables.items()}

@@ -2,35 +2,35 @@
 
 import contextlib
 import copy
+import dataclasses
 import functools
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import jax
 
 from estimators.checkpoint import Checkpoint, LazyArray, Store, WarmStartSource
-from estimators.data import Cache, Dataset
+from estimators.data import Cache, Input, Pass, Position
+from estimators.distributed import hosts
 from estimators.encoding import learning
 from estimators.encoding.batch import Layout
 from estimators.encoding.packer import Packer
 from estimators.errors import CheckpointError, ConfigError
+from estimators.feeding import reading
+from estimators.feeding.feed import Control, Feed
+from estimators.feeding.reading import Reading
 from estimators.heads import ModeKeys
-from estimators.training import (
-    compatibility,
-    heap,
-    hosts,
-    reading,
-    restoring,
-    state_arrays,
-    warm_start,
-)
-from estimators.training.model import Model
-from estimators.training.reading import Reading, Source
-from estimators.training.recipe import Recipe
-from estimators.training.run_config import RunConfig
-from estimators.training.steps import Steps, TrainState
+from estimators.step import state_arrays
+from estimators.step.model import Model
+from estimators.step.recipe import Recipe
+from estimators.step.run_config import RunConfig
+from estimators.step.state import TrainState
+from estimators.step.steps import Steps
+from estimators.tables import devices
+from estimators.tables.cpu import heap
+from estimators.training import compatibility, restoring, warm_start
 
 _MANY_ROWS = 200_000
 
@@ -68,8 +68,8 @@ class Session:
         self._opened: Checkpoint | None = None
         self._saved_step: int | None = None
         self._training = False
-        self._packers: dict[tuple[ModeKeys, bool], Packer] = {}
-        self._caches: dict[ModeKeys, tuple[Any, Cache]] = {}
+        self._packers: dict[tuple[bool, bool], Packer] = {}
+        self._caches: dict[bool, tuple[Any, Cache]] = {}
 
     @property
     def state(self) -> TrainState:
@@ -84,7 +84,7 @@ class Session:
         """Drops the state, so that the next call starts from the last checkpoint."""
         self._state, self._opened, self._saved_step = None, None, None
 
-    def open(self, mode: ModeKeys, source: Source | None, batches: int | None = None) -> None:
+    def open(self, mode: ModeKeys, source: Input | None, batches: int | None = None) -> None:
         """Makes sure of a state that serves `mode`. `batches` bounds any learning from `source`."""
         if not self._is_current(mode):
             self.forget()
@@ -94,9 +94,9 @@ class Session:
                 self._start(mode, source, batches)
         if hosts.count() > 1:
             self._check_others_agree(mode, source)
-        if isinstance(source, Dataset) and mode != ModeKeys.PREDICT:
+        if source and source.dataset and mode != ModeKeys.PREDICT:
             trained, training = self.notes.get("dataset", {}), mode == ModeKeys.TRAIN
-            compatibility.check_label_mapping(trained, source.options(), training=training)
+            compatibility.check_label_mapping(trained, source.dataset.options(), training=training)
 
     def at(self, checkpoint: Checkpoint) -> "Session":
         """Returns a session over one checkpoint, which reuses the compiled steps if it can."""
@@ -147,37 +147,47 @@ class Session:
             self.store.save(step, state_arrays.to_arrays(self.steps, self.state), self._metadata())
             self._saved_step = step
 
-    def packer(self, mode: ModeKeys, source: Source | None = None) -> Packer:
-        """Returns a packer for one mode.
+    def explaining_memory(self) -> contextlib.AbstractContextManager[None]:
+        """Returns a context in which a lack of memory is explained by the size of the tables."""
+        return devices.explaining_memory(self.steps.tables, lambda: self.steps.describe_size())
 
-        Training goes on from the layout of its last step, whatever was packed ahead of that, so
-        that a run which was stopped takes the very steps of one that was not.
+    def feed(
+        self,
+        read: Reading,
+        how: Pass,
+        starts: Sequence[Position] = (),
+        control: Control | None = None,
+    ) -> Feed:
+        """Returns a feed that goes on in the layout of the last, and so needs no new compile.
+
+        Training goes on from the layout of its last step, whatever was packed ahead of that.
         """
-        encoder = self.steps.model.encoder
-        if mode == ModeKeys.TRAIN:
+        if how.training:
             stored = self.notes.get("layout")
-            return Packer(encoder, deduplicate=True, layout=stored and Layout.from_json(stored))
-        key = (mode, self.steps.placement.devices > 1 or _repays_row_buffers(source))
-        if key not in self._packers:
-            self._packers[key] = Packer(encoder, deduplicate=key[1])
-        return self._packers[key]
+            packer = self.steps.packer(layout=stored and Layout.from_json(stored))
+        else:
+            buffers = _repays_row_buffers(read.source)
+            last = self._packers.get(key := (read.labelled, buffers))
+            packer = self._packers[key] = self.steps.packer(buffers, last.layout if last else None)
+        how = dataclasses.replace(how, cache=self._cache(read, how) if read.labelled else None)
+        return Feed(read, self.steps, packer, how, starts, control)
 
-    def cache(self, mode: ModeKeys, read: Reading, *, once: bool = True) -> Cache | None:
-        """Returns the encoded rows that are kept for the dataset last read in this mode.
+    def _cache(self, read: Reading, how: Pass) -> Cache | None:
+        """Returns the encoded rows that are kept for the dataset last trained or evaluated on.
 
-        None are kept for a call that reads them `once`, until another call comes for them.
+        None are kept for a call that reads them once, until another call comes for them.
         """
-        if not isinstance(read.source, Dataset):
+        if not (dataset := read.given.dataset):
             return None
-        key = (read.given, read.fields, read.raw_keys)
-        if self._caches.get(mode, (None,))[0] != key:
-            self._caches[mode] = (key, Cache(read.source.cache_bytes))
-            if once:
+        key = (dataset, read.fields, read.raw_keys)
+        if self._caches.get(how.training, (None,))[0] != key:
+            self._caches[how.training] = (key, Cache(dataset.cache_bytes))
+            if not how.training or read.source.epochs(how) == 1:
                 return None
-        return self._caches[mode][1]
+        return self._caches[how.training][1]
 
-    def _check_others_agree(self, mode: ModeKeys, source: Source | None) -> None:
-        if self.steps.placement.devices == 1:
+    def _check_others_agree(self, mode: ModeKeys, source: Input | None) -> None:
+        if len(self.steps.tables.devices) == 1:
             raise ConfigError("This estimator was made before `join_cluster`. Join first.")
         hosts.require_same(
             {
@@ -185,7 +195,7 @@ class Session:
                 "the step that they start from": int(self.state.step),
                 "their `RunConfig`": repr(self.config.replace(model_dir=None)),
                 "their variables": repr(self.steps.structure.shapes),
-                "their input": source.fingerprint() if isinstance(source, Dataset) else None,
+                "their input": source and source.dataset and source.dataset.fingerprint(),
                 "what their columns learned": self.steps.model.learned,
             }
         )
@@ -204,7 +214,7 @@ class Session:
     def _model(self, learned: learning.Learned) -> Model:
         return Model(self.recipe, learned, self.config.precision)
 
-    def _use(self, learned: learning.Learned, mode: ModeKeys, source: Source | None) -> None:
+    def _use(self, learned: learning.Learned, mode: ModeKeys, source: Input | None) -> None:
         """Fits the steps to what was learned, and traces the model."""
         if source is not None:
             learned = {**learned, **learning.learn_raw_types(self.recipe.columns, learned, source)}
@@ -217,7 +227,7 @@ class Session:
             read = Reading(self.steps.model, source, self.notes, labelled=mode != ModeKeys.PREDICT)
             self.steps.survey(read.sample(), mode)
 
-    def _start(self, mode: ModeKeys, source: Source | None, batches: int | None) -> None:
+    def _start(self, mode: ModeKeys, source: Input | None, batches: int | None) -> None:
         if mode != ModeKeys.TRAIN and self._warm_start_from is None:
             store = self.store
             where = f"{store.model_dir} holds no checkpoint" if store else "it has no `model_dir`"
@@ -233,7 +243,7 @@ class Session:
         key = jax.random.key(self.config.seed)
         self._state = warm_start.start(self.steps, key, self._warm_start_from)
 
-    def _restore(self, checkpoint: Checkpoint, mode: ModeKeys, source: Source | None) -> bool:
+    def _restore(self, checkpoint: Checkpoint, mode: ModeKeys, source: Input | None) -> bool:
         if checkpoint.format != "estimators":
             raise CheckpointError(
                 f"{checkpoint.path} is TensorFlow's checkpoint. Give it as `warm_start_from`."
@@ -258,7 +268,7 @@ class Session:
         }
 
 
-def _repays_row_buffers(source: Source | None) -> bool:
+def _repays_row_buffers(source: Input) -> bool:
     """Row buffers let the CPU kernels run, which is worth a few more compiles on a long input."""
-    on_cpu = jax.default_backend() == "cpu"
-    return on_cpu and isinstance(source, Dataset) and (source.estimated_rows() or 0) >= _MANY_ROWS
+    rows = source.dataset and source.dataset.estimated_rows()
+    return jax.default_backend() == "cpu" and (rows or 0) >= _MANY_ROWS

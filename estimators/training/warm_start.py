@@ -15,10 +15,12 @@ from estimators.checkpoint.warm_start import resolve_name
 from estimators.encoding import learning
 from estimators.feature_column import _kinds as kinds
 from estimators.feature_column._stored import from_json
-from estimators.training import state_arrays
-from estimators.training.model import Model
-from estimators.training.recipe import Recipe, variable_name
-from estimators.training.steps import Steps, TrainState
+from estimators.step import state_arrays
+from estimators.step.model import Model
+from estimators.step.recipe import Recipe, variable_name
+from estimators.step.state import TrainState
+from estimators.step.steps import Steps
+from estimators.tables.stack import Stacked
 
 _CONTRIB_KINDS = ("crossed", "identity", "vocabulary_list", "vocabulary_file", "weighted")
 
@@ -47,28 +49,25 @@ def start(steps: Steps, key: jax.Array, source: WarmStartSource | None) -> Train
     """Returns a new state, with the tables that columns name and then `source` written over it."""
     state = steps.init(key)
     for settings in _sources(steps.model, source):
-        state, slots = _overwrite_variables(steps, state, settings)
-        # Slots start from the new variables, which some optimizers copy.
-        fresh = state_arrays.flat_slots(steps, steps.create_slots(state.variables))
-        fresh |= state.variables
-        state, _ = state_arrays.assemble(steps, fresh, state, slots)
+        stored = state_arrays.stored_of(steps, state)
+        state = state._replace(variables={}, slots=())  # So that what is replaced is freed.
+        state = _overwrite(steps, state, stored, settings)
     return state
 
 
-def _overwrite_variables(
-    steps: Steps, state: TrainState, source: WarmStartSource
-) -> tuple[TrainState, dict[str, Any]]:
-    """Replaces one variable at a time, in `state.variables`. Returns the arrays that are left."""
-    fresh = state_arrays.to_arrays(steps, state)
+def _overwrite(
+    steps: Steps, state: TrainState, stored: Stacked, source: WarmStartSource
+) -> TrainState:
+    """Writes the source over the variables in place, and then over slots that start from those."""
+    fresh = state_arrays.to_arrays(steps, state, stored)
     del fresh[state_arrays.KEY]
     arrays = dict(checkpoint.plan_warm_start(source, fresh, _dense_inputs(steps.model)).arrays)
-    del fresh
+    stored.arrays = {k: array for k, array in stored.arrays.items() if not state_arrays.is_slot(k)}
     for name, like in steps.structure.shapes.items():
         if name in arrays:
-            state.variables[name] = steps.placement.load(
-                arrays.pop(name), like, steps.splits.variables[name]
-            )
-    return state._replace(slots=()), arrays
+            steps.tables.load(stored, name, like, arrays.pop(name))
+    stored.arrays |= steps.storage.create_slots(stored.arrays)  # Some optimizers copy variables.
+    return state_arrays.load(steps, state, stored, arrays)[0]
 
 
 def _sources(model: Model, source: WarmStartSource | None) -> Iterator[WarmStartSource]:

@@ -373,7 +373,7 @@ def as_team(folder, work):
     return outcomes
 
 
-def test_a_team_pulls_every_block_and_writes_a_share_each(tmp_path, small_blocks):
+def test_each_of_a_team_pulls_and_writes_its_share(tmp_path, small_blocks):
     def work(store, index):
         pulls = []
 
@@ -385,7 +385,7 @@ def test_a_team_pulls_every_block_and_writes_a_share_each(tmp_path, small_blocks
         save(store, 1, 1)
         with store.writing():
             store.save(2, {"writer": table}, {})
-        assert pulls == list(row_blocks(table))
+        assert pulls == list(row_blocks(table))[index::2]
         return store.open(2).arrays["writer"][...].tolist()
 
     for outcome in as_team(tmp_path, work):

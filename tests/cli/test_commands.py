@@ -261,7 +261,7 @@ def test_an_interruption_is_quiet(model, monkeypatch, raised, status):
 @pytest.mark.parametrize("index", [0, 1])
 def test_only_process_0_prints(model, monkeypatch, index):
     joined = {}
-    monkeypatch.setattr("estimators.training.cluster.join_cluster", joined.update)
+    monkeypatch.setattr("estimators.distributed.cluster.join_cluster", joined.update)
     monkeypatch.setattr("jax.process_index", lambda: index)
     flags = ("--coordinator", "localhost:1", "--processes", 2, "--process-id", index)
 

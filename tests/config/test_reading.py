@@ -12,7 +12,7 @@ import pytest
 
 import estimators as es
 from estimators import feature_column as fc
-from estimators.training.recipe import unwrap
+from estimators.step.recipe import unwrap
 
 BASE = """\
 data: {train: d.csv, label: y}

@@ -206,4 +206,4 @@ def test_other_inputs_are_refused(input_fn):
 
 
 def test_a_path_is_a_dataset(tmp_path):
-    assert isinstance(as_input(tmp_path / "a.csv"), Dataset)
+    assert isinstance(as_input(tmp_path / "a.csv").dataset, Dataset)

@@ -38,7 +38,7 @@ def value_of(metric, *arrays, size=10**9, **options):
 @pytest.fixture
 def few_bins(monkeypatch):
     """Leaves the share that each of very many slices gets, so that small data coarsens."""
-    monkeypatch.setattr(_histogram, "_SHARED_BINS", 1)
+    monkeypatch.setattr(_histogram, "SHARED_BINS", 1)
     monkeypatch.setattr(_histogram, "_MIN_PENDING", 1)
 
 

@@ -8,7 +8,7 @@ import time
 from pathlib import Path
 
 import estimators as es
-from estimators.training import hosts, watchdog
+from estimators.distributed import hosts, watchdog
 from tests.scaling.models import BATCH, logits_of, mixed, pair, state_of, table
 
 TIMEOUT = 8

@@ -15,9 +15,9 @@ from jax._src import compiler
 import estimators as es
 from estimators import feature_column as fc
 from estimators.checkpoint import arrays, writer
-from estimators.layers.variables import Variable
-from estimators.training import mesh
-from estimators.training.placement import Split
+from estimators.tables import devices
+from estimators.tables.stack import Stack, Stacked
+from estimators.tables.variables import Variable
 
 ROWS, WIDTH, DEVICES, BATCH, BLOCK_BYTES = 1_000_003, 16, 8, 512, 2**20
 COLLECTIVE = re.compile(
@@ -73,15 +73,41 @@ def batch(size):
 
 def step_of(estimator, size):
     estimator.train(batch(size))
-    [capacity] = estimator._session.notes["layout"]["capacities"]
-    return [p for p in programs if p["name"] == "jit_train_step"][-1] | {"capacity": capacity}
+    return last_step()
 
 
-def same_as_on_one_device(initializer, split):
+def last_step():
+    return [p for p in programs if p["name"] == "jit_train_step"][-1]
+
+
+def step_with_fixed_shares(count):
+    """Each device has as many examples, and rows of each large table, whatever their number."""
+    sizes = {
+        "id": 100_000 * count,
+        "bag": 100_000 * count,
+        "dense": 100_000 * count,
+        "copied": 5000,
+    }
+    ids = {key: fc.categorical_column_with_identity(key, size) for key, size in sizes.items()}
+    columns = {key: fc.embedding_column(own, WIDTH) for key, own in ids.items()}
+    estimator = es.DNNRegressor(
+        [8],
+        columns.values(),
+        table_optimizers={columns["dense"]: optax.lamb(0.1)},
+        config=es.RunConfig(devices=count),
+    )
+    own = np.arange(BATCH * count)
+    estimator.train((dict.fromkeys(sizes, own) | {"bag": np.c_[own, own + 1]}, own * 0.0))
+    return last_step()
+
+
+def same_as_on_one_device(initializer, dense):
     """Each device makes its rows in three blocks, of which the last overlaps the second."""
-    variable, key = Variable("table", VECTORS.shape, 0, initializer), jax.random.key(0)
-    placement, whole = mesh.choose(DEVICES, 2), variable.create(key)
-    return np.array_equal(placement.reader(placement.create(variable, key, split), whole), whole)
+    table, key = Variable("table", VECTORS.shape, 0, initializer), jax.random.key(0)
+    tables, whole = devices.choose(DEVICES, 2, "auto"), table.create(key)
+    stack = Stack.of([table], DEVICES, dense)
+    stored = Stacked({"table": tables.create(stack, {"table": table}, key)}, [stack])
+    return np.array_equal(tables.reader(stored, "table", whole), whole)
 
 
 def main(folder, name):
@@ -110,20 +136,22 @@ def main(folder, name):
     def dense():
         return model(ROWS, folder / "dense", sparse_updates=False)
 
+    jax.clear_caches()  # So that the programs which both kinds of table share are recorded again.
     found["dense step"] = step_of(dense(), BATCH)
     dense().train(batch(BATCH)).evaluate(batch(BATCH))
     found["dense"] = list(programs)
+    found["fixed shares"] = [step_with_fixed_shares(count) for count in (2, 4, 8)]
     found["in blocks"] = [
-        same_as_on_one_device(initializer, split)
+        same_as_on_one_device(initializer, dense)
         for initializer in (jax.nn.initializers.he_normal(), jax.nn.initializers.constant(VECTORS))
-        for split in (Split.STRIPES, Split.RUNS)
+        for dense in (False, True)
     ]
     for optimizer in (
         optax.lbfgs(0.1, linesearch=None),
         optax.contrib.galore(0.1),
         optax.lamb(0.1),
     ):
-        model(ROWS, optimizer=optimizer)._session.steps.splits  # noqa: B018
+        model(ROWS, optimizer=optimizer)._session.steps.storage  # noqa: B018
     (folder / f"{name}.json").write_text(json.dumps(found))
 
 

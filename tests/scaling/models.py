@@ -86,6 +86,18 @@ def sequential(**config):
     )
 
 
+def skewed(**config):
+    """One table that is sharded, and one that is copied."""
+    sizes = {"id": 800, "copied": 400}
+    ids = [fc.categorical_column_with_identity(key, size) for key, size in sizes.items()]
+    return es.DNNRegressor(
+        [4],
+        [fc.embedding_column(own, 2) for own in ids],
+        optimizer=optax.chain(optax.clip_by_global_norm(0.01), optax.sgd(5.0, momentum=0.5)),
+        config=es.RunConfig(min_sharded_rows=500, **config),
+    )
+
+
 def state_of(estimator):
     """Returns every variable and slot, as JSON."""
     state = {}

@@ -48,6 +48,12 @@ def test_sequences_and_a_factored_optimizer_agree(runs):
     assert_close(four, one)
 
 
+@several
+@pytest.mark.parametrize("ids", ["all in one shard", "all the same", "in one device's examples"])
+def test_skewed_ids_take_further_rounds_and_none_is_dropped(runs, ids, devices):
+    assert_close(runs["skewed"][ids][devices], runs["skewed"][ids]["1"])
+
+
 def test_the_log_names_only_the_initializer_that_needs_its_whole_table(runs, folder):
     [line] = [line for line in (folder / "runs.log").read_text().splitlines() if "room" in line]
 
@@ -57,7 +63,9 @@ def test_the_log_names_only_the_initializer_that_needs_its_whole_table(runs, fol
 def test_large_tables_are_split_and_small_ones_copied(runs):
     shards = runs["8"]["shards"]
 
-    assert shards["embeddings/user_embedding"] == shards["linear/user"] == [13] * 8
+    assert shards["embeddings/user_embedding"] == [13] * 8
+    # One array has the linear weights of 37, 37 and 101 rows.
+    assert shards["linear/seen"] == [5 + 5 + 13] * 8
     assert shards["embeddings/seen_weighted_by_secs_embedding"] == [5] * 8
     assert shards["embeddings/shop_embedding"] == [5] * 8
 

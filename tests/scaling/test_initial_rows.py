@@ -7,7 +7,7 @@ import pytest
 from jax.extend.random import threefry_2x32
 from jax.nn import initializers
 
-from estimators.training.initial_rows import InitialRows, NeedsWholeTableError
+from estimators.tables.initial_rows import InitialRows, NeedsWholeTableError
 
 SHAPE, KEY, IDS = (101, 6), jax.random.key(3), np.uint32([100, 0, 57, 58, 0])
 VECTORS = np.random.default_rng(0).random(SHAPE, np.float32)

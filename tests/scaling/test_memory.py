@@ -1,5 +1,7 @@
 """No device or host holds a whole table, and a step's traffic follows the batch."""
 
+import math
+
 import pytest
 
 from tests.scaling import launch
@@ -9,6 +11,12 @@ TABLE = 4 * ROWS * WIDTH
 SHARD = 4 * -(-ROWS // DEVICES) * WIDTH
 SLOTS = 1
 DENSE = WIDTH * 8 + 8 + 8 + 1
+
+
+def traffic(batch, rows, ids):
+    """Returns the bytes that a device receives in one round, given those for each id."""
+    places = DEVICES * math.ceil(0.6 * batch / DEVICES**2)
+    return places * (4 * rows * WIDTH + 4 * ids + 2) + 4 * DENSE + 4
 
 
 @pytest.fixture(scope="module")
@@ -25,13 +33,19 @@ def found(folder):
 @pytest.mark.parametrize(("run", "batch"), [("step", BATCH), ("larger batch", 4 * BATCH)])
 def test_the_documented_formulas_match_the_compiled_step(found, run, batch):
     step = found[run]
-    buffers = 4 * step["capacity"] * WIDTH * (2 + SLOTS)
+    buffers = 4 * batch // DEVICES * WIDTH * (2 + SLOTS)
     state = (SHARD + 4 * DENSE) * (1 + SLOTS)
 
-    assert step["capacity"] == batch
-    assert step["traffic"] == buffers + 4 * DENSE + 4
+    assert step["traffic"] == pytest.approx(traffic(batch, 4 + 2 * SLOTS, 4), rel=0.01)
     assert step["held"] == pytest.approx(state, rel=1e-3)
-    assert buffers <= step["temporary"] <= 2 * buffers
+    assert 2 * buffers <= step["temporary"] <= 3 * buffers
+
+
+def test_with_a_fixed_share_a_device_holds_and_moves_as_much_among_2_4_and_8(found):
+    two, *others = found["fixed shares"]
+    for step in others:
+        assert (step["held"], step["temporary"]) == (two["held"], two["temporary"])
+        assert step["traffic"] == pytest.approx(two["traffic"], rel=0.01)
 
 
 def test_a_step_moves_and_needs_as_much_for_a_table_of_an_eighth(found):
@@ -42,12 +56,12 @@ def test_a_step_moves_and_needs_as_much_for_a_table_of_an_eighth(found):
 def test_no_program_holds_or_receives_a_whole_table(found):
     programs = found["programs"]
     stages = [
-        "initial_table",
+        "initial_block",
         "initial_slots",
         "train_step",
         "all_finite",
-        "slice_rows",
-        "write_rows",
+        "fetch",
+        "store",
     ]
 
     for stage in [*stages, "eval_step", "predict_step"]:
@@ -81,13 +95,13 @@ def test_a_step_with_dense_updates_holds_shards_and_moves_only_the_batchs_rows(f
 
     assert step["held"] == pytest.approx(SHARD * (1 + SLOTS), rel=1e-3)
     assert step["temporary"] < 1.01 * SHARD * (1 + SLOTS)
-    assert step["traffic"] == 2 * 4 * step["capacity"] * WIDTH + 4 * DENSE + 4
+    assert step["traffic"] == pytest.approx(traffic(BATCH, 4, 3), rel=0.01)
 
 
 def test_a_table_with_dense_updates_is_made_saved_restored_and_evaluated_in_shards(found):
     others = [program for program in found["dense"] if "train_step" not in program["name"]]
 
-    for stage in ["initial_table", "initial_slots", "jit_take", "jit_put", "eval_step"]:
+    for stage in ["initial_block", "initial_slots", "fetch", "store", "eval_step"]:
         assert any(stage in program["name"] for program in others), stage
     for program in others:
         assert program["held"] + program["temporary"] < 1.1 * SHARD * (1 + SLOTS), program

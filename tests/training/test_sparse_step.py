@@ -10,7 +10,7 @@ import pytest
 
 import estimators as es
 from estimators import feature_column as fc
-from estimators.training.placement import Placement
+from estimators.tables.base import Tables
 from tests.optimizers import catalog
 from tests.training.models import COLUMNS, USER, assert_same, classifier, everything, pair, table
 
@@ -79,7 +79,7 @@ def random_model(seed):
 
 
 @pytest.mark.parametrize("seed", range(4))
-def test_sparse_equals_dense_and_the_cpu_kernels_equal_plain_jax(seed, monkeypatch):
+def test_sparse_and_dense_updates_agree_on_either_routing_and_without_kernels(seed, monkeypatch):
     model_fn, columns, batches = random_model(seed)
     optimizer = optax.sgd(0.3) if seed < 2 else optax.adagrad(0.3)
 
@@ -88,6 +88,8 @@ def test_sparse_equals_dense_and_the_cpu_kernels_equal_plain_jax(seed, monkeypat
         return everything(model.train(batches))
 
     sparse = trained()
+    on_device = trained(config=es.RunConfig(routing="device"), sparse_updates=seed % 2 == 0)
+    assert_same(on_device, sparse, rtol=1e-5, atol=1e-6)
     monkeypatch.setenv("ESTIMATORS_KERNELS", "0")
 
     assert_same(sparse, trained(sparse_updates=False), rtol=1e-5, atol=1e-6)
@@ -333,8 +335,8 @@ def test_a_batch_is_as_few_arrays_for_many_columns_as_for_one_of_each_kind():
 
 
 def test_the_next_batch_is_sent_to_the_device_while_the_loop_is_busy(monkeypatch):
-    sent, put, waits = threading.Semaphore(0), Placement.put_batch, []
-    monkeypatch.setattr(Placement, "put_batch", lambda *args: (put(*args), sent.release())[0])
+    sent, put, waits = threading.Semaphore(0), Tables.put_batch, []
+    monkeypatch.setattr(Tables, "put_batch", lambda *a, **k: (put(*a, **k), sent.release())[0])
 
     class Busy(es.Hook):
         def after_step(self, run):

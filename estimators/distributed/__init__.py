@@ -1,0 +1,1 @@
+"""Joins the processes of a cluster, and lets them agree with each other."""

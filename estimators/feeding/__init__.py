@@ -1,0 +1,1 @@
+"""Turns any input into batches on the devices."""

@@ -1,0 +1,219 @@
+"""`Feed`: one pass through any input, as batches that are already on their way to the devices."""
+
+import contextlib
+import dataclasses
+from collections.abc import Generator, Iterable, Iterator, Sequence
+from concurrent.futures import Executor, Future
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from estimators.data import Pass, Position, Rows, rows, threads
+from estimators.distributed import hosts
+from estimators.encoding.batch import Batch, Layout
+from estimators.encoding.packer import Packer, check_equal_lengths
+from estimators.feeding import place, shares
+from estimators.feeding.reading import Reading
+from estimators.step.steps import Steps
+
+# On a CPU the step needs every core, and a thread that interrupts one stalls all. So batches are
+# packed many at a time, which also spreads the cost of a task.
+_BURST_ROWS, _LONGEST_BURST = 16_384, 16
+_STREAM_AHEAD = 4
+
+
+class Fed(NamedTuple):
+    """A `batch` on the devices, the `rows` of it that are here, and the `place` after it."""
+
+    batch: Batch
+    rows: Rows
+    place: place.Place
+
+
+class Control:
+    """How a loop ends its feed early. This one never does."""
+
+    def stopped(self) -> bool:
+        """Whether to give no further batch. In a cluster all processes must agree."""
+        return False
+
+    def signalled(self) -> bool:
+        """Whether to give up waiting for this process's input."""
+        return False
+
+    def flags(self) -> Any:
+        """In a cluster, returns JSON to tell the other processes before each step."""
+
+    def agree(self, flags: list[Any]) -> None:
+        """Takes the `flags` of all processes."""
+
+
+class _Item(NamedTuple):
+    """One batch on its way.
+
+    Attributes:
+        size: The number of rows with any padding.
+        start: The layout that packing started from; `None` before it is packed.
+        batch: The result on the host, and `placed` that on the devices.
+    """
+
+    rows: Rows
+    size: int
+    position: Position | None
+    start: Layout | None = None
+    batch: Any = None
+    placed: Any = None
+
+
+class Feed:
+    """Iterates over batches, which a pool of threads packs and sends ahead.
+
+    A batch's layout follows from that of the batch before it. The threads take the newest that
+    they know, and a batch for which that was wrong is packed again. So batches do not depend on
+    timing, and a run that resumes takes the very steps of one that never stopped.
+
+    Args:
+        reading: The input, and how to encode it.
+        steps: Say where batches go, and which sequences must be equally long.
+        packer: This feed's own.
+        how: What to read. In a cluster, each process reads its share of that.
+        starts: Where each process begins.
+    """
+
+    def __init__(
+        self,
+        reading: Reading,
+        steps: Steps,
+        packer: Packer,
+        how: Pass,
+        starts: Sequence[Position] = (),
+        control: Control | None = None,
+    ) -> None:
+        self._reading, self._packer, self._control = reading, packer, control or Control()
+        self._tables, self._groups = steps.tables, steps.structure.sequence_groups
+        self._starts = starts or place.starts({})
+        # To predict, each process reads all of a `Dataset`, which keeps its order.
+        self._shared = hosts.count() > 1 and (reading.labelled or not reading.source.dataset)
+        share = (hosts.index(), hosts.count()) if self._shared else (0, 1)
+        self._how = dataclasses.replace(how, start=self._starts[hosts.index()], share=share)
+        self._own_devices = sum(d.process_index == hosts.index() for d in self._tables.devices)
+        self._padded_size = 1
+
+    def __iter__(self) -> Generator[Fed, None, None]:
+        with contextlib.closing(self._items()) as items:
+            batches = self._in_cluster(items) if self._shared else self._alone(items)
+            while not self._control.stopped() and (fed := next(batches, None)):
+                yield fed
+
+    def _alone(self, items: Iterable[_Item]) -> Iterator[Fed]:
+        for item in map(self._settle, items):
+            yield Fed(item.placed, item.rows, place.alone(item.position))
+
+    def _items(self) -> Generator[_Item, None, None]:
+        source, shared = self._reading.source, self._shared
+        encoded = self._reading.rows(self._how)
+        items = (
+            _Item(own, rows.count(own) if shared else self._size(own), position)
+            for own, position in encoded
+        )
+        if source.single or (shared and not source.dataset and not self._how.training):
+            with contextlib.closing(encoded):
+                yield from items
+            return
+        burst, depth = 1, _STREAM_AHEAD
+        if source.dataset:
+            burst = min(max(_BURST_ROWS // source.dataset.batch_size, 1), _LONGEST_BURST)
+            depth = max(threads.count() - 2, 0)
+
+        def tasks(pool: Executor) -> Generator[Future[list[_Item]], None, None]:
+            with contextlib.closing(encoded):
+                yield from (pool.submit(self._pack_all, own) for own in _bursts(items, burst))
+
+        with threads.pool() as pool:
+            ready = threads.prefetch(tasks(pool), depth, self._control.signalled)
+            with contextlib.closing(ready):
+                for task in ready:
+                    yield from task.result()
+
+    def _size(self, own: Rows) -> int:
+        """Copies of a real row pad predictions to a power of two, which spares compiles."""
+        count = rows.count(own)
+        if self._reading.labelled:
+            return count
+        self._padded_size = max(self._padded_size, 1 << (count - 1).bit_length())
+        return self._padded_size
+
+    def _pack_all(self, items: Iterable[_Item]) -> list[_Item]:
+        packed: list[_Item] = []
+        for item in items:
+            layout = packed[-1].batch.layout if packed else self._packer.layout
+            packed.append(self._pack(item, layout, own=self._shared))
+        return packed
+
+    def _pack(self, item: _Item, layout: Layout, *, own: bool) -> _Item:
+        """Packs and sends a whole batch, or this process's `own` share of one."""
+        padded, count = item.rows, rows.count(item.rows)
+        if count < item.size:
+            padded = rows.take(padded, np.arange(item.size).clip(max=count - 1))
+        batch = self._packer.pack(padded, layout, self._own_devices if own else None)
+        sendable = not own or item.size % self._own_devices == 0
+        placed = self._tables.put_batch(batch, own=own) if sendable else None
+        return item._replace(start=layout, batch=batch, placed=placed)
+
+    def _settle(self, item: _Item, *, pooled: bool = False) -> _Item:
+        """Returns a batch in the layout that follows from the last one's."""
+        layout = self._packer.layout
+        if item.start is None or (item.start, item.start.growths) != (layout, layout.growths):
+            item = self._pack(item, layout, own=self._shared and not pooled)
+        self._packer.layout = item.batch.layout
+        check_equal_lengths(item.batch, self._groups)
+        return item
+
+    def _in_cluster(self, items: Iterable[_Item]) -> Iterator[Fed]:
+        """Joins the processes' shares. If those are even, only their sizes and layouts travel."""
+        pools = bool(self._reading.raw_keys) or not self._reading.labelled
+        layouts, bodies = hosts.Channel(), hosts.Channel()
+
+        def offer(item: _Item) -> tuple[_Item, Any, Position | None]:
+            item = item if pools else self._settle(item)
+            size = item.size if item.placed else None
+            return item, [size, self._own_devices, self._packer.layout.to_json()], item.position
+
+        for turn in shares.rounds(
+            map(offer, items), self._how.limit, self._starts, self._control.flags
+        ):
+            self._control.agree(turn.flags)
+            if self._control.stopped() or (turn.over and not turn.error):
+                return
+            if turn.error:
+                raise turn.error
+            if not any(turn.headers):
+                continue
+            item, sizes = turn.own, {header and tuple(header[:2]) for header in turn.headers}
+            offered = {Layout.from_json(header[2]) for header in turn.headers if header}
+            if len(sizes) == 1 and item.placed and not pools:
+                while len(offered) > 1:
+                    self._packer.layout = Layout.holding(offered)
+                    item = self._settle(item)
+                    said = layouts.trade(self._packer.layout.to_json())
+                    offered = {Layout.from_json(header) for header, _ in said}
+            else:
+                self._packer.layout = Layout.holding(offered)
+                pooled = shares.pool(item and item.rows, bodies)
+                item = self._settle(_Item(pooled, self._size(pooled), None), pooled=True)
+            yield Fed(item.placed, item.rows, place.in_cluster(turn.positions, turn.headers))
+
+
+def _bursts(items: Iterable[_Item], size: int) -> Iterator[list[_Item]]:
+    """Groups items. Those that come before an error are yielded before it is raised."""
+    burst: list[_Item] = []
+    try:
+        for item in items:
+            burst.append(item)
+            if len(burst) == size:
+                yield burst
+                burst = []
+    except Exception:
+        yield burst
+        raise
+    yield burst

@@ -1,0 +1,125 @@
+"""What a model reads of an input, what it learns from it, and how it encodes it."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from estimators.data import Field, Input, Pass, Records, Rows
+from estimators.data.input import Encoded
+from estimators.distributed import hosts
+from estimators.encoding import learning
+from estimators.encoding.audit import Audit
+from estimators.encoding.batch import Batch
+from estimators.encoding.packer import Packer
+from estimators.encoding.values import flatten
+from estimators.errors import DataError
+from estimators.feeding import shares
+from estimators.feeding.labels import LabelReader
+from estimators.step.model import Model
+
+RAW = "raw/"
+"""Rows whose names start so hold a field's text, for slices or to go out with predictions."""
+
+
+def learn(model: Model, source: Input, batches: int | None = None) -> dict[str, Any]:
+    """Returns what the model has learned, with all else that it needs from the training data."""
+    others = LabelReader(model.head, source.label_shapes()).learners()
+    columns = model.recipe.columns
+    if not source.dataset and hosts.count() > 1:
+        source = shares.PooledPairs(source)
+    return learning.learn_all(columns, model.learned, source, others=others, batches=batches)
+
+
+class Reading:
+    """One input, as one model reads it.
+
+    Args:
+        model: Says which fields to read.
+        source: The input.
+        notes: Those of the model's training. The input's text is read as that data's was.
+        labelled: Whether to read labels and weights.
+        raw_keys: Further fields to carry along as text; as it is written, unless `labelled`.
+    """
+
+    def __init__(
+        self,
+        model: Model,
+        source: Input,
+        notes: Mapping[str, Any],
+        *,
+        labelled: bool,
+        raw_keys: Sequence[str] = (),
+    ) -> None:
+        trained = notes.get("dataset", {})
+        spelling = {name: trained[name] for name in ("separators", "na_values") if name in trained}
+        self.given, self.source = source, source.spelled(spelling)
+        self._encoder, self._labels = model.encoder, None
+        self.labelled, self.raw_keys = labelled, tuple(raw_keys)
+        self._raw = [Field(key, "string", verbatim=not labelled) for key in raw_keys]
+        self._audit = Audit(model.encoder) if labelled or source.dataset else None
+        self.fields = model.encoder.fields
+        if labelled:
+            if not (shapes := source.label_shapes()):
+                raise DataError(
+                    "Training and evaluation need labels. Name them in `Dataset(label=...)`, or "
+                    "pass `(features, labels)` pairs."
+                )
+            self._labels = LabelReader(model.head, shapes)
+            self.fields += self._labels.fields
+        if source.dataset:
+            # In a file, a field that is absent from every row is a slip, not a missing value.
+            self.fields = tuple(dataclasses.replace(f, optional=False) for f in self.fields)
+        if labelled or self._raw:
+            self.fields = tuple(dict.fromkeys([*self.fields, *self._raw]))
+
+    def prepare(self, records: Records) -> Rows:
+        if not records.size:
+            raise DataError("A batch has no rows.")
+        rows = dict(self._encoder.encode(records))
+        if self.source.dataset:
+            self._encoder.refuse_infinity(rows, records)
+        if self._labels:
+            rows |= self._labels.encode(records)
+        if self._audit:
+            self._audit.see(records)
+        return rows | {RAW + field.key: _as_text(field, records) for field in self._raw}
+
+    def sample(self) -> Batch:
+        """Returns a batch from the start of the input, by which to trace the model."""
+        records = self.source.peek(self.fields)
+        rows = {
+            **self._encoder.encode(records),
+            **(self._labels.encode(records) if self._labels else {}),
+        }
+        return Packer(self._encoder, deduplicate=False)(rows)
+
+    def rows(self, how: Pass) -> Encoded:
+        return self.source.batches(self.fields, self.prepare, how)
+
+    def report(self, *, finished: bool = False) -> None:
+        """Warns, on the calling thread, of features that have told the model nothing so far."""
+        if self._audit:
+            self._audit.report(finished=finished)
+
+
+def raw_text(rows: Rows) -> Mapping[str, np.ndarray]:
+    return {name.removeprefix(RAW): text for name, text in rows.items() if name.startswith(RAW)}
+
+
+def _as_text(field: Field, records: Records) -> np.ndarray:
+    """Returns a `str` for each example, or `None`."""
+    given, offsets = flatten(records.columns[field])
+    lengths = np.diff(offsets)
+    if lengths.max() > 1:
+        raise DataError(
+            f"{records.where(int(lengths.argmax()))}: {field.key!r} has {lengths.max()} values. "
+            "A field to slice by, group by or keep must have one."
+        )
+    coded = given.take(pa.array(offsets[:-1], mask=lengths == 0)).dictionary_encode()
+    words = [
+        word.decode("utf-8", "backslashreplace") or None for word in coded.dictionary.to_pylist()
+    ]
+    return np.array([*words, None], object)[coded.indices.fill_null(len(words)).to_numpy()]

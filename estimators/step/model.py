@@ -1,0 +1,244 @@
+"""Runs a `model_fn` as a pure function of one flat dict of variables."""
+
+import contextlib
+import dataclasses
+import functools
+import re
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import traverse_util
+
+from estimators.encoding import learning
+from estimators.encoding.batch import Batch, Layout, Place
+from estimators.encoding.encoder import Encoder
+from estimators.encoding.packer import Packer, places
+from estimators.errors import ConfigError
+from estimators.heads import EstimatorSpec, Head, ModeKeys, MultiHead, label_moments_key
+from estimators.layers.features import Features, Inputs
+from estimators.step.recipe import Recipe
+from estimators.tables.variables import Variable
+
+Variables = dict[str, jax.Array]
+_AUTOMATIC_NAME = re.compile(r"(^|/)[A-Z]\w*_\d+/")
+
+
+@dataclasses.dataclass
+class Structure:
+    """What tracing a `model_fn` shows.
+
+    Attributes:
+        owned: The variables that our layers asked for, tables among them.
+        paths: Where linen keeps each other variable: its collection, modules and name.
+        shapes: The shape and type of every variable.
+        sequence_groups: The sequences that are used side by side.
+        labelled: Whether the modes that need labels were traced.
+        create_linen: Returns the initial values of linen's variables for a key.
+    """
+
+    owned: dict[str, Variable] = dataclasses.field(default_factory=dict)
+    paths: dict[str, tuple[str, ...]] = dataclasses.field(default_factory=dict)
+    shapes: dict[str, jax.ShapeDtypeStruct] = dataclasses.field(default_factory=dict)
+    sequence_groups: set[Any] = dataclasses.field(default_factory=set)
+    labelled: bool = False
+    create_linen: Callable[[jax.Array], Variables] = lambda key: {}
+
+    @functools.cached_property
+    def spaces(self) -> dict[str, int]:
+        """The id space of each table."""
+        return {name: v.space for name, v in sorted(self.owned.items()) if v.space is not None}
+
+    @property
+    def tables(self) -> list[Variable]:
+        return [self.owned[name] for name in self.spaces]
+
+    def is_trainable(self, name: str) -> bool:
+        return self.owned[name].trainable if name in self.owned else self.paths[name][0] == "params"
+
+
+class _Scope(nn.Module):
+    """Lets a plain function build linen modules inline."""
+
+    @nn.compact
+    def __call__(self, function: Callable[[], Any]) -> Any:
+        return function()
+
+
+class Model:
+    """A `model_fn` with its columns, and what they have learned."""
+
+    def __init__(self, recipe: Recipe, learned: learning.Learned, precision: str) -> None:
+        self.recipe, self.learned, self._dtype = recipe, learned, jnp.dtype(precision)
+        self.resolved = learning.resolve(recipe.columns, learned)
+        self.encoder = Encoder(self.resolved.values())
+
+    def blank_batch(self) -> Batch:
+        return Packer(self.encoder, deduplicate=False)(self.encoder.blank())
+
+    def places(self, layout: Layout) -> dict[int, list[Place]]:
+        """Returns where the ids of each id space lie in a batch."""
+        by_space: dict[int, list[Place]] = {}
+        for lookup, place in places(self.encoder, layout).items():
+            by_space.setdefault(self.encoder.lookups[lookup].space, []).append(place)
+        return by_space
+
+    @functools.cached_property
+    def head(self) -> Head | None:
+        """The head that says how to read labels: the one in `params`, or the one that predicts."""
+        params = self.recipe.params
+        if isinstance(params.get("head"), Head):
+            return params["head"]
+        found: list[Any] = []
+
+        def predict(batch: Batch) -> None:
+            spec, _ = self._initialize(Structure(), batch, ModeKeys.PREDICT, jax.random.key(0))
+            found.extend([spec.head] if spec.head else [])
+
+        # Whatever is wrong with the `model_fn` shows when it runs on real data.
+        with contextlib.suppress(Exception):
+            jax.eval_shape(predict, self.blank_batch())
+        found = found or [
+            leaf for leaf in jax.tree.leaves(list(params.values())) if isinstance(leaf, Head)
+        ]
+        return MultiHead(found) if len(found) > 1 else next(iter(found), None)
+
+    def check_learned(self) -> None:
+        for key in () if self.head is None else self.head.scaled_labels().values():
+            if label_topic(key) not in self.learned:
+                raise ConfigError(
+                    "`label_normalizer` must be learned from data. Train first, or at the pure "
+                    "level pass `learn_from=`."
+                )
+
+    def survey(self, batch: Batch, mode: ModeKeys) -> Structure:
+        """Traces `mode`, and any other that the `model_fn` and the batch allow."""
+        structure = Structure(labelled=mode != ModeKeys.PREDICT)
+        others = [other for other in ModeKeys if other != mode and structure.labelled]
+
+        def create(key: jax.Array, batch: Batch) -> Variables:
+            variables = {mode: self._initialize(structure, batch, mode, key)[1]}
+            for other in others:
+                # A `model_fn` need not serve every mode. It fails when that mode is asked for.
+                with contextlib.suppress(Exception):
+                    variables[other] = self._initialize(structure, batch, other, key)[1]
+            _check_automatic_names(variables)
+            return {name: v for own in reversed(variables.values()) for name, v in own.items()}
+
+        jitted = jax.jit(create)
+        traced = jitted.trace(jax.random.key(0), batch)
+        structure.create_linen = lambda key: jitted(key, batch)
+        shapes = {name: (value.shape, value.dtype) for name, value in traced.out_info.items()}
+        for name, variable in structure.owned.items():
+            if name in shapes:
+                raise ConfigError(f"The variable name {name!r} is taken. Rename that module.")
+            shapes[name] = (variable.shape, jnp.float32)
+        structure.shapes = {name: jax.ShapeDtypeStruct(*shapes[name]) for name in sorted(shapes)}
+        return structure
+
+    def apply(
+        self, structure: Structure, variables: Variables, batch: Batch, mode: ModeKeys, key: Any
+    ) -> tuple[EstimatorSpec, Variables]:
+        """Returns the spec, and the variables that the `model_fn` changed, such as statistics.
+
+        In place of each table, `variables` may hold what a `Route` has looked up in it.
+        """
+
+        def find(variable: Variable) -> jax.Array:
+            return variables[variable.name]
+
+        def cast(path: tuple[str, ...], value: jax.Array) -> jax.Array:
+            lowers = path[0] == "params" and value.dtype == jnp.float32
+            return value.astype(self._dtype) if lowers else value
+
+        nested = traverse_util.unflatten_dict(
+            {path: cast(path, variables[name]) for name, path in structure.paths.items()}
+        )
+        mutable = [c for c in nested if c != "params" and mode == ModeKeys.TRAIN]
+        call = self._call(Inputs(self.encoder, self.resolved, batch, find, self._dtype), mode)
+        spec, changed = _Scope().apply(nested, call, rngs={"params": key}, mutable=mutable)
+        flat = traverse_util.flatten_dict(changed, sep=None)
+        return spec, {
+            name: flat[path].astype(variables[name].dtype)
+            for name, path in structure.paths.items()
+            if path in flat
+        }
+
+    def _initialize(
+        self, structure: Structure, batch: Batch, mode: ModeKeys, key: jax.Array
+    ) -> tuple[EstimatorSpec, Variables]:
+        def record(variable: Variable) -> Any:
+            if structure.owned.setdefault(variable.name, variable) != variable:
+                raise ConfigError(
+                    f"Different columns or layers would share the variable {variable.name!r}: "
+                    f"{structure.owned[variable.name]} and {variable}. Keep one of them."
+                )
+            capacities, shape = batch.layout.capacities, variable.shape
+            if capacities is not None and variable.space is not None:
+                shape = (capacities[variable.space], *shape[1:])
+            return jnp.zeros(shape, jnp.float32)
+
+        inputs = Inputs(self.encoder, self.resolved, batch, record)
+        spec, nested = _Scope().init_with_output(key, self._call(inputs, mode))
+        structure.sequence_groups |= inputs.sequence_groups
+        variables = {}
+        for path, value in traverse_util.flatten_dict(nn.unbox(nested)).items():
+            if not isinstance(value, tuple):  # `sow` collects tuples, which are no variables.
+                name = "/".join(path[1:])
+                if structure.paths.setdefault(name, path) != path:
+                    raise ConfigError(f"Two variables are named {name!r}. Rename one of them.")
+                variables[name] = jnp.asarray(value, jnp.result_type(value))
+        return spec, variables
+
+    def _call(self, inputs: Inputs, mode: ModeKeys) -> Callable[[], EstimatorSpec]:
+        batch = inputs.batch
+        if mode == ModeKeys.PREDICT:
+            inputs.batch = batch = batch._replace(labels={})
+        labels = batch.labels.get("", batch.labels or None)
+
+        def call() -> EstimatorSpec:
+            features = Features(inputs, _LabelMoments(self.learned))
+            spec = self.recipe.model_fn(features, labels, mode, self.recipe.params)
+            if not isinstance(spec, EstimatorSpec):
+                raise ConfigError(f"`model_fn` must return an `EstimatorSpec`, not {spec!r:.200}.")
+            if mode != ModeKeys.PREDICT and jnp.shape(spec.loss)[:1] not in ((), (batch.size,)):
+                raise ConfigError(
+                    f"`loss` must be a scalar or have a row for each of {batch.size} examples, "
+                    f"but has shape {jnp.shape(spec.loss)}."
+                )
+            return spec
+
+        return call
+
+
+class _LabelMoments(dict[str, Any]):
+    """The moments that heads scale their labels by; 0 and 1 before they are learned."""
+
+    def __init__(self, learned: Mapping[str, Any]) -> None:
+        self._learned = learned
+
+    def __missing__(self, key: str) -> np.ndarray:
+        if not str(key).startswith(label_moments_key(None)):
+            raise KeyError(key)
+        return np.array(self._learned.get(label_topic(key), [[0], [1]]), np.float32)
+
+
+def label_topic(moments_key: str) -> str:
+    """Returns the name under which a head's label moments are learned and stored."""
+    return f"moments of the label {moments_key.removeprefix(label_moments_key(None))}".strip()
+
+
+def _check_automatic_names(variables: Mapping[ModeKeys, Variables]) -> None:
+    named = {mode: set(filter(_AUTOMATIC_NAME.search, own)) for mode, own in variables.items()}
+    (first, expected), *others = named.items()
+    for mode, names in others:
+        if names != expected:
+            raise ConfigError(
+                f"`model_fn` makes other automatically named variables in mode {first.name} than "
+                f"in {mode.name}: {sorted(names ^ expected)}. Linen numbers layers as they come, "
+                "so one mode would use the wrong weights. Give `name=` to each layer that only "
+                "some modes use."
+            )

@@ -1,0 +1,80 @@
+"""How a run is carried out, as opposed to what it computes."""
+
+import dataclasses
+import numbers
+import os
+from typing import Literal
+
+from estimators.errors import ConfigError, check_count, suggest
+
+_CHOICES = {"precision": ("float32", "bfloat16", "float16"), "routing": ("auto", "host", "device")}
+_LEAST = {
+    "seed": 0,
+    "save_checkpoints_steps": 1,
+    "keep_checkpoint_max": 0,
+    "log_step_count_steps": 1,
+    "save_summary_steps": 0,
+    "min_sharded_rows": 1,
+}
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class RunConfig:
+    """Settings of a run.
+
+    Attributes:
+        seed: Decides the initial variables and dropout.
+        save_checkpoints_steps: Saves after every so many steps.
+        save_checkpoints_secs: Saves this often. With neither, it is every ten minutes. `train`
+            always saves when it ends.
+        keep_checkpoint_max: How many checkpoints to keep; all of them if 0 or `None`.
+        log_step_count_steps: How often to log the loss and the speed; never if `None`.
+        save_summary_steps: How often to write them for TensorBoard; never if 0 or `None`.
+        precision: The type to compute in. Variables stay `float32`, and `float16` brings
+            dynamic loss scaling.
+        devices: How many devices to use, or `"all"`.
+        min_sharded_rows: On several devices, tables with this many rows are split among them.
+        routing: Where a batch's distinct ids are found: on the `"host"`, as suits a CPU, or on the
+            `"device"`, as suits a GPU or TPU. `"auto"` chooses so. Several devices always find
+            their own.
+        deterministic: Whether a GPU gives the same bits on every run, as a CPU does anyway.
+        model_dir: Stands in for the estimator's `model_dir`.
+        tf_random_seed: Another name for `seed`.
+    """
+
+    seed: int = 0
+    save_checkpoints_steps: int | None = None
+    save_checkpoints_secs: float | None = None
+    keep_checkpoint_max: int | None = 5
+    log_step_count_steps: int | None = 100
+    save_summary_steps: int | None = 100
+    precision: Literal["float32", "bfloat16", "float16"] = "float32"
+    devices: int | Literal["all"] = 1
+    min_sharded_rows: int = 100_000
+    routing: Literal["auto", "host", "device"] = "auto"
+    deterministic: bool = False
+    model_dir: str | os.PathLike[str] | None = None
+    tf_random_seed: int | None = None
+
+    def __post_init__(self) -> None:
+        if self.tf_random_seed is not None:
+            if self.seed not in (0, self.tf_random_seed):
+                raise ConfigError("`tf_random_seed` is another name for `seed`. Give one of them.")
+            object.__setattr__(self, "seed", self.tf_random_seed)
+            object.__setattr__(self, "tf_random_seed", None)
+        for name, least in (_LEAST | ({} if self.devices == "all" else {"devices": 1})).items():
+            value = getattr(self, name)
+            if value is not None or name in ("seed", "devices", "min_sharded_rows"):
+                check_count(name, value, least)
+        seconds = self.save_checkpoints_secs
+        if seconds is not None and not (isinstance(seconds, numbers.Real) and seconds >= 0):
+            raise ConfigError(f"`save_checkpoints_secs` must be 0 or more, not {seconds!r}.")
+        for name, choices in _CHOICES.items():
+            if (value := getattr(self, name)) not in choices:
+                raise ConfigError(f"There is no `{name}` {value!r}. {suggest(value, choices)}")
+        if not isinstance(self.deterministic, bool):
+            raise ConfigError(f"`deterministic` must be true or false, not {self.deterministic!r}.")
+
+    def replace(self, **changes: object) -> "RunConfig":
+        """Returns a copy with some settings changed."""
+        return dataclasses.replace(self, **changes)  # type: ignore[arg-type]

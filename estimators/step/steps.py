@@ -1,0 +1,213 @@
+"""The pure steps: train, evaluate and predict."""
+
+import functools
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+from estimators import metrics
+from estimators.encoding.batch import Batch, Layout
+from estimators.encoding.packer import Packer
+from estimators.errors import ConfigError
+from estimators.heads import EstimatorSpec, ModeKeys
+from estimators.optimizers.loss_scale import current_scale, last_step_finite
+from estimators.step.model import Model, Structure, Variables
+from estimators.step.run_config import RunConfig
+from estimators.step.state import StepInfo, TrainState
+from estimators.step.storage import Flat, Storage
+from estimators.step.updates import Updates
+from estimators.tables import devices
+from estimators.tables.base import Route
+from estimators.tables.cpu import heap
+from estimators.tables.stack import Stack, Stacked
+
+
+class Steps:
+    """Makes a model's state, and holds the pure functions of that state and a batch.
+
+    `train`, `evaluate` and `predict` are those steps jitted, the first with its state donated.
+    """
+
+    def __init__(self, model: Model, config: RunConfig) -> None:
+        self.model, self._precision = model, config.precision
+        self.tables = devices.choose(config.devices, config.min_sharded_rows, config.routing)
+        heap.reuse()
+        self._surveyed: Structure | None = None
+        # On a GPU, XLA otherwise adds with atomics, and picks its kernels by timing them.
+        self.compiler_options = (
+            {"xla_gpu_deterministic_ops": True} if config.deterministic else None
+        )
+        jit = functools.partial(jax.jit, compiler_options=self.compiler_options)
+        self.train = jit(self.train_step, donate_argnums=0)
+        self.evaluate, self.predict = jit(self.eval_step), jit(self.predict_step)
+
+    def init(self, key: jax.Array) -> TrainState:
+        if not jnp.issubdtype(key.dtype, jax.dtypes.prng_key):
+            key = jax.random.wrap_key_data(key)
+        variables = self.create_variables(key)
+        flat = variables | self.storage.create_slots(variables)
+        return self.start(key, *self.storage.unflatten(flat))
+
+    def train_step(self, state: TrainState, batch: Batch) -> tuple[TrainState, StepInfo]:
+        """Takes one step. Donate `state`, or each step copies every table."""
+        self.survey(batch, ModeKeys.TRAIN)
+        storage, dense = self.storage, self.updates.dense
+        flat = storage.flatten(state.variables, state.slots)
+        route = self.tables.route(storage.stacks, flat, batch, self.model.places(batch.layout))
+        gradients, loss, changed = self._differentiate(state, flat, route, batch)
+
+        gradients |= route.sum_by_row({name: gradients[name] for name in storage.row_keys})
+        zeros = {name: jnp.zeros_like(flat[name]) for name in dense}
+        gradients |= route.scatter(zeros, {name: gradients[name] for name in dense})
+
+        sparse = {name: keys for name, keys in storage.row_keys.items() if name not in dense}
+        slot_keys = {name: keys[1:] for name, keys in sparse.items()}
+        buffers = {name: route.buffers[name] for name in sparse}
+        buffers |= _by_key(slot_keys, route.gather(jax.tree.map(flat.get, slot_keys)))
+        moved = self._update(gradients, flat | buffers, changed, loss, state.rate_scale)
+
+        written = route.scatter(jax.tree.map(flat.get, sparse), jax.tree.map(moved.get, sparse))
+        variables, slots = storage.unflatten(flat | storage.pin(moved | _by_key(sparse, written)))
+        step, loss = self.tables.pin((state.step + 1, loss))
+        return state._replace(step=step, variables=variables, slots=slots), StepInfo(loss)
+
+    def _differentiate(
+        self, state: TrainState, flat: Flat, route: Route, batch: Batch
+    ) -> tuple[Flat, jax.Array, Variables]:
+        """Returns the gradients, the loss, and the variables that the `model_fn` itself changed."""
+        scale, inputs = current_scale(state.slots), flat | route.rows
+
+        def objective(trainable: Flat) -> tuple[jax.Array, Any]:
+            variables = inputs | trainable
+            variables |= route.by_table({name: variables[name] for name in route.rows})
+            key = jax.random.fold_in(state.key, state.step)
+            spec, changed = self.model.apply(self.structure, variables, batch, ModeKeys.TRAIN, key)
+            loss = _mean_loss(spec)
+            return loss if scale is None else loss * scale, (loss, changed)
+
+        trainable = {name: inputs[name] for name in self.updates.trainable if name in inputs}
+        gradients, (loss, changed) = jax.grad(objective, has_aux=True)(trainable)
+        return gradients, loss, changed
+
+    def _update(
+        self, gradients: Flat, flat: Flat, changed: Variables, loss: jax.Array, rate_scale: Any
+    ) -> Flat:
+        """Runs the optimizer, on row buffers where `flat` has those in place of stacks."""
+        storage = self.storage
+        variables = storage.variables_for_optimizer(flat)
+        updates, slots = self.updates.tx.update(
+            storage.variables_for_optimizer(gradients),
+            storage.slots_for_optimizer(flat),
+            variables,
+            value=loss,
+            **({} if rate_scale is None else {"rate_scale": rate_scale}),
+        )
+        if (finite := last_step_finite(slots)) is not None:
+            changed = {name: jnp.where(finite, v, flat[name]) for name, v in changed.items()}
+        return storage.from_optimizer(optax.apply_updates(variables, updates) | changed, slots)
+
+    def eval_step(self, variables: Variables, batch: Batch) -> tuple[jax.Array, dict[str, Any]]:
+        """Returns the batch's loss, and its metrics for `metrics.Tally` to add up."""
+        spec = self._infer(variables, batch, ModeKeys.EVAL)
+        found = dict(spec.metrics)
+        if spec.head is None:
+            losses = jnp.broadcast_to(jnp.ravel(spec.loss), (batch.size,))
+            found.setdefault("average_loss", metrics.mean(losses))
+        return self.tables.pin((_mean_loss(spec), found))
+
+    def predict_step(self, variables: Variables, batch: Batch) -> EstimatorSpec:
+        """Returns the predictions that are numbers, and the head that adds the others."""
+        spec = self._infer(variables, batch, ModeKeys.PREDICT)
+        named = isinstance(spec.predictions, Mapping)
+        predictions = dict(spec.predictions) if named else {"predictions": spec.predictions}
+        for key, value in predictions.items():
+            if jnp.shape(value)[:1] != (batch.size,):
+                raise ConfigError(
+                    f"The prediction {key!r} must have a row for each of {batch.size} examples, "
+                    f"but has shape {jnp.shape(value)}."
+                )
+        # Outside `jit`, a head has added its words already.
+        predictions = {
+            key: value.astype(jnp.float32) if value.dtype in (jnp.bfloat16, jnp.float16) else value
+            for key, value in predictions.items()
+            if value.dtype != object
+        }
+        return EstimatorSpec(spec.mode, self.tables.pin(predictions), head=spec.head)
+
+    def _infer(self, variables: Variables, batch: Batch, mode: ModeKeys) -> EstimatorSpec:
+        structure = self.survey(batch, mode)
+        stored, places = Stacked.of(variables), self.model.places(batch.layout)
+        alone = [Stack.of([table]) for table in structure.tables if not stored.stack_of(table.name)]
+        route = self.tables.route([*stored.stacks, *alone], stored.arrays, batch, places)
+        variables = stored.arrays | route.by_table(route.rows)
+        return self.model.apply(structure, variables, batch, mode, jax.random.key(0))[0]
+
+    def has_surveyed(self, mode: ModeKeys) -> bool:
+        return self._surveyed is not None and (self._surveyed.labelled or mode == ModeKeys.PREDICT)
+
+    def survey(self, batch: Batch, mode: ModeKeys | None = None) -> Structure:
+        """Returns the model's structure, which the first batch with labels settles."""
+        mode = mode or (ModeKeys.TRAIN if batch.labels else ModeKeys.PREDICT)
+        if self._surveyed is None or not self.has_surveyed(mode):
+            self._surveyed = self.model.survey(batch, mode)
+            vars(self).pop("updates", None)
+            vars(self).pop("storage", None)
+        return self._surveyed
+
+    @property
+    def structure(self) -> Structure:
+        return self._surveyed or self.survey(self.model.blank_batch())
+
+    @functools.cached_property
+    def updates(self) -> Updates:
+        return Updates(self.model.recipe, self.structure, loss_scaling=self._precision == "float16")
+
+    @functools.cached_property
+    def storage(self) -> Storage:
+        return Storage(self.tables, self.structure, self.updates)
+
+    def create_variables(self, key: jax.Array) -> Flat:
+        structure = self.structure
+        linen = structure.create_linen(key) if structure.paths else {}
+        stacks = {s.name: self.tables.create(s, structure.owned, key) for s in self.storage.stacks}
+        others = {n: v.create(key) for n, v in structure.owned.items() if n not in structure.spaces}
+        return stacks | self.tables.put(linen | others)
+
+    def packer(self, row_buffers: bool = True, layout: Layout | None = None) -> Packer:
+        """Returns a new packer of these steps' batches. Only training needs `row_buffers`."""
+        deduplicate, count = row_buffers and self.tables.routing == "host", len(self.tables.devices)
+        return Packer(self.model.encoder, deduplicate=deduplicate, layout=layout, devices=count)
+
+    def describe_size(self) -> str:
+        tables = {name: self.structure.shapes[name] for name in self.structure.spaces}
+        if not tables:
+            return "It has no tables"
+        largest = max(tables, key=lambda name: tables[name].size)
+        rows, width = tables[largest].shape
+        return (
+            f"Its tables take {_gigabytes(tables.values())}, of which {largest!r} has {rows:,} "
+            f"rows of width {width}. In training each of the optimizer's slots takes as much again"
+        )
+
+    def start(self, key: jax.Array, variables: Variables, slots: Any, step: int = 0) -> TrainState:
+        # A transfer, unlike a computation, can be read back while the tables are being filled.
+        count, key = self.tables.put((jax.device_put(np.int32(step)), jax.random.fold_in(key, 1)))
+        return TrainState(count, variables, slots, key)
+
+
+def _gigabytes(shapes: Iterable[jax.ShapeDtypeStruct]) -> str:
+    return f"{sum(like.size * like.dtype.itemsize for like in shapes) / 1e9:,.2f} GB"
+
+
+def _by_key(keys: Any, values: Any) -> Flat:
+    """Pairs the leaves of two trees of one shape."""
+    return dict(zip(jax.tree.leaves(keys), jax.tree.leaves(values), strict=True))
+
+
+def _mean_loss(spec: EstimatorSpec) -> jax.Array:
+    loss = jnp.asarray(spec.loss)
+    return jnp.mean(loss.astype(jnp.promote_types(loss.dtype, jnp.float32)))

@@ -1,0 +1,141 @@
+"""Sends ids to the devices that hold their rows, all-to-all, and brings the answers back.
+
+Each function runs on every device of a mesh, inside `jax.shard_map`. `positions` are that device's
+own: distinct, in rising order and padded with `NO_ROW`. Shard `d` holds the positions from
+`d * shard_rows` on.
+
+Buffers have a fixed size, which follows a device's share of the batch and not the number of
+devices. When one shard is asked for more rows than fit, the rest go in further rounds.
+"""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from estimators.encoding.batch import NO_ROW
+from estimators.tables.distinct import Distinct
+from estimators.tables.rows import put, take
+
+AXIS = "devices"
+
+# Positions are padded for the case that no id repeats. Where half of them do, one round is enough.
+_SHARE_IN_A_ROUND = 0.6
+
+
+def fetch(shards: Any, positions: jax.Array) -> Any:
+    """Returns the rows at `positions` of each array in a tree of shards."""
+
+    def read(state: None, rows: jax.Array, _: None) -> tuple[None, Any]:
+        return state, jax.tree.map(lambda shard: take(shard, rows), shards)
+
+    return _exchange(positions, _rows_in(shards), read, None, None)[1]
+
+
+def store(shards: Any, positions: jax.Array, values: Any, wanted: jax.Array) -> Any:
+    """Returns the shards with `values` at the `wanted` positions, which no two devices share."""
+
+    def write(shards: Any, rows: jax.Array, received: Any) -> tuple[Any, None]:
+        values, wanted = received
+        return _put_all(shards, jnp.where(wanted, rows, -1), values), None
+
+    return _exchange(positions, _rows_in(shards), write, shards, (values, wanted))[0]
+
+
+def total(positions: jax.Array, shard_rows: int, values: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """Adds up the values that all devices have for each position.
+
+    The sum goes back to the first device that has the position, which is said to lead it. A device
+    leads no more rows than its own batch names, however skewed the ids are, so one update of a
+    fixed size can cover every row.
+
+    Returns:
+        The sums that this device leads, with zeros for the others, and which those are.
+    """
+
+    def add(state: None, rows: jax.Array, values: jax.Array) -> tuple[None, Any]:
+        distinct = Distinct.among(rows, len(rows))
+        leads = distinct.firsts()
+        return state, (take(distinct.sum(values), jnp.where(leads, distinct.places(), -1)), leads)
+
+    return _exchange(positions, shard_rows, add, None, values, together=True)[1]
+
+
+def broadcast(copies: Any, positions: jax.Array, values: Any, wanted: jax.Array) -> Any:
+    """Does what `store` does, for arrays of which every device has a whole copy."""
+    size, positions = _capacity(positions), jnp.where(wanted, positions, -1)
+    end = jnp.max(jnp.where(wanted, jnp.arange(1, len(positions) + 1), 0))
+
+    def write(number: jax.Array, copies: Any) -> Any:
+        places = number * size + jnp.arange(size)
+        rows = jnp.where(places < len(positions), take(positions, places), -1)
+        sent = rows, jax.tree.map(lambda own: take(own, places), values)
+        return _put_all(copies, *jax.lax.all_gather(sent, AXIS, tiled=True))
+
+    return jax.lax.fori_loop(0, -(-jax.lax.pmax(end, AXIS) // size), write, copies)
+
+
+def _exchange(
+    positions: jax.Array,
+    shard_rows: int,
+    serve: Callable[[Any, jax.Array, Any], tuple[Any, Any]],
+    state: Any,
+    values: Any,
+    *,
+    together: bool = False,
+) -> tuple[Any, Any]:
+    """Sends each position with its values to its shard, in as many rounds as that takes.
+
+    Args:
+        serve: Runs on the shard in each round. It takes `state`, the rows that were sent, padded
+            with `NO_ROW`, and their values. It returns the next state, and an answer for each row.
+        together: Whether a row that several devices send must arrive from all in one round.
+
+    Returns:
+        The last state, and the answer for each of `positions`.
+    """
+    size, shards = _capacity(positions), jax.lax.axis_size(AXIS)
+    firsts = jnp.arange(shards + 1, dtype=jnp.int32) * shard_rows
+    bounds = jnp.searchsorted(positions, firsts, method="compare_all").astype(jnp.int32)
+    ends = bounds[1:, None]
+
+    def is_left(starts: jax.Array) -> jax.Array:
+        return jax.lax.pmax(jnp.max(ends - starts), AXIS) > 0
+
+    def one_round(carry: Any) -> Any:
+        _, starts, state, answers = carry
+        places = starts + jnp.arange(size, dtype=jnp.int32)[None]
+        due, sent = take(positions, places), places < ends
+        if together:
+            next_round = jnp.where(starts + size < ends, take(positions, starts + size), NO_ROW)
+            sent &= due < jax.lax.pmin(next_round, AXIS)
+        rows = jnp.where(sent, due - firsts[:-1, None], NO_ROW).ravel()
+        places = jnp.where(sent, places, -1).ravel()
+        state, given = serve(state, *_swap((rows, jax.tree.map(lambda v: take(v, places), values))))
+        starts += sent.sum(axis=1, keepdims=True, dtype=jnp.int32)
+        return is_left(starts), starts, state, _put_all(answers, places, _swap(given))
+
+    like = jax.eval_shape(serve, state, positions, values)[1]
+    first = (True, bounds[:-1, None], state, jax.tree.map(jnp.zeros_like, like))
+    return jax.lax.while_loop(lambda carry: carry[0], one_round, first)[2:]
+
+
+def _capacity(positions: jax.Array) -> int:
+    """Returns how many rows a device sends to each other device in a round."""
+    return math.ceil(_SHARE_IN_A_ROUND * len(positions) / jax.lax.axis_size(AXIS))
+
+
+def _rows_in(shards: Any) -> int:
+    return len(jax.tree.leaves(shards)[0])
+
+
+def _put_all(arrays: Any, positions: jax.Array, values: Any) -> Any:
+    return jax.tree.map(lambda array, own: put(array, positions, own), arrays, values)
+
+
+_swap = functools.partial(
+    jax.lax.all_to_all, axis_name=AXIS, split_axis=0, concat_axis=0, tiled=True
+)
