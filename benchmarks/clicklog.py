@@ -57,18 +57,40 @@ def prepared(table):
     }
 
 
-def write(folder, rows):
-    """Writes `train` and `test` as CSV, Parquet and hashed ids, and `long` and `bags` as CSV."""
+def _write_table(table, path):
+    if path.suffix == ".parquet":
+        pyarrow.parquet.write_table(table, path, row_group_size=65_536)
+    else:
+        plain = pyarrow.csv.WriteOptions(quoting_style="none", quoting_header="none")
+        pyarrow.csv.write_csv(table, path, plain)
+
+
+def table_file(folder, rows, form):
+    """Returns the path of a log as `csv` or `parquet`, which is written if it is not there."""
+    path = folder / f"clicks-{rows}.{form}"
+    if not path.exists():
+        folder.mkdir(parents=True, exist_ok=True)
+        _write_table(generate(rows), draft := path.with_stem("draft"))
+        draft.rename(path)
+    return path
+
+
+def write_splits(folder, rows, forms=("csv", "parquet")):
+    """Writes `train` and `test` in these formats, and as hashed ids."""
     folder.mkdir(parents=True, exist_ok=True)
-    plain = pyarrow.csv.WriteOptions(quoting_style="none", quoting_header="none")
     for name, table in (("train", generate(rows)), ("test", generate(20_480, seed=1))):
-        pyarrow.csv.write_csv(table, folder / f"{name}.csv", plain)
-        pyarrow.parquet.write_table(table, folder / f"{name}.parquet", row_group_size=65_536)
+        for form in forms:
+            _write_table(table, folder / f"{name}.{form}")
         np.savez(folder / f"{name}.npz", **prepared(table))
+
+
+def write(folder, rows):
+    """Writes `train` and `test` in every form, and `long` and `bags` as CSV."""
+    write_splits(folder, rows)
     header, _, lines = (folder / "train.csv").read_bytes().partition(b"\n")
     (folder / "long.csv").write_bytes(header + b"\n" + lines * LONG)
     table = generate(rows // 2, words=(), bags=True)
     for key in BAGS:
         joined = pa.compute.binary_join(table[key], "|")
         table = table.set_column(table.column_names.index(key), key, joined)
-    pyarrow.csv.write_csv(table, folder / "bags.csv", plain)
+    _write_table(table, folder / "bags.csv")

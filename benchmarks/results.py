@@ -15,6 +15,9 @@ _TORCH = ["pytorch: EmbeddingBag", "pytorch: FBGEMM"]
 _COMPARISONS = {
     "ours: step": [*_FLOORS, "ours: plain dense", *_TORCH],
     "ours: step, bfloat16": ["ours: step"],
+    "ours: device step": ["ours: floor", "pytorch: EmbeddingBag"],
+    "ours: device step, bfloat16": ["ours: device step"],
+    "ours: device step, deterministic": ["ours: device step"],
     "ours: csv": [*_FLOORS, "tf_estimator: csv", *_TORCH],
     "ours: parquet": _FLOORS,
     "ours: csv, later epoch": [*_FLOORS, "tf_estimator: cached"],
@@ -66,7 +69,7 @@ def _ratio(results, run, other):
     )
 
 
-def _hardware():
+def hardware():
     info = Path("/proc/cpuinfo").read_text() if Path("/proc/cpuinfo").exists() else ""
     name = re.search(r"model name\s*: (.*)", info)
     vectors = next((f for f in ("avx512f", "avx2") if f" {f} " in info), "")
@@ -79,7 +82,7 @@ def report(rounds, size):
     """Returns Markdown: each run's medians and range, then ratios taken within each round."""
     tables = 2 * len(WORDS) * BUCKETS * DIMENSION * 4 / 1e6
     lines = [
-        f"{_hardware()}. Batch {size:,}, rounds: {len(rounds)}. Tables and slots: {tables:.0f} MB.",
+        f"{hardware()}. Batch {size:,}, rounds: {len(rounds)}. Tables and slots: {tables:.0f} MB.",
         "",
         "| Run | Examples a second | Seconds | Compile seconds | Peak MB | Held-out loss |",
         "|---|---|---|---|---|---|",

@@ -11,7 +11,8 @@ WORDS = [f"C{i}" for i in range(1, 27)]
 NUMBERS = [f"I{i}" for i in range(1, 14)]
 CROSSES = [(WORDS[i], WORDS[i + 10]) for i in range(10)]
 BAGS = [f"B{i}" for i in range(1, 5)]
-BUCKETS, DIMENSION, HIDDEN, RATE = 100_000, 16, (256, 128, 64), 0.05
+BUCKETS, DIMENSION = map(int, os.environ.get("BENCHMARK_TABLES", "100000x16").split("x"))
+HIDDEN, RATE = (256, 128, 64), 0.05
 WIDTH = len(WORDS) * DIMENSION + len(NUMBERS)
 LONG = 4
 """How many times the file to predict over repeats the training rows."""

@@ -28,8 +28,8 @@ def columns(words=WORDS, buckets=BUCKETS):
 class Contestant:
     """A jitted `step(state, batch) -> state, loss`, with its state and its batches."""
 
-    def __init__(self, step, state, batches, size):
-        self._step, self._state = jax.jit(step, donate_argnums=0), state
+    def __init__(self, step, state, batches, size, **options):
+        self._step, self._state = jax.jit(step, donate_argnums=0, **options), state
         self._batches, self._size = jax.device_put(batches), size
         start = time.perf_counter()
         jax.block_until_ready(self._run(self._batches[0]))
@@ -48,20 +48,25 @@ def _count(size):
     return max(61_440 // size, 4)
 
 
-def ours(size, words=WORDS, buckets=BUCKETS, optimizer="adagrad", precision="float32"):
+def program(words=WORDS, buckets=BUCKETS, optimizer="adagrad", **config):
     used = columns(words, buckets)
-    program = es.compile_model(
+    return es.compile_model(
         es.dnn_model_fn,
         feature_columns=used,
         params={"feature_columns": used, "head": es.BinaryClassHead(), "hidden_units": HIDDEN},
         optimizer=getattr(optax, optimizer)(RATE),
-        config=es.RunConfig(precision=precision),
+        config=es.RunConfig(**config),
     )
+
+
+def ours(size, words=WORDS, **settings):
+    model = program(words, **settings)
     parts = clicklog.generate(_count(size) * size, words=words).to_batches(size)
     for _ in range(2):  # The second pass gives every batch the capacities that the first found.
-        batches = [program.encode(part, part["label"]) for part in parts]
-    state = program.init(jax.random.key(0), batches[0])
-    return Contestant(program.train_step, state, batches, size)
+        batches = [model.encode(part, part["label"]) for part in parts]
+    state = model.init(jax.random.key(0), batches[0])
+    options = {"compiler_options": model.compiler_options} if settings.get("deterministic") else {}
+    return Contestant(model.train_step, state, batches, size, **options)
 
 
 class _Network(nn.Module):
@@ -123,6 +128,7 @@ def main(size=1024):
         "floor": floor,
         "floor with input gradient": functools.partial(floor, input_gradient=True),
         "ours": ours,
+        "ours, routed on the device": functools.partial(ours, routing="device"),
         "plain dense": plain_dense,
     }
     speeds = race({name: make(size) for name, make in makers.items()})

@@ -4,6 +4,9 @@ import json
 import shutil
 import statistics
 import sys
+import tempfile
+import time
+from pathlib import Path
 
 from benchmarks import spec
 from benchmarks.spec import BAGS, BUCKETS, CROSSES, DIMENSION, HIDDEN, NUMBERS, RATE, WORDS
@@ -15,6 +18,9 @@ _STEPS = {
     "plain dense": ("plain_dense", {}),
     "step": ("ours", {}),
     "step, bfloat16": ("ours", {"precision": "bfloat16"}),
+    "device step": ("ours", {"routing": "device"}),
+    "device step, bfloat16": ("ours", {"routing": "device", "precision": "bfloat16"}),
+    "device step, deterministic": ("ours", {"routing": "device", "deterministic": True}),
     "step, 10x buckets": ("ours", {"buckets": 10 * BUCKETS}),
     "step, Adam": ("ours", {"optimizer": "adam"}),
     "step, Adam, 10x buckets": ("ours", {"optimizer": "adam", "buckets": 10 * BUCKETS}),
@@ -58,22 +64,23 @@ def _between_floors(path, **options):
             for name, own in steps.race(floors, 4, 0.25).items():
                 speeds[name] += own
 
-        figures = _train(_deep(), folder / path, size, around=time_floors, **options)
+        figures = train(deep(), folder / path, size, around=time_floors, **options)
         return figures | {"beside": {name: statistics.mean(own) for name, own in speeds.items()}}
 
     return case
 
 
-def _deep(model_dir=None, words=WORDS):
+def deep(model_dir=None, words=WORDS, **config):
     import optax
 
     import estimators as es
     from benchmarks import steps
 
-    return es.DNNClassifier(HIDDEN, steps.columns(words), model_dir, optimizer=optax.adagrad(RATE))
+    options = {"optimizer": optax.adagrad(RATE), "config": es.RunConfig(**config)}
+    return es.DNNClassifier(HIDDEN, steps.columns(words), model_dir, **options)
 
 
-def _train(model, path, size, epochs=1, share=1, around=lambda: None, **options):
+def train(model, path, size, epochs=1, share=1, around=lambda: None, **options):
     import estimators as es
 
     windows = [spec.Window(spec.steps_per_epoch(size) // share, size, e) for e in range(epochs)]
@@ -105,8 +112,41 @@ def _memory(path, **options):
 
     def case(folder, size):
         shutil.rmtree(folder / "ours", ignore_errors=True)
-        model = _deep(folder / "ours")
-        return _train(model, folder / path, size, **options) | _held_out(model, folder)
+        model = deep(folder / "ours")
+        return train(model, folder / path, size, **options) | _held_out(model, folder)
+
+    return case
+
+
+def _on_device(form, seconds=5):
+    """Trains for an epoch with ids routed on the device, and then times it on a longer input.
+
+    An accelerator would finish one file before the threads that read ahead had settled.
+    """
+
+    def case(folder, size):
+        import estimators as es
+
+        class Timer(es.Hook):
+            first = None
+
+            def after_step(self, run):
+                if run.step == run.first_step + 40:
+                    self.first = (run.loss, run.examples, time.perf_counter())
+                elif self.first and time.perf_counter() > self.first[2] + seconds:
+                    run.request_stop()
+
+            def end(self, run):
+                last = (run.loss, run.examples, time.perf_counter())
+                self.speed = (last[1] - self.first[1]) / (last[2] - self.first[2])
+
+        model, path, timer = deep(routing="device"), folder / f"train.{form}", Timer()
+        figures = _held_out(model.train(es.Dataset(path, "label", batch_size=size)), folder)
+        with tempfile.TemporaryDirectory() as copies:
+            for number in range(32):
+                Path(copies, f"{number}.{form}").symlink_to(path.resolve())
+            model.train(es.Dataset(copies, "label", batch_size=size), [timer])
+        return figures | {"speed": timer.speed}
 
     return case
 
@@ -125,12 +165,12 @@ def wide_and_deep(folder, size):
         dnn_optimizer=optax.adagrad(RATE),
         dnn_hidden_units=HIDDEN,
     )
-    return _train(model, folder / "train.csv", size) | _held_out(model, folder)
+    return train(model, folder / "train.csv", size) | _held_out(model, folder)
 
 
 def bags(folder, size):
     separators = dict.fromkeys(BAGS, "|")
-    return _train(_deep(words=BAGS), folder / "bags.csv", size, share=2, separators=separators)
+    return train(deep(words=BAGS), folder / "bags.csv", size, share=2, separators=separators)
 
 
 def _command(*arguments):
@@ -194,6 +234,9 @@ CASES = {
     "step": _step("step", *_FLOORS),
     "plain dense": _step("plain dense"),
     "step, bfloat16": _step("step, bfloat16", "step"),
+    "device step": _step("device step", "floor"),
+    "device step, bfloat16": _step("device step, bfloat16", "device step"),
+    "device step, deterministic": _step("device step, deterministic", "device step"),
     "step, 10x buckets": _step("step, 10x buckets", "step"),
     "step, Adam, 10x buckets": _step("step, Adam, 10x buckets", "step, Adam"),
     "step, 10x columns": _step("step, 10x columns", "step"),
@@ -203,7 +246,9 @@ CASES = {
     "csv": _between_floors("train.csv"),
     "csv, later epoch": _between_floors("train.csv", epochs=2, shuffle=True),
     "parquet": _between_floors("train.parquet"),
-    "tfrecord": lambda folder, size: _train(_deep(), folder / "train.tfrecord", size),
+    "device csv": _on_device("csv"),
+    "device parquet": _on_device("parquet"),
+    "tfrecord": lambda folder, size: train(deep(), folder / "train.tfrecord", size),
     "wide and deep": wide_and_deep,
     "bags": bags,
     "start": start,

@@ -12,6 +12,8 @@ from benchmarks.spec import BUCKETS, DIMENSION, HIDDEN, RATE, WIDTH, WORDS
 
 # The build of FBGEMM that is installed has no CUDA kernels.
 DEVICE = "cuda" if torch.cuda.is_available() and "FBGEMM" not in sys.argv else "cpu"
+if DEVICE == "cuda":  # TensorFloat-32, which is what JAX multiplies `float32` in on a GPU.
+    torch.set_float32_matmul_precision("high")
 ADAGRAD = {"lr": RATE, "initial_accumulator_value": 0.1}
 
 

@@ -1,19 +1,20 @@
 """Runs a plan on a pool of threads, and cuts what comes back into batches."""
 
+import bisect
 import concurrent.futures
 import dataclasses
+import functools
 import itertools
-import operator
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from estimators.data import plan, rows, threads
-from estimators.data.plan import Piece
-from estimators.data.reader import Block, Reader
+from estimators.data.plan import Piece, Task
+from estimators.data.reader import Reader
 from estimators.data.records import Records
 from estimators.data.rows import Rows
 
@@ -21,6 +22,9 @@ Tally = Callable[[int, int], None]
 """Is told how many rows were selected, and how many of them had a label."""
 
 _ARRAY_OVERHEAD_BYTES = 200
+# Only one thread at a time can run the Python of a task. Where batches are large, as they are for
+# an accelerator, tasks are too: that takes more memory, and lets more cores work at once.
+_BATCH_ROWS_FOR_A_BLOCK, _MOST_BLOCKS = 1024, 8
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,9 +44,11 @@ class Position:
     offset: int = 0
 
 
-class _Shelf(dict[int, Rows | None]):
-    """Prepared pieces by their first row; `None` for one whose rows were all skipped."""
+_Prepared = dict[tuple[int, int], tuple[Rows, list[int]]]
+"""Prepared rows and how many each piece gave, by where their first and last piece begin."""
 
+
+class _Shelf(_Prepared):
     nbytes = 0
 
 
@@ -65,12 +71,10 @@ class Cache:
                 self._shelf, self._content = _Shelf(), content
             return self._shelf
 
-    def keep(self, shelf: _Shelf, block: dict[int, Rows | None]) -> None:
+    def keep(self, shelf: _Shelf, block: _Prepared) -> None:
         # The pieces of a block are views of the same arrays, so all are kept or none.
         size = sum(
-            rows.nbytes(piece) + _ARRAY_OVERHEAD_BYTES * len(piece)
-            for piece in block.values()
-            if piece
+            rows.nbytes(piece) + _ARRAY_OVERHEAD_BYTES * len(piece) for piece, _ in block.values()
         )
         with self._lock:
             if shelf.nbytes + size <= self.budget_bytes:
@@ -78,42 +82,41 @@ class Cache:
                 shelf.nbytes += size
 
 
-def _blocks(pieces: Iterable[Piece]) -> Iterator[tuple[int, Iterator[Piece]]]:
-    for number, group in itertools.groupby(plan.number_blocks(pieces), operator.itemgetter(0)):
-        yield number, (piece for _, piece in group)
-
-
 def read_blocks(reader: Reader, tally: Tally) -> Iterator[Records]:
     """Yields all selected rows in order."""
 
-    def read(block: Block) -> tuple[int, list[Records]]:
-        selected = sum(reader.selection.count(piece) for piece, _ in block)
-        return selected, [records for records, _ in reader.read(block)]
+    def read(task: Task) -> tuple[int, list[Records]]:
+        return _selected(task.pieces), [records for records, _ in reader.read(task)]
 
     with threads.pool() as pool:
-        pieces = plan.in_order(reader.source.parts, reader.keys, reader.selection)
-        futures = (
-            pool.submit(read, [(piece, piece.locate()) for piece in block])
-            for _, block in _blocks(pieces)
-        )
-        for future in threads.ahead(futures, threads.count()):
+        tasks = plan.tasks(plan.in_order(reader.source.parts, reader.keys, reader.selection))
+        for future in threads.ahead((pool.submit(read, task) for task in tasks), threads.count()):
             selected, blocks = future.result()
             tally(selected, sum(records.size for records in blocks))
             yield from (records for records in blocks if records.size)
 
 
-@dataclasses.dataclass
-class _Window:
-    """Rows that are on their way. `pieces` holds the prepared ones, by their first row."""
+def _selected(pieces: Iterable[Piece]) -> int:
+    return sum(piece.selected for piece in pieces)
 
-    number: int
-    selected: int = 0
-    pieces: dict[int, Rows | None] = dataclasses.field(default_factory=dict)
-    futures: list[Future] = dataclasses.field(default_factory=list)
+
+class _Window(NamedTuple):
+    """Rows that are on their way: a shuffle window, or without shuffling one task.
+
+    Attributes:
+        pieces: In order, each with its `Position.window` in `numbers`.
+        cached: The rows that need no work.
+        futures: The others.
+    """
+
+    pieces: list[Piece]
+    numbers: list[int]
+    cached: _Prepared
+    futures: list[Future[_Prepared]]
 
 
 class Batcher:
-    """Makes the batches of one epoch after another."""
+    """Makes the batches of one epoch after another. All work on their rows is left to threads."""
 
     def __init__(
         self,
@@ -126,75 +129,100 @@ class Batcher:
     ) -> None:
         self._reader, self._prepare, self._pool, self._cache = reader, prepare, pool, cache
         self._batch_size, self._seed = batch_size, seed
+        self._blocks = min(max(batch_size // _BATCH_ROWS_FOR_A_BLOCK, 1), _MOST_BLOCKS)
         content = (reader.source, frozenset(reader.fields), reader.rules, reader.selection)
         self._shelf = cache.shelf(content)
 
     def epoch(self, start: Position, tally: Tally) -> Iterator[tuple[Rows, Position]]:
         """Yields the batches from `start` to the end of its epoch."""
-        held: list[Rows] = []
+        held: list[tuple[Rows, Any]] = []
         given, room = start.row, self._batch_size
+        skip, begun = start.offset, {start.window: start.row - start.offset}
         for window in self._windows(start):
-            prepared = self._collect(window)
-            size = rows.count(prepared) if prepared else 0
-            tally(window.selected, size)
-            order = self._rng(start.epoch, window.number).permutation(size) if self._seed else None
-            offset = start.offset if window.number == start.window else 0
-            while prepared and offset < size:
+            prepared, sizes = self._collect(window)
+            size, ends = sum(sizes), list(itertools.accumulate(sizes))
+            tally(_selected(window.pieces), size)
+            shuffled = self._seed and size
+            order = (
+                self._rng(start.epoch, window.numbers[0]).permutation(size) if shuffled else None
+            )
+            for number, end, count in zip(window.numbers, ends, sizes, strict=True):
+                begun.setdefault(number, given - skip + end - count)
+            offset, skip = min(skip, size), max(skip - size, 0)
+            while offset < size:
                 # A full batch waits for one more row, to learn whether it ends the epoch.
                 if not room:
-                    yield (
-                        rows.concatenate(held),
-                        Position(start.epoch, given, window.number, offset),
-                    )
+                    number = window.numbers[bisect.bisect(ends, offset)]
+                    position = Position(start.epoch, given, number, given - begun[number])
+                    yield _batch(self._batch_size, held), position
                     held, room = [], self._batch_size
                 taken = min(room, size - offset)
                 which = slice(offset, offset + taken)
-                held.append(rows.take(prepared, which if order is None else order[which]))
+                held.append((prepared, which if order is None else order[which]))
                 offset, given, room = offset + taken, given + taken, room - taken
             del prepared
         if held:
-            yield rows.concatenate(held), Position(start.epoch + 1)
+            yield _batch(self._batch_size - room, held), Position(start.epoch + 1)
 
     def _rng(self, epoch: int, window: int = -1) -> np.random.Generator:
         return np.random.default_rng([window + 1, epoch, *(self._seed or ())])
 
     def _windows(self, start: Position) -> Iterator[_Window]:
         source = (self._reader.source.parts, self._reader.keys, self._reader.selection)
+        windows: Iterator[_Window]
         if self._seed:
             dealt = plan.windows(*source, self._rng(start.epoch), start.window)
-            return threads.ahead(itertools.starmap(self._submit, dealt), 1)
-        blocks = (block for block in _blocks(plan.in_order(*source)) if block[0] >= start.window)
-        return threads.ahead(itertools.starmap(self._submit, blocks), threads.count())
+            windows = itertools.starmap(self._submit_shuffled, dealt)
+        else:
+            tasks = plan.tasks(plan.in_order(*source, self._blocks), self._blocks, start.window)
+            windows = map(self._submit_in_order, tasks)
+        return threads.ahead(
+            windows, threads.count(), lambda window: len(window.futures) or threads.count()
+        )
 
-    def _submit(self, number: int, pieces: Iterable[Piece]) -> _Window:
-        window = _Window(number)
+    def _submit_in_order(self, task: Task) -> _Window:
+        if (key := _key(task.pieces)) in self._shelf:
+            return _Window(task.pieces, task.blocks, {key: self._shelf[key]}, [])
+        return _Window(task.pieces, task.blocks, {}, [self._pool.submit(self._work, task)])
 
-        def uncached() -> Iterator[Piece]:
-            for piece in pieces:
-                window.selected += self._reader.selection.count(piece)
-                if piece.first in self._shelf:
-                    window.pieces[piece.first] = self._shelf[piece.first]
-                else:
-                    yield piece
+    def _submit_shuffled(self, number: int, pieces: list[Piece]) -> _Window:
+        cached = {key: self._shelf[key] for p in pieces if (key := _key([p])) in self._shelf}
+        tasks = plan.tasks(piece for piece in pieces if _key([piece]) not in cached)
+        futures = [self._pool.submit(self._work_by_piece, task) for task in tasks]
+        return _Window(pieces, [number] * len(pieces), cached, futures)
 
-        for _, block in _blocks(uncached()):
-            located = [(piece, piece.locate()) for piece in block]
-            window.futures.append(self._pool.submit(self._work, located))
-        return window
+    def _work(self, task: Task) -> _Prepared:
+        read = list(self._reader.read(task))
+        parts = [self._prepare(records) for records, _ in read if records.size]
+        sizes = [size for _, own in read for size in own.tolist()]
+        return {_key(task.pieces): (rows.concatenate(parts) if parts else {}, sizes)}
 
-    def _work(self, block: Block) -> dict[int, Rows | None]:
-        prepared: list[Rows | None] = []
-        for records, counts in self._reader.read(block):
-            whole = self._prepare(records) if records.size else {}
-            for low, high in itertools.pairwise([0, *np.cumsum(counts).tolist()]):
-                prepared.append(rows.take(whole, slice(low, high)) if low < high else None)
-        return {piece.first: part for (piece, _), part in zip(block, prepared, strict=True)}
+    def _work_by_piece(self, task: Task) -> _Prepared:
+        """Each epoch deals the pieces into other windows, so they are cached one by one."""
+        [(whole, sizes)] = self._work(task).values()
+        ends = itertools.accumulate(sizes)
+        return {
+            _key([piece]): (rows.take(whole, slice(end - size, end)), [size])
+            for piece, size, end in zip(task.pieces, sizes, ends, strict=True)
+        }
 
-    def _collect(self, window: _Window) -> Rows | None:
-        pieces, window.pieces = window.pieces, {}
+    def _collect(self, window: _Window) -> tuple[Rows, list[int]]:
+        """Waits for a window's rows. Returns them, and how many each piece gave."""
+        prepared = dict(window.cached)
         while window.futures:
-            block = window.futures.pop(0).result()
-            self._cache.keep(self._shelf, block)
-            pieces |= block
-        parts = [piece for _, piece in sorted(pieces.items()) if piece]
-        return rows.concatenate(parts) if parts else None
+            done = window.futures.pop(0).result()
+            self._cache.keep(self._shelf, done)
+            prepared |= done
+        in_order = [prepared[key] for key in sorted(prepared)]
+        parts = [part for part, sizes in in_order if any(sizes)]
+        sizes = [size for _, own in in_order for size in own]
+        return rows.Deferred(sum(sizes), functools.partial(rows.concatenate, parts)), sizes
+
+
+def _key(pieces: Sequence[Piece]) -> tuple[int, int]:
+    return pieces[0].first, pieces[-1].first
+
+
+def _batch(size: int, parts: list[tuple[Rows, Any]]) -> Rows:
+    """Returns the rows at some indices or slices of some windows."""
+    return rows.Deferred(size, lambda: rows.concatenate([rows.take(*part) for part in parts]))

@@ -64,6 +64,9 @@ def convert(
     """Returns `array` as `Records` holds it. `read` replaces the reading of flat values."""
     if field.verbatim:
         style = dataclasses.replace(style, separator=None, na_values=frozenset())
+    if field.coded and style.separator is None and _repeats_words(array):
+        words = _from_text(simplify(array.dictionary), field, style)
+        return pa.DictionaryArray.from_arrays(array.indices, words, safe=False)
     try:
         array = simplify(array)
         if style.separator is not None:
@@ -83,6 +86,11 @@ def describe(field: Field, name: str | None = None) -> str:
 
 def is_text(array: pa.Array) -> bool:
     return array.type.id in _TEXT_TYPES
+
+
+def _repeats_words(array: pa.Array) -> bool:
+    is_coded = isinstance(array, pa.DictionaryArray)
+    return is_coded and is_text(words := array.dictionary) and len(words) < len(array)
 
 
 def simplify(array: pa.Array) -> pa.Array:

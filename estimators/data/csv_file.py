@@ -1,19 +1,22 @@
 """Reads CSV and TSV files."""
 
+import itertools
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 import pyarrow as pa
 
-from estimators.data import buffers, csv_dialect, csv_kernels, limits, text
+from estimators.data import buffers, csv_dialect, csv_kernels, limits, text, threads
 from estimators.data.compiled import PADDING
 from estimators.data.convert import Style
-from estimators.data.parts import Keys, Settings, Spill
-from estimators.data.record_file import HEAD_BYTES, PIECE_BYTES, RecordFile
+from estimators.data.parts import Keys, Load, Settings, Span, Spill
+from estimators.data.record_file import HEAD_BYTES, PIECE_BYTES, TOO_LONG, RecordFile, join_pieces
 from estimators.data.streams import Stream
 from estimators.data.text import BadValue
 from estimators.errors import DataError
+
+_SCAN_BYTES = 4 << 20
 
 
 def open_csv(stream: Stream, settings: Settings, spill: Spill) -> list["CsvFile"]:
@@ -73,6 +76,55 @@ class CsvFile(RecordFile):
         )
         return pieces[:found], None
 
+    def _find_pieces(self) -> Iterator[tuple[int, int, Load, str | None]]:
+        """Cuts a large plain file into the pieces that `_cut` would, but with every core."""
+        size = self._stream.path.stat().st_size
+        if not self._stream.seekable or size < 2 * _SCAN_BYTES:
+            yield from super()._find_pieces()
+            return
+        start, ends, most = self._start, np.zeros(0, np.int64), self.piece_rows
+        for high, found in self._record_ends(size):
+            ends = np.concatenate([ends, found])
+            while len(ends):
+                rows = most
+                if len(ends) < most or ends[most - 1] - start > PIECE_BYTES:
+                    rows = min(most, int(ends.searchsorted(start + PIECE_BYTES)) + 1)
+                if rows > len(ends) and high < size:
+                    break
+                own, ends = ends[:rows], ends[rows:]
+                span = Span(self._stream.read, start, int(own[-1]) - start)
+                yield len(own), span.size, span, None
+                start += span.size
+            if high - start > limits.RECORD_BYTES + PIECE_BYTES:
+                yield len(ends), 0, bytes, None
+                yield 0, 0, bytes, TOO_LONG
+
+    def _record_ends(self, size: int) -> Iterator[tuple[int, np.ndarray]]:
+        """Yields how far the file has been scanned, and where the records in that stretch end.
+
+        Threads scan each stretch as though a record began there. If the first end that they find
+        is a true one, which it is unless a quoted value has a line break, then so are the others.
+        """
+
+        def scan(low: int, high: int) -> np.ndarray:
+            records, _ = self._cut(self._stream.read(low, high - low), high == size, 1)
+            return low + records[records[:, 1] > 0, 0]
+
+        position, edges = self._start, [*range(self._start, size, _SCAN_BYTES), size]
+        with threads.pool() as pool:
+            guesses = (
+                (high, pool.submit(scan, low, high)) for low, high in itertools.pairwise(edges)
+            )
+            for high, future in threads.ahead(guesses, threads.count()):
+                guess = future.result()
+                ends = scan(position, min(guess[0] + 1, size)) if len(guess) else guess
+                if len(ends) and ends[-1] == guess[0]:
+                    ends = np.concatenate([ends, guess[1:]])
+                else:
+                    ends = scan(position, high)
+                position = int(ends[-1]) if len(ends) else position
+                yield high, ends
+
     def where(self, row: int) -> str:
         line = self._first_line
         for rows, piece, problem in self._pieces():
@@ -85,8 +137,7 @@ class CsvFile(RecordFile):
         return self.name
 
     def decode(self, pieces: Sequence[bytes], rows: int, keys: Keys) -> Mapping[str, pa.Array]:
-        joined = b"\n".join([*pieces, bytes(PADDING)])
-        data, names = buffers.read_only(joined), self._dialect.names
+        data, names = join_pieces(pieces, b"\n"), self._dialect.names
         slots = np.full(len(names), -1)
         slots[[names.index(key) for key in keys]] = np.arange(len(keys))
         spans, sizes = np.empty((rows, len(keys), 2), np.int32), np.full(len(keys), PADDING)

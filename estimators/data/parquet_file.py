@@ -1,9 +1,12 @@
 """Reads Parquet files, a row group at a time."""
 
+import collections
 import contextlib
 import functools
+import itertools
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import Future
 from pathlib import Path
 
 import numpy as np
@@ -11,12 +14,13 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from estimators.data.convert import simplify
-from estimators.data.parts import Keys, Load, Part, Settings, Spill, even_counts, walk_forward
+from estimators.data.parts import Keys, Load, Part, Settings, Span, Spill, even_counts, loaded
 from estimators.errors import DataError
 
 # Arrow needs some three times a read's size while it decodes. Smaller reads are slower, which
 # matters little when unpacking, since that is done once for all epochs.
 _READ_BYTES, _UNPACK_BYTES = 8 << 20, 4 << 20
+_BYTES_BY_DICTIONARY = 8
 
 
 def open_parquet(path: Path, settings: Settings, spill: Spill) -> list["RowGroup"]:
@@ -72,52 +76,108 @@ class RowGroup(Part):
     def where(self, row: int) -> str:
         return f"{self.name}, row {self._first + row}"
 
-    def walk(self, keys: Keys) -> Iterator[tuple[int, Callable[[], Load]]]:
-        return walk_forward(self.counts(), self._pieces(keys))
+    def walk(self, keys: Keys, together: int) -> Iterator[tuple[int, Callable[[], Load]]]:
+        at_once = self._rows_in(_READ_BYTES, together * self.piece_rows)
+        reads = _Reads(self._batches(keys, at_once, self._with_dictionaries(keys)))
+        for first in range(0, self._rows, at_once):
+            read, rows = reads.add(), min(at_once, self._rows - first)
+            for start in range(0, rows, self.piece_rows):
+                span = Span(read, start, min(self.piece_rows, rows - start))
+                yield span.size, loaded(span)
 
     def locate(self, number: int, keys: Keys) -> Load:
         if self._rows <= self.piece_rows:
-            return lambda: next(self._pieces(keys))
-        with self._lock:
-            if keys not in self._places:
-                pieces = self._pieces(keys, _UNPACK_BYTES)
-                self._places[keys] = np.array([self._spill.put(_pack(piece)) for piece in pieces])
-        return functools.partial(self._unpack, *self._places[keys][number].tolist())
+            return lambda: next(self._batches(keys, self._rows))
+        return functools.partial(self._unpack, number, keys)
 
     def decode(
         self, pieces: Sequence[pa.RecordBatch], rows: int, keys: Keys
     ) -> Mapping[str, pa.Array]:
-        joined = pa.concat_batches(pieces) if keys else {}
-        return {key: joined[key] for key in keys}
+        if len(pieces) > 1 and keys:
+            pieces = [pa.concat_batches([_plain(piece) for piece in pieces])]
+        return dict(zip(pieces[0].schema.names, pieces[0].columns, strict=True))
 
-    def _pieces(self, keys: Keys, read_bytes: int = _READ_BYTES) -> Iterator[pa.RecordBatch]:
-        size = self.piece_rows
-        at_once = size * max(int(read_bytes / (size * max(self.row_bytes, 8))), 1)
+    def _rows_in(self, size: int, multiple: int) -> int:
+        """Returns how many rows to read at once, for about `size` bytes."""
+        return multiple * max(int(size / (multiple * max(self.row_bytes, 8))), 1)
+
+    def _with_dictionaries(self, keys: Keys) -> list[str]:
+        """Returns the fields of text that are stored as a dictionary, and so need little hashing.
+
+        A writer goes on without its dictionary once that is large, which shows in the size.
+        """
+        group = self._metadata.row_group(self._number)
+        columns = (group.column(i) for i in range(group.num_columns))
+        return [
+            column.path_in_schema
+            for column in columns
+            if column.physical_type == "BYTE_ARRAY"
+            and column.has_dictionary_page
+            and column.total_uncompressed_size < _BYTES_BY_DICTIONARY * column.num_values
+            and column.path_in_schema in keys
+        ]
+
+    def _batches(
+        self, keys: Keys, at_once: int, dictionaries: Sequence[str] = ()
+    ) -> Iterator[pa.RecordBatch]:
         with (
             _reporting_damage(self._path),
             pq.ParquetFile(
                 self._path,
                 metadata=self._metadata,
+                read_dictionary=dictionaries,
                 buffer_size=1 << 16,
                 pre_buffer=False,
                 page_checksum_verification=True,
             ) as file,
         ):
-            left = self._rows
-            for batch in file.iter_batches(
-                at_once, [self._number], list(keys), use_threads=pa.cpu_count() > 2
-            ):
+            left, threads = self._rows, at_once < self._rows and pa.cpu_count() > 2
+            for batch in file.iter_batches(at_once, [self._number], list(keys), threads):
                 if len(batch) != min(left, at_once):
                     break
                 left -= len(batch)
-                plain = pa.record_batch({key: simplify(batch[key]) for key in keys})
-                for start in range(0, len(batch), size):
-                    yield plain.slice(start, size)
+                yield batch
             if left:
                 raise OSError(f"row group {self._number} does not have the rows that it declares")
 
-    def _unpack(self, offset: int, size: int) -> pa.RecordBatch:
-        return pa.ipc.open_stream(self._spill.get(offset, size)).read_next_batch()
+    def _unpack(self, number: int, keys: Keys) -> pa.RecordBatch:
+        with self._lock:
+            if keys not in self._places:
+                size = self.piece_rows
+                batches = map(_plain, self._batches(keys, self._rows_in(_UNPACK_BYTES, size)))
+                pieces = (own.slice(at, size) for own in batches for at in range(0, len(own), size))
+                self._places[keys] = np.array([self._spill.put(_pack(piece)) for piece in pieces])
+        packed = self._spill.get(*self._places[keys][number].tolist())
+        return pa.ipc.open_stream(packed).read_next_batch()
+
+
+class _Reads:
+    """The successive reads of one row group. Each is made by the first thread that needs it."""
+
+    def __init__(self, batches: Iterator[pa.RecordBatch]) -> None:
+        self._batches, self._lock = batches, threading.Lock()
+        self._waiting: collections.deque[Future] = collections.deque()
+
+    def add(self) -> Callable[[int, int], pa.RecordBatch]:
+        """Returns a function that gives slices of the next read, which lives as long as it does."""
+        self._waiting.append(future := Future[pa.RecordBatch]())
+        return functools.partial(self._slice, future)
+
+    def _slice(self, future: Future, start: int, size: int) -> pa.RecordBatch:
+        with self._lock:
+            while not future.done():
+                first = self._waiting.popleft()
+                try:
+                    first.set_result(next(self._batches))
+                except Exception as error:
+                    first.set_exception(error)
+                    self._batches = map(Future.result, itertools.repeat(first))
+        return future.result().slice(start, size)
+
+
+def _plain(batch: pa.RecordBatch) -> pa.RecordBatch:
+    columns = [simplify(column) for column in batch.columns]
+    return pa.record_batch(columns, batch.schema.names) if columns else batch
 
 
 def _pack(piece: pa.RecordBatch) -> pa.Buffer:

@@ -42,6 +42,33 @@ class Settings:
     shuffle_buffer: int | None
 
 
+@dataclasses.dataclass(slots=True)
+class Span:
+    """A `Load` that calls `read(start, size)`, and that can be joined with its neighbours."""
+
+    read: Callable[[int, int], Any]
+    start: int
+    size: int
+
+    def __call__(self) -> Any:
+        return self.read(self.start, self.size)
+
+    def precedes(self, other: "Span") -> bool:
+        return self.start + self.size == other.start and self.read == other.read
+
+
+def load_all(loads: Sequence[Load]) -> list[Any]:
+    """Returns the content of some pieces, with that of adjacent spans as one."""
+    joined: list[Load] = []
+    for load in loads:
+        last = joined[-1] if joined else None
+        if isinstance(last, Span) and isinstance(load, Span) and last.precedes(load):
+            joined[-1] = Span(last.read, last.start, last.size + load.size)
+        else:
+            joined.append(load)
+    return [load() for load in joined]
+
+
 class Spill:
     """Holds pieces that cannot be reached by seeking: in memory, and then in a temporary file."""
 
@@ -110,8 +137,11 @@ class Part(abc.ABC):
     def style(self, key: str) -> Style:
         return Style(decimal=self.settings.decimal)
 
-    def walk(self, keys: Keys) -> Iterator[tuple[int, Callable[[], Load]]]:
-        """Yields each piece's size, and a function to call before going on if it is wanted."""
+    def walk(self, keys: Keys, together: int) -> Iterator[tuple[int, Callable[[], Load]]]:
+        """Yields each piece's size, and a function to call before going on if it is wanted.
+
+        `together` is how many pieces will be decoded at once.
+        """
         for number, rows in enumerate(self.counts().tolist()):
             yield rows, functools.partial(self.locate, number, keys)
 

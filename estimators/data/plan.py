@@ -10,20 +10,22 @@ import numpy as np
 
 from estimators.data.parts import Keys, Load, Part
 
-# However long its records are, a block of this many pieces has offsets that fit in an int32.
 _BLOCK_ROWS, _BLOCK_BYTES, _BLOCK_PIECES = 16384, 4 << 20, 24
+"""Stored positions count blocks, so these cannot change."""
 
 
 class Piece(NamedTuple):
     """Consecutive rows, which start at `row` in their part and at `first` in the source.
 
-    `locate` must be called, if at all, before the next piece is asked for.
+    Of its `rows`, so many are `selected`. `locate` must be called, if at all, before the next piece
+    is asked for.
     """
 
     part: Part
     row: int
     first: int
     rows: int
+    selected: int
     locate: Callable[[], Load]
 
 
@@ -50,9 +52,6 @@ class Selection:
             return min(max(row, self.low), self.high) - self.low
         return np.clip(row, self.low, self.high) - self.low
 
-    def count(self, piece: Piece) -> int:
-        return int(self.before(piece.first + piece.rows) - self.before(piece.first))
-
     def mask(self, piece: Piece) -> np.ndarray:
         return np.diff(self.before(np.arange(piece.first, piece.first + piece.rows + 1))) > 0
 
@@ -70,33 +69,55 @@ def _ratio(fraction: float) -> tuple[int, int]:
 
 
 def in_order(
-    parts: Sequence[Part], keys: Callable[[Part], Keys], selection: Selection
+    parts: Sequence[Part], keys: Callable[[Part], Keys], selection: Selection, blocks: int = 1
 ) -> Iterator[Piece]:
-    """Yields the pieces that hold selected rows, scanning no further than it has to."""
-    first = 0
+    """Yields the pieces that hold selected rows, for tasks of so many `blocks`."""
+    first = before = 0
     for part in parts:
-        row = 0
-        for rows, locate in part.walk(keys(part)):
-            piece = Piece(part, row, first + row, rows, locate)
-            if selection.count(piece):
-                yield piece
-            row += rows
+        row, together = 0, max(int(blocks / _fullness(part.piece_rows, part)), 1)
+        for rows, locate in part.walk(keys(part), together):
+            after = selection.before(first + row + rows)
+            if after > before:
+                yield Piece(part, row, first + row, rows, after - before, locate)
+            row, before = row + rows, after
         first += row
 
 
-def number_blocks(pieces: Iterable[Piece]) -> Iterator[tuple[int, Piece]]:
-    """Gives consecutive pieces one number while they fit in a block, which is decoded at once."""
-    number, fullness = 0, 0.0
+def _fullness(rows: int, part: Part) -> float:
+    """Returns how much of a block a piece fills."""
+    return max(rows / _BLOCK_ROWS, rows * part.row_bytes / _BLOCK_BYTES, 1 / _BLOCK_PIECES)
+
+
+class Task(NamedTuple):
+    """Pieces that one thread decodes at once, each with its `Load` and the number of its block."""
+
+    pieces: list[Piece]
+    loads: list[Load]
+    blocks: list[int]
+
+
+def tasks(pieces: Iterable[Piece], blocks: int = 1, start: int = 0) -> Iterator[Task]:
+    """Groups pieces into tasks of up to so many `blocks`, from the block `start` on.
+
+    A task that has a block's worth ends with its part, so that one row group is one task.
+    """
+    task, number, in_block, in_task = Task([], [], []), 0, 0.0, 0.0
     for piece in pieces:
-        share = max(
-            piece.rows / _BLOCK_ROWS,
-            piece.rows * piece.part.row_bytes / _BLOCK_BYTES,
-            1 / _BLOCK_PIECES,
-        )
-        if fullness and fullness + share > 1:
-            number, fullness = number + 1, 0.0
-        fullness += share
-        yield number, piece
+        share = _fullness(piece.rows, piece.part)
+        if in_block and in_block + share > 1:
+            number, in_block = number + 1, 0.0
+        in_block += share
+        if number < start:
+            continue
+        if in_task and in_task + share > (blocks if piece.row else 1):
+            yield task
+            task, in_task = Task([], [], []), 0.0
+        in_task += share
+        task.pieces.append(piece)
+        task.loads.append(piece.locate())
+        task.blocks.append(number)
+    if task.pieces:
+        yield task
 
 
 def windows(
@@ -114,7 +135,8 @@ def windows(
     counts = [part.counts(shuffling=selection == Selection(selection.splits)) for part in parts]
     part_starts = np.cumsum([0, *map(len, counts)])
     firsts = np.concatenate([[0], np.cumsum(np.concatenate(counts))]).astype(np.int64)
-    wanted = np.flatnonzero(np.diff(selection.before(firsts)))
+    selected = np.diff(selection.before(firsts))
+    wanted = np.flatnonzero(selected)
     rows = int(np.diff(firsts)[wanted].sum())
     count = max(1, -(-rows // min(part.window_rows for part in parts)))
     runs = np.append(wanted, np.full(-len(wanted) % count, -1)).reshape(-1, count)
@@ -124,9 +146,8 @@ def windows(
         owner = int(np.searchsorted(part_starts, index, side="right")) - 1
         part, first, origin = parts[owner], int(firsts[index]), int(part_starts[owner])
         locate = functools.partial(part.locate, index - origin, keys(part))
-        return Piece(
-            part, first - int(firsts[origin]), first, int(firsts[index + 1]) - first, locate
-        )
+        size = int(firsts[index + 1]) - first
+        return Piece(part, first - int(firsts[origin]), first, size, int(selected[index]), locate)
 
     for number in range(start, count):
         yield number, [piece(index) for index in dealt[:, number].tolist() if index >= 0]

@@ -12,14 +12,12 @@ import pyarrow as pa
 
 from estimators.data import buffers, labels
 from estimators.data.convert import Style, convert, describe, missing
-from estimators.data.parts import Keys, Load, Part
-from estimators.data.plan import Piece, Selection
+from estimators.data.parts import Keys, Part, load_all
+from estimators.data.plan import Piece, Selection, Task
 from estimators.data.records import SOLE_LABEL, Field, Records
 from estimators.data.source import Source
 from estimators.data.text import BadValue
 from estimators.errors import DataError, suggest
-
-Block = Sequence[tuple[Piece, Load]]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -93,11 +91,12 @@ class Reader:
                 )
         return stored
 
-    def read(self, block: Block) -> Iterator[tuple[Records, np.ndarray]]:
+    def read(self, task: Task) -> Iterator[tuple[Records, np.ndarray]]:
         """Yields the records of each run of pieces of one layout, and how many each piece gave."""
-        for _, run in itertools.groupby(block, lambda item: item[0].part.layout):
+        located = zip(task.pieces, task.loads, strict=True)
+        for _, run in itertools.groupby(located, lambda item: item[0].part.layout):
             pieces, loads = zip(*run, strict=True)
-            yield self._read(pieces, [load() for load in loads])
+            yield self._read(pieces, load_all(loads))
 
     def _read(self, pieces: Sequence[Piece], contents: list[Any]) -> tuple[Records, np.ndarray]:
         part = pieces[0].part
@@ -114,7 +113,7 @@ class Reader:
             raw = part.decode(contents, len(rows), self.keys(part))
         except BadValue as bad:
             raise DataError(f"{where(rows, bad.index)}: {bad.problem}") from None
-        if any(self.selection.count(piece) < piece.rows for piece in pieces):
+        if any(piece.selected < piece.rows for piece in pieces):
             rows = rows[np.concatenate([self.selection.mask(piece) for piece in pieces])]
 
         def read(label: bool) -> dict[Field, pa.Array]:

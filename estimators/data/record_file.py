@@ -2,19 +2,33 @@
 
 import abc
 import array
-import functools
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
-from estimators.data import limits
-from estimators.data.parts import Keys, Load, Part, Settings, Spill, loaded, walk_forward
+from estimators.data import buffers, limits
+from estimators.data.compiled import PADDING
+from estimators.data.parts import Keys, Load, Part, Settings, Span, Spill, loaded, walk_forward
 from estimators.data.streams import BrokenStream, Stream
+from estimators.data.text import BadValue
 from estimators.errors import DataError
 
 HEAD_BYTES = 1 << 17
 PIECE_BYTES = 1 << 20
+TOO_LONG = (
+    f"the row is longer than the limit of {limits.RECORD_BYTES >> 20} MB. "
+    "Look for a quote that is never closed."
+)
+
+
+def join_pieces(pieces: Sequence[bytes], between: bytes) -> np.ndarray:
+    """Returns pieces as the kernels take them, whose offsets are `int32`."""
+    if sum(map(len, pieces)) >= 2**31 - PIECE_BYTES:
+        raise BadValue(
+            0, "the rows from here on are far longer than the first. Lower `batch_size`."
+        )
+    return buffers.read_only(between.join([*pieces, bytes(PADDING)]))
 
 
 class RecordFile(Part):
@@ -50,8 +64,8 @@ class RecordFile(Part):
         with self._lock:
             if shuffling and self._places is None and not self._stream.seekable:
                 places = array.array("q")
-                for _, piece in self._scan():
-                    places.extend(self._spill.put(piece))
+                for _, load in self._scan():
+                    places.extend(self._spill.put(load()))
                 self._places = np.array(places).reshape(-1, 2)
             if self._counts is None:
                 for _ in self._scan():
@@ -64,27 +78,31 @@ class RecordFile(Part):
             self.counts(shuffling=True)
         assert self._places is not None
         read = self._stream.read if self._stream.seekable else self._spill.get
-        return functools.partial(read, *self._places[number].tolist())
+        return Span(read, *self._places[number].tolist())
 
-    def walk(self, keys: Keys) -> Iterator[tuple[int, Callable[[], Load]]]:
+    def walk(self, keys: Keys, together: int) -> Iterator[tuple[int, Callable[[], Load]]]:
         if self._places is not None:
-            return super().walk(keys)
+            return super().walk(keys, together)
         if self._counts is not None:
-            return walk_forward(self._counts, (piece for _, piece in self._scan()))
-        return ((rows, functools.partial(loaded, piece)) for rows, piece in self._scan())
+            return walk_forward(self._counts, (load() for _, load in self._scan()))
+        return ((rows, loaded(load)) for rows, load in self._scan())
 
-    def _scan(self) -> Iterator[tuple[int, memoryview]]:
-        """Yields the size and bytes of each piece, and keeps the index if it gets to the end."""
+    def _scan(self) -> Iterator[tuple[int, Load]]:
+        """Yields each piece's size and `Load`, and keeps the index if it gets to the end."""
         counts, sizes = array.array("q"), array.array("q")
-        for rows, piece, problem in self._pieces():
+        for rows, size, load, problem in self._find_pieces():
             if problem:
                 raise DataError(f"{self.where(sum(counts))}: {problem}")
             counts.append(rows)
-            sizes.append(len(piece))
-            yield rows, piece
+            sizes.append(size)
+            yield rows, load
         if self._stream.seekable:
             self._places = np.stack([self._start + np.cumsum(sizes) - sizes, sizes], axis=1)
         self._counts = np.array(counts)
+
+    def _find_pieces(self) -> Iterator[tuple[int, int, Load, str | None]]:
+        """Yields each piece's rows, bytes and `Load`, or at last what is wrong with the file."""
+        return ((rows, len(own), loaded(own), problem) for rows, own, problem in self._pieces())
 
     def _pieces(self) -> Iterator[tuple[int, memoryview, str | None]]:
         """Yields pieces, and last, if the file is damaged, the unread rest and the problem."""
@@ -99,10 +117,7 @@ class RecordFile(Part):
                 start = end
             rest = data[start:]
             if len(rest) > limits.RECORD_BYTES + PIECE_BYTES:
-                problem = (
-                    f"the row is longer than the limit of {limits.RECORD_BYTES >> 20} MB. "
-                    "Look for a quote that is never closed."
-                )
+                problem = TOO_LONG
             if problem or damage:
                 records, _ = self._cut(rest, False, 1)
                 end = records[-1, 0] if len(records) else 0

@@ -28,6 +28,7 @@ class Field:
         optional: Whether an absent key reads as all missing. Otherwise it is an error.
         text_only: Whether a source that is typed as numbers is an error, for `string`.
         verbatim: Whether to take text as it is written, whatever `separators` and `na_values` say.
+        coded: Whether words may come as a dictionary array, which has each of them once.
     """
 
     key: str
@@ -37,6 +38,7 @@ class Field:
     optional: bool = dataclasses.field(default=False, compare=False)
     text_only: bool = False
     verbatim: bool = False
+    coded: bool = False
 
     def __hash__(self) -> int:
         # Fields are looked up for every batch, and few share a key.

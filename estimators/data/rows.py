@@ -1,7 +1,8 @@
 """Encoded examples as named NumPy arrays that can be cut, joined and reordered by row."""
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+import threading
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -49,8 +50,31 @@ Rows = Mapping[str, Any]
 """Names to `np.ndarray` or `Ragged`, all with the same number of rows."""
 
 
+class Deferred(Mapping[str, Any]):
+    """`size` rows that are made when they are first read, by the thread that reads them."""
+
+    def __init__(self, size: int, make: Callable[[], Rows]) -> None:
+        self.size, self._lock = size, threading.Lock()
+        self._rows: Rows | Callable[[], Rows] = make
+
+    def _made(self) -> Rows:
+        with self._lock:
+            if callable(self._rows):
+                self._rows = self._rows()
+            return self._rows
+
+    def __getitem__(self, name: str) -> Any:
+        return self._made()[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._made())
+
+    def __len__(self) -> int:
+        return len(self._made())
+
+
 def count(rows: Rows) -> int:
-    return len(next(iter(rows.values())))
+    return rows.size if isinstance(rows, Deferred) else len(next(iter(rows.values())))
 
 
 def nbytes(rows: Rows) -> int:

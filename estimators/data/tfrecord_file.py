@@ -10,7 +10,7 @@ from estimators.data import buffers, limits
 from estimators.data import tfrecord_kernels as kernels
 from estimators.data.compiled import PADDING
 from estimators.data.parts import Keys, Settings, Spill
-from estimators.data.record_file import HEAD_BYTES, PIECE_BYTES, RecordFile
+from estimators.data.record_file import HEAD_BYTES, PIECE_BYTES, RecordFile, join_pieces
 from estimators.data.streams import Stream
 from estimators.data.text import BadValue
 
@@ -63,10 +63,7 @@ class TFRecordFile(RecordFile):
         return pieces[:found], _PROBLEMS.get(verdict)
 
     def decode(self, pieces: Sequence[bytes], rows: int, keys: Keys) -> Mapping[str, pa.Array]:
-        data, encoded = (
-            buffers.read_only(b"".join([*pieces, bytes(PADDING)])),
-            [key.encode() for key in keys],
-        )
+        data, encoded = (join_pieces(pieces, b""), [key.encode() for key in keys])
         spans = np.zeros((rows, len(keys), 3), np.int32)
         good, verdict = kernels.find_features(
             data,

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from estimators.data import buffers
 from estimators.data.records import Field, Kind, Records
 from estimators.data.rows import Ragged
 from estimators.encoding import values
@@ -60,12 +61,25 @@ class IdReader:
         return field
 
     def _prepare_hash_bucket(self) -> Callable[[Records], Ragged]:
-        field = self._field(Field(self.column.key, kind_of(self.column.dtype)))
-        size = np.uint64(self.column.hash_bucket_size)
+        size, kind = np.uint64(self.column.hash_bucket_size), kind_of(self.column.dtype)
+        field = Field(self.column.key, kind, coded=kind == "string")
+        return self._by_word(field, lambda words: hash_buckets(words, size))
+
+    def _by_word(
+        self, field: Field, ids_of: Callable[[pa.Array], np.ndarray]
+    ) -> Callable[[Records], Ragged]:
+        """Returns a reader that gives each word its id. A dictionary's words are read once."""
+        self.fields.append(field)
 
         def read(records: Records) -> Ragged:
-            words, offsets = values.flatten(records.columns[field])
-            return Ragged(hash_buckets(words, size), offsets)
+            array = records.columns[field]
+            if not isinstance(array, pa.DictionaryArray):
+                words, offsets = values.flatten(array)
+                return Ragged(ids_of(words), offsets)
+            ids, places = ids_of(array.dictionary), array.indices
+            if places.null_count:
+                ids, places = np.append(ids, MISSING), places.cast(pa.int32()).fill_null(len(ids))
+            return Ragged(ids.take(buffers.numbers(places)), values.one_each(len(array)))
 
         return read
 
@@ -90,14 +104,12 @@ class IdReader:
     def _prepare_vocabulary_list(self) -> Callable[[Records], Ragged]:
         column = self.column
         words = column.vocabulary_list
-        field = self._field(_vocabulary_field(column))
         # Words are compared by their 64-bit fingerprints, which need one pass over the text.
         listed, _ = values.codes(as_arrow(words, column.dtype))
         order = np.argsort(listed)
         listed = listed[order]
 
-        def read(records: Records) -> Ragged:
-            given, offsets = values.flatten(records.columns[field])
+        def ids_of(given: pa.Array) -> np.ndarray:
             codes, missing = values.codes(given)
             ids = np.full(len(codes), column.default_value, np.int64)
             if column.num_oov_buckets:
@@ -107,9 +119,9 @@ class IdReader:
                 places = np.minimum(np.searchsorted(listed, codes), len(words) - 1)
                 ids = np.where(listed[places] == codes, order[places], ids)
             ids[missing] = MISSING
-            return Ragged(ids, offsets)
+            return ids
 
-        return read
+        return self._by_word(_vocabulary_field(column), ids_of)
 
     def _prepare_bucketized(self) -> Callable[[Records], Ragged]:
         source = self.column.source_column
@@ -171,7 +183,7 @@ def _vocabulary_field(column: kinds.VocabularyListColumn) -> Field:
     # Numbers could match no word of such a list, so the field must be the wrong one.
     text_only = bool(words) and not any(word.lstrip("-").isdigit() for word in words)
     short_words = frozenset(word for word in words if len(word) <= 8)
-    return Field(column.key, "string", words=short_words, text_only=text_only)
+    return Field(column.key, "string", words=short_words, text_only=text_only, coded=True)
 
 
 def _cross(left: Ragged, right: Ragged) -> Ragged:

@@ -19,6 +19,8 @@ def one_each(size: int) -> np.ndarray:
 
 def flatten(array: pa.Array) -> tuple[pa.Array, np.ndarray]:
     """Returns the values of a flat or list array, and each row's offset in them."""
+    if isinstance(array, pa.DictionaryArray):
+        array = array.dictionary_decode()
     if not isinstance(array, pa.ListArray):
         return array, one_each(len(array))
     offsets = np.zeros(len(array) + 1, np.int64)

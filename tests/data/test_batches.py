@@ -8,6 +8,7 @@ import threading
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.csv
 import pyarrow.parquet as pq
 import pytest
 
@@ -86,7 +87,7 @@ def test_resuming_is_exact_and_prepares_only_what_is_left(data, ordered, share):
 @pytest.mark.parametrize("ordered", [False, True])
 def test_a_cache_saves_work_and_changes_nothing(data, ordered):
     expected, prepared = id_batches(data, epochs=2, ordered=ordered), []
-    for budget in (0, 100_000, 10**7):
+    for budget in (0, 30_000, 10**7):
         cache, prepare = Cache(budget), Counting()
         for _ in range(2):
             assert id_batches(data, [ID], prepare, 2, cache=cache, ordered=ordered) == expected
@@ -94,6 +95,25 @@ def test_a_cache_saves_work_and_changes_nothing(data, ordered):
         prepared.append(sum(prepare.sizes))
 
     assert 4 * ROWS == prepared[0] > prepared[1] > prepared[2] == ROWS
+
+
+@pytest.mark.parametrize("form", ["csv", "parquet"])
+def test_positions_in_large_batches_are_those_that_the_first_release_stored(tmp_path, form):
+    """They count blocks of 16,384 rows, though larger tasks read those, and rows are skipped."""
+    table = pa.table({"id": range(99_000), "y": [i % 9 or None for i in range(99_000)]})
+    if form == "csv":
+        pyarrow.csv.write_csv(table, tmp_path / "rows")
+    else:
+        pq.write_table(table, tmp_path / "rows", row_group_size=40_000)
+    data = Dataset(tmp_path / "rows", "y", batch_size=21_000, skip_missing_labels=True)
+    stored = [(1, 6437), (2, 12873)]
+    stored += [(4, 4746), (5, 11183)] if form == "csv" else [(4, 5600), (5, 12889)]
+
+    whole = id_batches(data, [ID, LABEL])
+
+    assert [(at.window, at.offset) for _, at in whole[:-1]] == stored
+    for done, (_, start) in enumerate(whole, 1):
+        assert id_batches(data, [ID, LABEL], start=start) == whole[done:]
 
 
 def test_a_cache_forgets_a_changed_file(tmp_path):

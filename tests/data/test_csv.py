@@ -13,7 +13,7 @@ import pytest
 
 from estimators.data import Dataset, Field, limits
 from estimators.errors import DataError
-from tests.data.reading import ID, LABEL, read
+from tests.data.reading import ID, LABEL, id_batches, read
 
 CLEAN = 'id,city,price,y\n1,Köln,1234.5,0\n2,"Rome, IT",0.25,1\n3,,,1\n'
 FIELDS = (ID, Field("city", "string"), Field("price", "float"), LABEL)
@@ -272,3 +272,32 @@ def test_real_files(shared_data):
     assert (len(bedrooms), bedrooms.count(None)) == (20_640, 207)
     assert set(read(cover, Field(cover.keys()[-1], "integer"))) == set(range(1, 8))
     assert len(read(Dataset(shared_data / "open_bandit"), Field("click", "float"))) == 10_000
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_threads_that_scan_a_file_from_anywhere_find_the_rows_of_pythons_writer(
+    dataset, monkeypatch, seed
+):
+    """A compressed file is scanned from its start, so its pieces are the ones to find."""
+    rng = random.Random(seed)
+    monkeypatch.setattr("estimators.data.csv_file._SCAN_BYTES", rng.choice([7, 50, 400]))
+    for module in ("csv_file", "record_file"):
+        monkeypatch.setattr(f"estimators.data.{module}.PIECE_BYTES", 150)
+    words = ["".join(rng.choices('ab,"\n\r', k=rng.choice([1, 9, 90]))) for _ in range(200)]
+    text, end = io.StringIO(), rng.choice(["\n", "\r\n"])
+    writer = csv.writer(text, lineterminator=end, quoting=csv.QUOTE_NONNUMERIC)
+    writer.writerow(["id", "x"])
+    for row in enumerate(words):
+        writer.writerow(row)
+        text.write(end * (rng.random() < 0.1))
+    content = text.getvalue().rstrip() if seed % 2 else text.getvalue()
+    options = {"delimiter": ",", "shuffle": True, "shuffle_buffer": 1024, "batch_size": 16}
+
+    assert read(dataset(content, **options), ID, X) == [
+        list(range(200)),
+        [w.encode() for w in words],
+    ]
+    for ordered in (True, False):
+        plain = id_batches(dataset(content, **options), ordered=ordered)
+        packed = id_batches(dataset(gzip.compress(content.encode()), **options), ordered=ordered)
+        assert plain == packed
