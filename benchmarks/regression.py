@@ -16,7 +16,9 @@ from pathlib import Path
 from benchmarks import spec
 
 ROOT, SIZE = Path(__file__).parents[1], 1024
-TURNS = {"step": 150, "csv": 25, "parquet": 25}
+TURNS = {"step": 40, "csv": 5, "parquet": 5}
+PAIRS = 5
+"""Where a process's tables land in memory changes its speed, so several pairs are started."""
 
 
 def take_turns(case, path):
@@ -68,7 +70,8 @@ def main():
     for case in options.cases:
         rows = spec.steps_per_epoch(SIZE) * SIZE
         path = "" if case == "step" else clicklog.table_file(options.work, rows, case)
-        low, median, high = statistics.quantiles(race(case, path, [ROOT, earlier]))
+        ratios = [ratio for _ in range(PAIRS) for ratio in race(case, path, [ROOT, earlier])]
+        low, median, high = statistics.quantiles(ratios)
         print(
             f"{case}: {median:.3f} times as fast (quartiles {low:.3f} and {high:.3f})", flush=True
         )

@@ -94,7 +94,7 @@ def train(model, path, size, epochs=1, share=1, around=lambda: None, **options):
 
         def after_step(self, run):
             for window in windows:
-                window.after_step(run.step, lambda: run.loss)
+                window.after_step(run.step - run.first_step, lambda: run.loss)
 
     model.train(es.Dataset(path, "label", batch_size=size, epochs=epochs, **options), [Timer()])
     return {"speed": windows[-1].speed}

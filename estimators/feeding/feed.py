@@ -94,6 +94,8 @@ class Feed:
         self._starts = starts or place.starts({})
         # To predict, each process reads all of a `Dataset`, which keeps its order.
         self._shared = hosts.count() > 1 and (reading.labelled or not reading.source.dataset)
+        # Text to slice by is needed on every process, and predictions are padded as a whole.
+        self._pools = self._shared and (bool(reading.raw_keys) or not reading.labelled)
         share = (hosts.index(), hosts.count()) if self._shared else (0, 1)
         self._how = dataclasses.replace(how, start=self._starts[hosts.index()], share=share)
         self._own_devices = sum(d.process_index == hosts.index() for d in self._tables.devices)
@@ -143,7 +145,9 @@ class Feed:
         self._padded_size = max(self._padded_size, 1 << (count - 1).bit_length())
         return self._padded_size
 
-    def _pack_all(self, items: Iterable[_Item]) -> list[_Item]:
+    def _pack_all(self, items: list[_Item]) -> list[_Item]:
+        if self._pools:
+            return items
         packed: list[_Item] = []
         for item in items:
             layout = packed[-1].batch.layout if packed else self._packer.layout
@@ -171,11 +175,10 @@ class Feed:
 
     def _in_cluster(self, items: Iterable[_Item]) -> Iterator[Fed]:
         """Joins the processes' shares. If those are even, only their sizes and layouts travel."""
-        pools = bool(self._reading.raw_keys) or not self._reading.labelled
         layouts, bodies = hosts.Channel(), hosts.Channel()
 
         def offer(item: _Item) -> tuple[_Item, Any, Position | None]:
-            item = item if pools else self._settle(item)
+            item = item if self._pools else self._settle(item)
             size = item.size if item.placed else None
             return item, [size, self._own_devices, self._packer.layout.to_json()], item.position
 
@@ -191,7 +194,7 @@ class Feed:
                 continue
             item, sizes = turn.own, {header and tuple(header[:2]) for header in turn.headers}
             offered = {Layout.from_json(header[2]) for header in turn.headers if header}
-            if len(sizes) == 1 and item.placed and not pools:
+            if len(sizes) == 1 and item.placed:
                 while len(offered) > 1:
                     self._packer.layout = Layout.holding(offered)
                     item = self._settle(item)

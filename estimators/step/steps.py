@@ -61,8 +61,9 @@ class Steps:
         gradients, loss, changed = self._differentiate(state, flat, route, batch)
 
         gradients |= route.sum_by_row({name: gradients[name] for name in storage.row_keys})
-        zeros = {name: jnp.zeros_like(flat[name]) for name in dense}
-        gradients |= route.scatter(zeros, {name: gradients[name] for name in dense})
+        for name in dense:
+            whole = route.scatter({name: [jnp.zeros_like(flat[name])]}, {name: [gradients[name]]})
+            [gradients[name]] = whole[name]
 
         sparse = {name: keys for name, keys in storage.row_keys.items() if name not in dense}
         slot_keys = {name: keys[1:] for name, keys in sparse.items()}
