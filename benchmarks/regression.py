@@ -16,7 +16,7 @@ from pathlib import Path
 from benchmarks import spec
 
 ROOT, SIZE = Path(__file__).parents[1], 1024
-TURNS = {"step": 40, "csv": 5, "parquet": 5}
+TURNS = {"step": 40, "csv": 5, "parquet": 5, "cached": 5}
 PAIRS = 5
 """Where a process's tables land in memory changes its speed, so several pairs are started."""
 
@@ -31,7 +31,8 @@ def take_turns(case, path):
         if case == "step":
             speed = contestant.speed(0.15)
         else:
-            speed = ours.train(contestant, Path(path), SIZE, cache_bytes=0)["speed"]
+            options = {"epochs": 2, "shuffle": True} if case == "cached" else {"cache_bytes": 0}
+            speed = ours.train(contestant, Path(path), SIZE, **options)["speed"]
         print(speed, flush=True)
 
 
@@ -69,7 +70,7 @@ def main():
         files.extractall(earlier, filter="data")
     for case in options.cases:
         rows = spec.steps_per_epoch(SIZE) * SIZE
-        path = "" if case == "step" else clicklog.table_file(options.work, rows, case)
+        path = clicklog.table_file(options.work, rows, "parquet" if case == "parquet" else "csv")
         ratios = [ratio for _ in range(PAIRS) for ratio in race(case, path, [ROOT, earlier])]
         low, median, high = statistics.quantiles(ratios)
         print(

@@ -22,9 +22,6 @@ Tally = Callable[[int, int], None]
 """Is told how many rows were selected, and how many of them had a label."""
 
 _ARRAY_OVERHEAD_BYTES = 200
-# Only one thread at a time can run the Python of a task. Where batches are large, as they are for
-# an accelerator, tasks are too: that takes more memory, and lets more cores work at once.
-_BATCH_ROWS_FOR_A_BLOCK, _MOST_BLOCKS = 1024, 8
 
 
 @dataclasses.dataclass(frozen=True)
@@ -126,10 +123,10 @@ class Batcher:
         cache: Cache,
         batch_size: int,
         seed: Sequence[int] | None,
+        blocks: int,
     ) -> None:
         self._reader, self._prepare, self._pool, self._cache = reader, prepare, pool, cache
-        self._batch_size, self._seed = batch_size, seed
-        self._blocks = min(max(batch_size // _BATCH_ROWS_FOR_A_BLOCK, 1), _MOST_BLOCKS)
+        self._batch_size, self._seed, self._blocks = batch_size, seed, blocks
         content = (reader.source, frozenset(reader.fields), reader.rules, reader.selection)
         self._shelf = cache.shelf(content)
 

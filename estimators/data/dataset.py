@@ -192,6 +192,7 @@ class Dataset:
         share: tuple[int, int] = (0, 1),
         cache: Cache | None = None,
         ordered: bool = False,
+        blocks: int = 1,
     ) -> Iterator[tuple[Rows, Position]]:
         """Yields batches, each with the position of the next. They may be views: do not write.
 
@@ -205,6 +206,8 @@ class Dataset:
                 `batch_size`.
             cache: Where to keep prepared blocks.
             ordered: Whether to ignore `shuffle`.
+            blocks: How many blocks of rows in order one call to `prepare` may get. It changes the
+                speed and the memory, and no batch.
         """
         if epochs is not None and start.epoch >= epochs:
             return
@@ -225,6 +228,7 @@ class Dataset:
                 cache or Cache(0),
                 size,
                 seed if self.shuffle and not ordered else None,
+                blocks,
             )
             for epoch in itertools.islice(itertools.count(), start.epoch, epochs):
                 position, tally = start if epoch == start.epoch else Position(epoch), _Tally()

@@ -26,7 +26,7 @@ class Pass:
         training: Whether to read as many epochs as the input asks for. Otherwise it is one.
         limit: The most batches to read. Input that does not say how often it is read is repeated
             up to that.
-        start: As in `Dataset.batches`, like `salt`, `share` and `cache`.
+        start: As in `Dataset.batches`, like `salt`, `share`, `cache` and `blocks`.
     """
 
     training: bool = False
@@ -35,6 +35,7 @@ class Pass:
     salt: int = 0
     share: tuple[int, int] = (0, 1)
     cache: Cache | None = None
+    blocks: int = 1
 
 
 class Input(abc.ABC):
@@ -121,6 +122,7 @@ class DatasetInput(Input):
             salt=how.salt,
             share=how.share,
             cache=how.cache,
+            blocks=how.blocks,
             ordered=not how.training and how.limit is None,
         )
         with contextlib.closing(batches):

@@ -20,7 +20,7 @@ from estimators.errors import DataError
 # Arrow needs some three times a read's size while it decodes. Smaller reads are slower, which
 # matters little when unpacking, since that is done once for all epochs.
 _READ_BYTES, _UNPACK_BYTES = 8 << 20, 4 << 20
-_BYTES_BY_DICTIONARY = 8
+_BYTES_BY_DICTIONARY, _MANY_ROWS = 8, 20_000
 
 
 def open_parquet(path: Path, settings: Settings, spill: Spill) -> list["RowGroup"]:
@@ -61,8 +61,17 @@ class RowGroup(Part):
         self._places: dict[Keys, np.ndarray] = {}
         group = metadata.row_group(number)
         self._rows = group.num_rows
-        values = sum(group.column(i).num_values for i in range(group.num_columns))
+        columns = [group.column(i) for i in range(group.num_columns)]
+        values = sum(column.num_values for column in columns)
         self.row_bytes = max(8 * values, group.total_byte_size) / self._rows
+        # A writer goes on without its dictionary once that is large, which shows in the size.
+        self._coded = frozenset(
+            column.path_in_schema
+            for column in columns
+            if column.physical_type == "BYTE_ARRAY"
+            and column.has_dictionary_page
+            and column.total_uncompressed_size < _BYTES_BY_DICTIONARY * column.num_values
+        )
 
     def keys(self) -> list[str]:
         return self._names
@@ -78,7 +87,9 @@ class RowGroup(Part):
 
     def walk(self, keys: Keys, together: int) -> Iterator[tuple[int, Callable[[], Load]]]:
         at_once = self._rows_in(_READ_BYTES, together * self.piece_rows)
-        reads = _Reads(self._batches(keys, at_once, self._with_dictionaries(keys)))
+        # Each task hashes a whole dictionary, which pays only if it has many rows.
+        coded = self._coded.intersection(keys) if together * self.piece_rows >= _MANY_ROWS else ()
+        reads = _Reads(self._batches(keys, at_once, sorted(coded)))
         for first in range(0, self._rows, at_once):
             read, rows = reads.add(), min(at_once, self._rows - first)
             for start in range(0, rows, self.piece_rows):
@@ -100,22 +111,6 @@ class RowGroup(Part):
     def _rows_in(self, size: int, multiple: int) -> int:
         """Returns how many rows to read at once, for about `size` bytes."""
         return multiple * max(int(size / (multiple * max(self.row_bytes, 8))), 1)
-
-    def _with_dictionaries(self, keys: Keys) -> list[str]:
-        """Returns the fields of text that are stored as a dictionary, and so need little hashing.
-
-        A writer goes on without its dictionary once that is large, which shows in the size.
-        """
-        group = self._metadata.row_group(self._number)
-        columns = (group.column(i) for i in range(group.num_columns))
-        return [
-            column.path_in_schema
-            for column in columns
-            if column.physical_type == "BYTE_ARRAY"
-            and column.has_dictionary_page
-            and column.total_uncompressed_size < _BYTES_BY_DICTIONARY * column.num_values
-            and column.path_in_schema in keys
-        ]
 
     def _batches(
         self, keys: Keys, at_once: int, dictionaries: Sequence[str] = ()

@@ -20,6 +20,8 @@ from estimators.step.steps import Steps
 # packed many at a time, which also spreads the cost of a task.
 _BURST_ROWS, _LONGEST_BURST = 16_384, 16
 _STREAM_AHEAD = 4
+# Larger tasks take more memory, but less of the Python that only one thread can run at a time.
+_BLOCKS_FOR_A_DEVICE = 8
 
 
 class Fed(NamedTuple):
@@ -97,7 +99,9 @@ class Feed:
         # Text to slice by is needed on every process, and predictions are padded as a whole.
         self._pools = self._shared and (bool(reading.raw_keys) or not reading.labelled)
         share = (hosts.index(), hosts.count()) if self._shared else (0, 1)
-        self._how = dataclasses.replace(how, start=self._starts[hosts.index()], share=share)
+        blocks = _BLOCKS_FOR_A_DEVICE if self._tables.routing == "device" else 1
+        start = self._starts[hosts.index()]
+        self._how = dataclasses.replace(how, start=start, share=share, blocks=blocks)
         self._own_devices = sum(d.process_index == hosts.index() for d in self._tables.devices)
         self._padded_size = 1
 

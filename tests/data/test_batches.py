@@ -97,9 +97,10 @@ def test_a_cache_saves_work_and_changes_nothing(data, ordered):
     assert 4 * ROWS == prepared[0] > prepared[1] > prepared[2] == ROWS
 
 
+@pytest.mark.parametrize("blocks", [1, 8])
 @pytest.mark.parametrize("form", ["csv", "parquet"])
-def test_positions_in_large_batches_are_those_that_the_first_release_stored(tmp_path, form):
-    """They count blocks of 16,384 rows, though larger tasks read those, and rows are skipped."""
+def test_positions_are_those_that_the_first_release_stored(tmp_path, form, blocks):
+    """They count blocks of 16,384 rows, however many are read at once, and less skipped rows."""
     table = pa.table({"id": range(99_000), "y": [i % 9 or None for i in range(99_000)]})
     if form == "csv":
         pyarrow.csv.write_csv(table, tmp_path / "rows")
@@ -109,11 +110,11 @@ def test_positions_in_large_batches_are_those_that_the_first_release_stored(tmp_
     stored = [(1, 6437), (2, 12873)]
     stored += [(4, 4746), (5, 11183)] if form == "csv" else [(4, 5600), (5, 12889)]
 
-    whole = id_batches(data, [ID, LABEL])
+    whole = id_batches(data, [ID, LABEL], blocks=blocks)
 
     assert [(at.window, at.offset) for _, at in whole[:-1]] == stored
     for done, (_, start) in enumerate(whole, 1):
-        assert id_batches(data, [ID, LABEL], start=start) == whole[done:]
+        assert id_batches(data, [ID, LABEL], start=start, blocks=blocks) == whole[done:]
 
 
 def test_a_cache_forgets_a_changed_file(tmp_path):

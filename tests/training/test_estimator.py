@@ -444,8 +444,8 @@ def test_train_and_evaluate_evaluates_along_the_way_and_at_the_end():
     assert metrics == model.evaluate(pair(seed=1))
 
 
-@pytest.mark.parametrize("batch_size", [500, 8192])
-def test_words_in_parquets_dictionaries_get_the_ids_of_plain_ones(tmp_path, batch_size):
+@pytest.mark.parametrize("held_out", [0.25, 0.99])
+def test_words_in_parquets_dictionaries_get_the_ids_of_plain_ones(tmp_path, held_out):
     random, size = np.random.default_rng(0), 40_000
     words = random.choice(np.array([*"abcdef", "NA", "", " ", "?", None], object), (3, size))
     data = pa.table({"h": words[0], "v": words[1], "s": words[2], "y": random.normal(size=size)})
@@ -457,9 +457,9 @@ def test_words_in_parquets_dictionaries_get_the_ids_of_plain_ones(tmp_path, batc
         pyarrow.parquet.write_table(
             data, tmp_path / "rows", row_group_size=25_000, use_dictionary=use_dictionary
         )
-        rows = es.Dataset(tmp_path / "rows", "y", batch_size=batch_size, separators={"s": "|"})
-        train, test = rows.split(0.25)
-        model = es.LinearRegressor(columns).train(train)
+        rows = es.Dataset(tmp_path / "rows", "y", batch_size=500, separators={"s": "|"})
+        train, test = rows.split(held_out)
+        model = es.LinearRegressor(columns, config=es.RunConfig(routing="device")).train(train)
         return everything(model), model.evaluate(test, slice_by="v")
 
     (found, metrics), (expected, expected_metrics) = trained(True), trained(False)
