@@ -12,6 +12,9 @@ if jax.__version_info__ < (0, 11) and not importlib.util.find_spec("tensorflow")
     QUICK_COMPILES += " --xla_cpu_use_fusion_emitters=false"
     QUICK_COMPILES += " --xla_cpu_parallel_codegen_split_count=1"
 os.environ.setdefault("XLA_FLAGS", QUICK_COMPILES)
+# A GPU would otherwise round the inputs of its products, which the expected values do not.
+if importlib.util.find_spec("jax_plugins"):
+    jax.config.update("jax_default_matmul_precision", "highest")
 # `[batch]` against `[batch, 1]` ruins a loss without a word, so tests make it raise.
 jax.config.update("jax_numpy_rank_promotion", "raise")
 # Many tests compile the same small programs.

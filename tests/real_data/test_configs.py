@@ -16,8 +16,9 @@ import estimators as es
 CONFIGS = Path(__file__).parents[2] / "configs"
 
 
-def test_flights_reach_an_auc_of_080(tmp_path):
-    experiment = es.from_config(CONFIGS / "flights.yaml", model_dir=tmp_path)
+@pytest.mark.parametrize("routing", ["host", "device"])
+def test_flights_reach_an_auc_of_080(tmp_path, routing):
+    experiment = es.from_config(CONFIGS / "flights.yaml", f"run.routing={routing}", tmp_path)
 
     assert experiment.run()["auc"] >= 0.80
 

@@ -21,6 +21,7 @@ A, B, C = TABLES = [
     for key, size in SIZES.items()
 ]
 CLOSE = {"rtol": 1e-5, "atol": 1e-6}
+on_a_cpu = pytest.mark.skipif(jax.default_backend() != "cpu", reason="JAX has an accelerator")
 
 
 def rows(size=12, seed=0):
@@ -333,6 +334,7 @@ def test_a_ruined_table_is_named_though_it_lies_in_a_stack():
         model.train(({"a": [1], "b": [-1], "c": [2]}, [1]))
 
 
+@on_a_cpu
 @pytest.mark.parametrize("routing", ["auto", "device"])
 def test_training_says_where_it_runs(routing, caplog):
     with caplog.at_level(logging.INFO, "estimators"):
@@ -342,6 +344,7 @@ def test_training_says_where_it_runs(routing, caplog):
     assert f"Training on the CPU, with ids routed on the {where}." in caplog.text
 
 
+@on_a_cpu
 def test_a_gpu_that_jax_cannot_see_gets_a_warning_unless_it_was_hidden(
     tmp_path, monkeypatch, recwarn
 ):
@@ -364,7 +367,7 @@ def test_running_out_of_memory_gives_the_size_of_the_tables_and_ways_out(routing
     # Past the address space, so that no system grants it.
     huge = fc.embedding_column(fc.categorical_column_with_identity("b", 2 * 10**9), 50_000)
     expected = (
-        r"out of memory on the CPU.*400,000.00 GB.*b_embedding' has 2,000,000,000 rows.*fewer"
+        r"out of memory on the .*400,000.00 GB.*b_embedding' has 2,000,000,000 rows.*fewer"
     )
 
     with pytest.raises(es.ConfigError, match=expected):
