@@ -24,7 +24,7 @@ import estimators as es
 from benchmarks import clicklog, steps
 from benchmarks.spec import HIDDEN, WORDS
 from estimators.data import Pass, as_input
-from estimators.feeding.reading import Reading
+from estimators.estimator import manager_of
 
 ROWS = 2**20
 
@@ -46,12 +46,14 @@ def feeder(path, size, shuffle):
     """Returns a function that takes an epoch's batches as a train loop does, and drops them."""
     model = es.DNNClassifier(HIDDEN, steps.columns(), config=es.RunConfig(routing="device"))
     first = clicklog.generate(8)
-    session = model.train((first, first["label"]))._session
+    with manager_of(model.train((first, first["label"]))).opened(es.ModeKeys.TRAIN) as loaded:
+        feeder = loaded.feeder
 
     def feed():
         data = es.Dataset(path, "label", batch_size=size, shuffle=shuffle, cache_bytes=0)
-        reading = Reading(session.steps.model, as_input(data), {}, labelled=True)
-        assert sum(fed.batch.size for fed in session.feed(reading, Pass(training=True))) == ROWS
+        encoded = loaded.encoded(as_input(data), labelled=True)
+        batches = feeder.for_training(encoded, Pass(training=True), None)
+        assert sum(fed.batch.size for fed in batches) == ROWS
 
     feed()
     return feed

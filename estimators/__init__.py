@@ -6,6 +6,8 @@ command line starts without JAX.
 
 import lazy_loader
 
+import estimators.forking  # noqa: F401  It must see a fork that comes before any other import.
+
 __version__ = "0.1.0"
 
 __getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

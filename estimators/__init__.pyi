@@ -53,6 +53,7 @@ from .layers.inputs import input_layer as input_layer
 from .layers.inputs import linear_model as linear_model
 from .layers.inputs import sequence_input_layer as sequence_input_layer
 from .models import dnn_model_fn as dnn_model_fn
+from .program import compile_model as compile_model
 from .report import write_report as write_report
 from .step.run_config import RunConfig as RunConfig
 from .step.state import TrainState as TrainState
@@ -60,7 +61,6 @@ from .training.hooks import EarlyStopping as EarlyStopping
 from .training.hooks import Hook as Hook
 from .training.hooks import ReduceRateOnPlateau as ReduceRateOnPlateau
 from .training.hooks import StopAtStepHook as StopAtStepHook
-from .training.program import compile_model as compile_model
 from .training.run import Run as Run
 
 __version__: str

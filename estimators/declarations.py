@@ -9,7 +9,7 @@ from estimators import heads, models
 from estimators.feature_column import Column
 from estimators.feature_column._stored import PYTHON, from_json, python_object, to_json
 from estimators.models.parts import ACTIVATIONS
-from estimators.step.recipe import Declared
+from estimators.step.definition import Declared
 
 _FUNCTIONS = {name: getattr(models, name) for name in models.__all__} | ACTIVATIONS
 

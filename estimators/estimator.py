@@ -1,29 +1,34 @@
 """`Estimator`: train, evaluate and predict with a `model_fn`."""
 
 import dataclasses
-import functools
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Self
 
 import numpy as np
 
-from estimators import declarations
-from estimators.checkpoint import WarmStartSource, open_checkpoint, slot_key, split_key
+from estimators.checkpoint import LazyArray, WarmStartSource, open_checkpoint, slot_key, split_key
 from estimators.data import Input, as_input
 from estimators.distributed import hosts
 from estimators.errors import ConfigError, suggest
 from estimators.feature_column import Column
 from estimators.heads import ModeKeys
+from estimators.inference import loops
+from estimators.inference.predictions import as_list, examples
 from estimators.migration import bind_input_fn, without
-from estimators.step import state_arrays
-from estimators.step.recipe import Recipe, VariableKey, find_variable, resolve_optimizer
+from estimators.persistence import state_arrays
+from estimators.persistence.manager import StateManager
+from estimators.step.definition import (
+    ModelDefinition,
+    VariableKey,
+    find_variable,
+    resolve_optimizer,
+)
 from estimators.step.run_config import RunConfig
 from estimators.summaries import ColumnTableHook, Recorder
 from estimators.summaries.logs import evaluation_folder
-from estimators.training import inference, loop
+from estimators.training import loop
 from estimators.training.hooks import Hook, LoggingHook
-from estimators.training.session import Session
 
 Path = str | os.PathLike[str]
 
@@ -35,6 +40,8 @@ _without_hooks = without(
 
 class Estimator:
     """A model that stays in memory, compiled, between calls.
+
+    Several threads may call it at once, and it can be copied and pickled.
 
     Args:
         model_fn: A function of `(features, labels, mode, params)` that builds linen modules
@@ -77,7 +84,7 @@ class Estimator:
         sparse_updates: bool = True,
         warm_start_from: WarmStartSource | None = None,
     ) -> None:
-        recipe = Recipe.of(
+        definition = ModelDefinition.of(
             model_fn,
             feature_columns,
             params,
@@ -91,26 +98,28 @@ class Estimator:
         config = RunConfig() if config is None else config
         if not isinstance(config, RunConfig):
             raise ConfigError(f"`config` must be a `RunConfig`, not {config!r:.200}.")
-        self._session = Session(recipe, config, model_dir or config.model_dir, warm_start_from)
-        self._session.describe = functools.partial(_describe, type(self).__name__, config)
-        self._recorder = Recorder(self._session)
+        model_dir = model_dir or config.model_dir
+        self._manager = StateManager(
+            definition, config, type(self).__name__, model_dir, warm_start_from
+        )
+        self._recorder = Recorder(self._manager.model_dir, config.save_summary_steps)
 
     @property
     def model_dir(self) -> str | None:
-        store = self._session.store
-        return os.fspath(store.model_dir) if store else None
+        folder = self._manager.model_dir
+        return os.fspath(folder) if folder else None
 
     @property
     def config(self) -> RunConfig:
-        return self._session.config
+        return self._manager.config
 
     @property
     def params(self) -> dict[str, Any]:
-        return dict(self._session.recipe.params)
+        return dict(self._manager.definition.params)
 
     @property
     def feature_columns(self) -> tuple[Column, ...]:
-        return self._session.recipe.columns
+        return self._manager.definition.columns
 
     def train(
         self,
@@ -137,8 +146,8 @@ class Estimator:
             hooks.append(LoggingHook(self.config.log_step_count_steps))
         with self._recorder.training() as recording:
             hooks = [ColumnTableHook(), *recording, *hooks]
-            source = self._input(input_fn, ModeKeys.TRAIN)
-            loop.train(self._session, source, hooks, steps, max_steps, resume)
+            source = open_input(self, input_fn, ModeKeys.TRAIN)
+            loop.train(self._manager, source, hooks, steps, max_steps, resume)
         return self
 
     @_without_hooks
@@ -159,9 +168,9 @@ class Estimator:
             slice_by: Fields by whose values to give the metrics too, under `"slices"`.
             group_by: A field, such as the user, within whose values to take AUC too.
         """
-        slices, folder = _listed(slice_by) or [], evaluation_folder(name)
-        session, source = self._at(checkpoint_path), self._input(input_fn, ModeKeys.EVAL)
-        metrics = inference.evaluate(session, source, steps, slices, group_by)
+        folder = evaluation_folder(name)
+        manager, source = self._at(checkpoint_path), open_input(self, input_fn, ModeKeys.EVAL)
+        metrics = loops.evaluate(manager, source, steps, as_list(slice_by), group_by)
         self._recorder.evaluation(folder, metrics)
         return metrics
 
@@ -183,80 +192,90 @@ class Estimator:
             checkpoint_path: A checkpoint to use in place of the newest.
             keep: Fields of the input to copy into each dict as text, such as a row's id.
         """
-        session, keys = self._at(checkpoint_path), _listed(predict_keys)
-        source = self._input(input_fn, ModeKeys.PREDICT)
-        batches = inference.predict(session, source, keys, _listed(keep) or [])
-        return inference.examples(batches) if yield_single_examples else batches
+        manager, source = self._at(checkpoint_path), open_input(self, input_fn, ModeKeys.PREDICT)
+        keys = None if predict_keys is None else as_list(predict_keys)
+        batches = loops.predict(manager, source, keys, as_list(keep))
+        return examples(batches) if yield_single_examples else batches
 
     def export(self, path: Path, format: str = "estimators") -> str:
         """Writes a new numbered folder under `path` that predicts from raw features. Returns it.
 
         `format="saved_model"` writes one for TensorFlow Serving, and needs TensorFlow.
         """
-        from estimators.export import export_model
+        from estimators.export.writing import check_format, export_model
 
-        return export_model(self._session, path, format)
+        check_format(format)
+        with self._manager.opened(ModeKeys.PREDICT) as loaded, loaded.lock:
+            arrays = loaded.arrays()
+            variables = {name: arrays[name] for name in _variable_names(arrays)}
+            return export_model(loaded.steps.model, variables, loaded.notes.data, path, format)
 
     def set_optimizer(self, optimizer: Any) -> Self:
         """Trains with another optimizer from now on. It takes over the slots that still apply."""
-        recipe = dataclasses.replace(self._session.recipe, optimizer=resolve_optimizer(optimizer))
-        self._session.change(recipe)
+        definition = dataclasses.replace(
+            self._manager.definition, optimizer=resolve_optimizer(optimizer)
+        )
+        self._manager.redefine(definition)
         return self
 
     def latest_checkpoint(self) -> str | None:
         """Returns the path of the newest checkpoint in `model_dir`, if there is one."""
-        store = self._session.store
+        store = self._manager.store
         steps = store.steps() if store else []
         return os.fspath(store.open(steps[-1]).path) if store and steps else None
 
     def get_variable_names(self) -> list[str]:
-        return sorted(key for key in self._session.arrays() if not state_arrays.is_slot(key))
+        with self._manager.arrays() as arrays:
+            return _variable_names(arrays)
 
     def get_variable_value(self, variable: VariableKey) -> np.ndarray:
         """Returns a copy of a variable, given by its name or, for a table, by its column."""
-        arrays = self._session.arrays()
-        return np.array(arrays[self._find(variable, arrays)][...], copy=None)
+        with self._manager.arrays() as arrays:
+            return _copy(arrays[self._find(variable, arrays)])
 
     def get_slot_names(self, variable: VariableKey | None) -> list[str]:
         """Returns the names of a variable's slots; for `None`, of the optimizer's shared state."""
-        arrays = self._session.arrays()
-        name = None if variable is None else self._find(variable, arrays)
+        with self._manager.arrays() as arrays:
+            name = None if variable is None else self._find(variable, arrays)
         return sorted(slot for owner, slot in map(split_key, arrays) if slot and owner == name)
 
     def get_slot(self, variable: VariableKey | None, slot: str) -> np.ndarray:
         """Returns a copy of a slot, such as Adagrad's `sum_of_squares` or Adam's `mu` and `nu`."""
-        arrays = self._session.arrays()
-        name = None if variable is None else self._find(variable, arrays)
-        if slot_key(name, slot) not in arrays:
-            hint = suggest(slot, self.get_slot_names(variable))
-            raise ConfigError(f"{name or 'The optimizer'!r} has no slot {slot!r}. {hint}")
-        return arrays[slot_key(name, slot)][...]
-
-    def _input(self, input_fn: Any, mode: ModeKeys) -> Input:
-        return as_input(bind_input_fn(input_fn, mode=mode, params=self.params, config=self.config))
+        with self._manager.arrays() as arrays:
+            name = None if variable is None else self._find(variable, arrays)
+            if slot_key(name, slot) in arrays:
+                return _copy(arrays[slot_key(name, slot)])
+        hint = suggest(slot, self.get_slot_names(variable))
+        raise ConfigError(f"{name or 'The optimizer'!r} has no slot {slot!r}. {hint}")
 
     def _find(self, variable: VariableKey, arrays: Mapping[str, Any]) -> str:
-        names = [key for key in arrays if not state_arrays.is_slot(key)]
-        return find_variable(variable, names, self.feature_columns, "The call")
+        return find_variable(variable, _variable_names(arrays), self.feature_columns, "The call")
 
-    def _at(self, checkpoint_path: Path | None) -> Session:
+    def _at(self, checkpoint_path: Path | None) -> StateManager:
         if checkpoint_path is None:
-            return self._session
+            return self._manager
         if not isinstance(checkpoint_path, str | os.PathLike):
             raise ConfigError(
                 f"`checkpoint_path` must be a path, not {checkpoint_path!r:.200}. It comes where "
                 "TensorFlow's `evaluate` has `hooks`, which only `train` takes."
             )
-        return self._session.at(open_checkpoint(checkpoint_path))
+        return self._manager.at(open_checkpoint(checkpoint_path))
 
 
-def _describe(kind: str, config: RunConfig, recipe: Recipe) -> dict[str, Any]:
-    """Returns what `load` needs beside the columns."""
-    names = [field.name for field in dataclasses.fields(recipe) if field.name != "columns"]
-    arguments = {n: declarations.describe(getattr(recipe, n), recipe.columns) for n in names}
-    run = dataclasses.asdict(config.replace(model_dir=None, devices=1, routing="auto"))
-    return {"estimator": {"class": kind, "arguments": arguments, "run": run}}
+def manager_of(estimator: Estimator) -> StateManager:
+    """Returns an estimator's state, for the parts of the library that are built on `Estimator`."""
+    return estimator._manager
 
 
-def _listed(keys: Any) -> list[Any] | None:
-    return None if keys is None else [keys] if isinstance(keys, str) else list(keys)
+def open_input(estimator: Estimator, input_fn: Any, mode: ModeKeys) -> Input:
+    """Returns the input that an `input_fn` stands for."""
+    params, config = estimator.params, estimator.config
+    return as_input(bind_input_fn(input_fn, mode=mode, params=params, config=config))
+
+
+def _variable_names(arrays: Mapping[str, Any]) -> list[str]:
+    return sorted(name for name in arrays if not state_arrays.is_slot(name))
+
+
+def _copy(array: LazyArray) -> np.ndarray:
+    return array.copy() if isinstance(array, np.ndarray) else np.asarray(array[...])

@@ -3,19 +3,16 @@
 import dataclasses
 import math
 import time
-import weakref
 from collections.abc import Sequence
 from typing import Any
 
-import jax
-
 from estimators.distributed import hosts
 from estimators.errors import ConfigError, check_count
-from estimators.estimator import Estimator
+from estimators.estimator import Estimator, open_input
 from estimators.heads import ModeKeys
 from estimators.summaries.logs import evaluation_folder
 from estimators.training.hooks import Hook
-from estimators.training.run import Run
+from estimators.training.run import Run, TrainingRun
 
 
 @dataclasses.dataclass(frozen=True)
@@ -68,22 +65,23 @@ def train_and_evaluate(
     estimator: Estimator, train_spec: TrainSpec, eval_spec: EvalSpec
 ) -> tuple[dict[str, Any], list[Any]]:
     """Trains and evaluates. Returns the final model's metrics and, as TensorFlow does, a list."""
-    source = estimator._input(train_spec.input_fn, ModeKeys.TRAIN)
+    source = open_input(estimator, train_spec.input_fn, ModeKeys.TRAIN)
     evaluator = _Evaluator(estimator, eval_spec)
     if eval_spec.every_epochs and not source.dataset:
         raise ConfigError("Only a `Dataset` has epochs. For this input, give `every_steps`.")
     hooks = [evaluator, *(train_spec.hooks or ()), *(eval_spec.hooks or ())]
     estimator.train(source, hooks, max_steps=train_spec.max_steps, resume=train_spec.resume)
-    return evaluator.final_metrics(), []
+    return evaluator.metrics(), []
 
 
 class _Evaluator(Hook):
     def __init__(self, estimator: Estimator, spec: EvalSpec) -> None:
         self._estimator, self._spec = estimator, spec
         self._metrics: dict[str, Any] = {}
-        self._evaluated: Any = None
+        self._evaluated_version: Any = None
 
     def begin(self, run: Run) -> None:
+        self._run = TrainingRun.of(run)
         self._due, self._epoch = time.monotonic() + self._spec.start_delay_secs, run.epoch
 
     def after_step(self, run: Run) -> None:
@@ -94,28 +92,20 @@ class _Evaluator(Hook):
         else:
             due = self._due < math.inf and hosts.anywhere(time.monotonic() >= self._due)
         if due:
-            self._evaluate(run)
+            self._evaluate()
 
     def end(self, run: Run) -> None:
         if run.step > run.first_step and self._metrics.get("global_step") != run.step:
-            self._evaluate(run)
+            self._evaluate()
 
-    def _evaluate(self, run: Run) -> None:
+    def _evaluate(self) -> None:
         self._due = time.monotonic() + self._spec.throttle_secs
-        run._check_losses(0)
-        run._tell_hooks("after_evaluation", self._measure())
+        self._run.check_losses()
+        self._run.notify("after_evaluation", self.metrics())
 
-    def _measure(self) -> dict[str, Any]:
-        spec = self._spec
-        self._metrics = self._estimator.evaluate(spec.input_fn, spec.steps, name=spec.name)
-        self._evaluated = weakref.ref(self._a_variable())
+    def metrics(self) -> dict[str, Any]:
+        """Returns the metrics of the present variables, evaluating them unless that is done."""
+        if self._evaluated_version != self._run.version:
+            spec, self._evaluated_version = self._spec, self._run.version
+            self._metrics = self._estimator.evaluate(spec.input_fn, spec.steps, name=spec.name)
         return self._metrics
-
-    def _a_variable(self) -> Any:
-        state = self._estimator._session.state
-        return next(iter(jax.tree.leaves(state.variables)), state.step)
-
-    def final_metrics(self) -> dict[str, Any]:
-        """Returns the last metrics, unless a hook has changed the variables since."""
-        unchanged = self._evaluated is not None and self._evaluated() is self._a_variable()
-        return self._metrics if unchanged else self._measure()

@@ -9,7 +9,7 @@ import pytest
 
 import estimators as es
 from estimators.layers.compiled import CompiledColumns
-from estimators.training.program import Program
+from estimators.program import Program
 from tests.deviations import DEVIATIONS
 
 ROOT = Path(__file__).parents[1]

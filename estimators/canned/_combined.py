@@ -11,7 +11,7 @@ from estimators.estimator import Estimator, Path
 from estimators.feature_column import Column
 from estimators.heads import Head, RegressionHead
 from estimators.models.parts import Activation
-from estimators.step.recipe import resolve_optimizer
+from estimators.step.definition import resolve_optimizer
 from estimators.step.run_config import RunConfig
 
 _TENSORFLOW_LINEAR_RATE, _TENSORFLOW_DNN_RATE = 0.005, 0.001

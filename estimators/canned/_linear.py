@@ -9,7 +9,7 @@ from estimators.checkpoint import WarmStartSource
 from estimators.estimator import Estimator, Path
 from estimators.feature_column import Column
 from estimators.heads import Head, RegressionHead
-from estimators.step.recipe import resolve_optimizer
+from estimators.step.definition import resolve_optimizer
 from estimators.step.run_config import RunConfig
 
 _TENSORFLOW_RATE = 0.2

@@ -15,6 +15,8 @@ from estimators.config.shapes import Scope
 from estimators.data import Dataset, paths
 from estimators.errors import ConfigError, DataError
 from estimators.estimator import Estimator
+from estimators.feeding.training_data import TrainingData
+from estimators.persistence.notes import Notes
 
 
 class SavedModel:
@@ -23,13 +25,13 @@ class SavedModel:
         if all_devices:
             self.model = load(path, config=self.model.config.replace(devices="all"))
         if isinstance(self.model, Estimator):
-            self._notes = open_checkpoint(path).metadata.get("notes", {})
+            self._notes = Notes.from_metadata(open_checkpoint(path).metadata)
         else:
-            self._notes = {"dataset": self.model.dataset_options}
+            self._notes = Notes(TrainingData(self.model.dataset_options))
 
     def eval_dataset(self, settings: Sequence[str]) -> Dataset:
         """Returns the rows that the model's config evaluates on."""
-        noted = self._notes.get("eval")
+        noted = self._notes.eval_data
         if not noted:
             raise ConfigError("This model was trained with no `data.eval`. Name the DATA to use.")
         try:
@@ -40,8 +42,8 @@ class SavedModel:
 
     def dataset(self, data: Sequence[str], settings: Sequence[str], **changes: Any) -> Dataset:
         """Returns all the rows of `data`, read as the model's own were wherever that fits."""
-        files, given, noted = paths.find(data), _parsed(settings), self._notes.get("eval")
-        stored = self._notes.get("dataset") or {}
+        files, given, noted = paths.find(data), _parsed(settings), self._notes.eval_data
+        stored = self._notes.data.options
         if noted and _are_among(files, noted["source"]):
             stored = noted["options"]
         stored = {name: value for name, value in stored.items() if name != "split"} | changes

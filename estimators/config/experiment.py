@@ -18,7 +18,7 @@ from estimators.estimator import Estimator
 from estimators.evaluation import EvalSpec, TrainSpec, train_and_evaluate
 from estimators.step.run_config import RunConfig
 from estimators.training.hooks import EarlyStopping, Hook, ReduceRateOnPlateau
-from estimators.training.run import Run
+from estimators.training.run import Run, TrainingRun
 
 
 def _count(value: int, node: Node, scope: Scope) -> int:
@@ -124,10 +124,10 @@ class _NoteEvalData(Hook):
     """Saves where the evaluation rows are, for `estimators evaluate` to find them."""
 
     def __init__(self, dataset: Dataset | None) -> None:
-        self._note = dataset and {"source": dataset.source, "options": dataset.options()}
+        self._note = {"source": dataset.source, "options": dataset.options()} if dataset else None
 
     def begin(self, run: Run) -> None:
-        run._session.notes["eval"] = self._note
+        TrainingRun.of(run).loaded.notes.eval_data = self._note
 
 
 def from_config(

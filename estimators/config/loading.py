@@ -12,10 +12,10 @@ from estimators.config.models import estimator_classes
 from estimators.config.optimizers import build_optimizer, build_schedule
 from estimators.declarations import PythonCode
 from estimators.errors import CheckpointError
-from estimators.estimator import Estimator
+from estimators.estimator import Estimator, manager_of
 from estimators.feature_column import Column
 from estimators.feature_column._stored import from_json
-from estimators.step.recipe import Unavailable
+from estimators.step.definition import Unavailable
 from estimators.step.run_config import RunConfig
 
 
@@ -58,7 +58,7 @@ def load(
     estimator = (kind := stored.kind()).__new__(kind)
     Estimator.__init__(estimator, model_fn or stored.model_fn(), **arguments)
     if not is_model_dir or "model_dir" in options:
-        estimator._session.origin = checkpoint
+        manager_of(estimator).origin = checkpoint
     return estimator
 
 

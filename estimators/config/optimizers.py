@@ -16,7 +16,7 @@ from estimators.config.calls import Call, Choice, parameters_of
 from estimators.config.nodes import Node, located
 from estimators.config.shapes import ListOf, Schema, Scope, Shape, Then
 from estimators.optimizers.tensorflow import _KERAS
-from estimators.step.recipe import Declared
+from estimators.step.definition import Declared
 
 _OPTAX = """
     adabelief adadelta adafactor adagrad adam adamax adamaxw adamw adan amsgrad fromage lamb lars

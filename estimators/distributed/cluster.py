@@ -9,6 +9,7 @@ from collections.abc import Sequence
 
 import jax
 
+from estimators import jax_internals
 from estimators.distributed import hosts, watchdog
 from estimators.errors import ConfigError, check_count
 
@@ -68,9 +69,12 @@ def join_cluster(
             "this one's id."
         ) from error
     if coordinator and _LOOPBACK.fullmatch(host := coordinator.rpartition(":")[0]):
-        _keep_gloo_on(host.strip("[]"))
+        # Otherwise a run on loopback would be open to the network.
+        jax_internals.bind_gloo_to(host.strip("[]"))
     if hosts.count() > 1:
-        watchdog.start(hosts.client(), hosts.index(), hosts.count(), timeout_secs)
+        watchdog.start(
+            jax_internals.coordinator_client(), hosts.index(), hosts.count(), timeout_secs
+        )
     if hosts.index():
         logging.getLogger("estimators").setLevel(logging.WARNING)
 
@@ -110,15 +114,3 @@ def _timeout(given: float | None) -> float:
             return float(value)
     name = "ESTIMATORS_CLUSTER_TIMEOUT" if given is None else "timeout_secs"
     raise ConfigError(f"`{name}` must be a positive number of seconds, not {value!r}.")
-
-
-def _keep_gloo_on(host: str) -> None:
-    """Gloo would listen at the machine's name, which opens a run on loopback to the network."""
-    from jax._src import xla_bridge
-    from jaxlib import _jax
-
-    def make_client() -> object:
-        collectives = _jax.make_gloo_tcp_collectives(hosts.client(), hostname=host)
-        return xla_bridge.make_cpu_client(collectives)
-
-    xla_bridge.register_backend_factory("cpu", make_client, priority=0, fail_quietly=False)

@@ -9,6 +9,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from estimators import jax_internals
 from estimators.checkpoint.writer import Team
 from estimators.errors import ConfigError
 
@@ -25,20 +26,12 @@ def index() -> int:
     return jax.process_index() if jax.distributed.is_initialized() else 0
 
 
-def client() -> Any:
-    """Returns the connection to the coordinator, for which JAX has no public name."""
-    from jax._src import distributed
-
-    return distributed.global_state.client
-
-
 def team() -> Team:
     """Returns the processes as writers of checkpoints."""
     if count() == 1:
         return Team()
-    return Team(
-        index(), count(), lambda name: client().wait_at_barrier(name, _BARRIER_MILLISECONDS)
-    )
+    client = jax_internals.coordinator_client()
+    return Team(index(), count(), lambda name: client.wait_at_barrier(name, _BARRIER_MILLISECONDS))
 
 
 class Channel:

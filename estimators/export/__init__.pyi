@@ -1,4 +1,3 @@
 from .exported import ExportedModel as ExportedModel
 from .loading import load_export as load_export
 from .versions import is_export as is_export
-from .writing import export_model as export_model

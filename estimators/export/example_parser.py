@@ -2,7 +2,7 @@
 
 import functools
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -15,8 +15,8 @@ from estimators.encoding.ids import MISSING, IdReader, as_arrow
 from estimators.encoding.numbers import normalize
 from estimators.errors import ConfigError
 from estimators.export import graphs, xla_call
-from estimators.export.text import training_style
 from estimators.feature_column import _kinds as kinds
+from estimators.feeding.training_data import TrainingData
 
 _INT64_MAX = 2**63 - 1
 
@@ -24,7 +24,7 @@ _INT64_MAX = 2**63 - 1
 class Schema:
     """The type that each key is parsed as, and the vocabularies, which a graph makes once."""
 
-    def __init__(self, encoder: Encoder, notes: Mapping[str, Any]) -> None:
+    def __init__(self, encoder: Encoder, data: TrainingData) -> None:
         columns = (*encoder.numbers, *encoder.number_sequences, *encoder.streams)
         parts: list[Any] = [part for column in columns for part in column.walk()]
         if dates := [part.name for part in parts if getattr(part, "date_field", None)]:
@@ -32,7 +32,7 @@ class Schema:
                 f"A SavedModel cannot read dates, as the column {dates[0]!r} does. Export in the "
                 "default format, or store that part as a field of numbers and train on that."
             )
-        self.styles = {field.key: training_style(notes, field.key) for field in encoder.fields}
+        self.styles = {field.key: data.style(field.key) for field in encoder.fields}
         self.dtypes = _dtypes(parts)
         # Text that training split into words arrives as text.
         self.dtypes |= {key: "string" for key, style in self.styles.items() if style.separator}

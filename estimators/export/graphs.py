@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import itertools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -16,6 +16,8 @@ from estimators.encoding.packer import Packer, sequence_lookups
 from estimators.errors import ConfigError
 from estimators.export.outputs import plain_head
 from estimators.feature_column import _kinds as kinds
+from estimators.feeding.training_data import TrainingData
+from estimators.jax_internals import thread_local_option
 from estimators.step.model import Model
 from estimators.step.run_config import RunConfig
 from estimators.step.steps import Steps
@@ -83,16 +85,16 @@ def operands(batch: Batch) -> dict[str, Any]:
     return named
 
 
-def trace(model: Model, notes: Mapping[str, Any], *, general_only: bool = False) -> Graphs:
+def trace(model: Model, data: TrainingData, *, general_only: bool = False) -> Graphs:
     """Leaves the batch size and the lengths of sequences open, as far as the model allows.
 
     Args:
         model: What to trace.
-        notes: The session's, which tell what batches were like in training.
+        data: Tells what batches were like in training.
         general_only: Whether to make only the graph that takes any batch.
     """
-    size = notes.get("dataset", {}).get("batch_size", _DEFAULT_SIZE)
-    usual = _usual_shapes(model, notes, size)
+    size = data.options.get("batch_size", _DEFAULT_SIZE)
+    usual = _usual_shapes(model, data.layout, size)
     usual = dataclasses.replace(usual, bags=usual.bags[-1:]) if general_only else usual
     choices = itertools.product([False, True] if usual.steps else [False], [None, size])
     *attempts, last = (dataclasses.replace(usual, fixed_steps=s, fixed_size=n) for s, n in choices)
@@ -133,9 +135,8 @@ def deserialize(data: np.ndarray) -> jax.export.Exported:
     return graph
 
 
-def _usual_shapes(model: Model, notes: Mapping[str, Any], size: int) -> Shapes:
+def _usual_shapes(model: Model, seen: Layout | None, size: int) -> Shapes:
     encoder, blank = model.encoder, model.blank_batch().layout
-    seen = Layout.from_json(notes["layout"]) if "layout" in notes else None
     pooled = sorted(set(range(len(encoder.lookups))) - set(sequence_lookups(encoder)))
     bags = list(dict.fromkeys([(seen or blank).bags, tuple(pooled)]))
     room = min(max((seen or blank).bag_capacity // size, _LEAST_ROOM), _MOST_ROOM)
@@ -143,13 +144,14 @@ def _usual_shapes(model: Model, notes: Mapping[str, Any], size: int) -> Shapes:
 
 
 def _trace(model: Model, shapes: Shapes, size: int) -> Graphs:
-    steps = Steps(model, RunConfig(routing="host"))  # A graph takes each table as its own array.
     blank = rows.take(model.encoder.blank(), np.zeros(size, np.int64))
     samples = [
         Packer(model.encoder, deduplicate=False, layout=shapes.layout(graph, size))(blank)
         for graph in range(len(shapes.bags))
     ]
-    structure = steps.survey(samples[0], heads.ModeKeys.PREDICT)
+    # With routing on the host, a graph takes each table as an array of its own.
+    steps = Steps(model, RunConfig(routing="host"), samples[0], heads.ModeKeys.PREDICT)
+    structure = steps.structure
     found: dict[str, Any] = {}
 
     def export(batch: Batch) -> jax.export.Exported:
@@ -202,18 +204,8 @@ def _with_operands(batch: Batch, arrays: Mapping[str, Any]) -> Batch:
 
 def _export(function: Callable[..., Any], *arguments: Any) -> jax.export.Exported:
     # Tracebacks would put this machine's paths into the graph.
-    with jax_option("jax_traceback_in_locations_limit", 0):
+    with thread_local_option("jax_traceback_in_locations_limit", 0):
         try:
             return jax.export.export(jax.jit(function), platforms=PLATFORMS)(*arguments)
         except NotImplementedError:  # Some operation has no rule for another platform.
             return jax.export.export(jax.jit(function))(*arguments)
-
-
-@contextlib.contextmanager
-def jax_option(name: str, value: Any) -> Iterator[None]:
-    before = getattr(jax.config, name)
-    jax.config.update(name, value)
-    try:
-        yield
-    finally:
-        jax.config.update(name, before)

@@ -1,5 +1,7 @@
 """Opens an export: by its graphs, or if this JAX cannot run those, by its declaration."""
 
+import dataclasses
+import functools
 import json
 import logging
 import os
@@ -9,19 +11,20 @@ from typing import Any, NoReturn
 
 import jax
 
-from estimators import declarations
+from estimators import declarations, forking
 from estimators.checkpoint import Checkpoint, open_checkpoint
 from estimators.errors import CheckpointError
 from estimators.export import graphs, normalizers, versions
-from estimators.export.exported import ExportedModel
+from estimators.export.exported import Export, ExportedModel
+from estimators.export.predictor import Predictor
 from estimators.feature_column import Column
 from estimators.feature_column._stored import from_json
-from estimators.step import state_arrays
+from estimators.feeding.training_data import TrainingData
+from estimators.persistence import compatibility, state_arrays
+from estimators.step.definition import ModelDefinition
 from estimators.step.model import Model
-from estimators.step.recipe import Recipe
 from estimators.tables.cpu.tables import HostTables
 from estimators.tables.stack import Stacked
-from estimators.training import compatibility
 
 _logger = logging.getLogger(__name__)
 
@@ -38,24 +41,50 @@ def load_export(
     The other arguments stand for what was Python code. They are used only if this JAX cannot run
     the stored graphs.
     """
+    return ExportedModel(open_export(path, model_fn, params, feature_columns))
+
+
+def open_export(
+    path: str | os.PathLike[str], model_fn: Any = None, params: Any = None, columns: Any = None
+) -> Export:
     folder = versions.newest(path)
     if folder is None:
         raise CheckpointError(f"{path} holds no export. Write one with `estimators export`.")
     written_by = _check_manifest(folder)
     weights, stored = (open_checkpoint(folder / own) for own in (versions.WEIGHTS, versions.GRAPHS))
     serialized = {name: array[...] for name, array in stored.arrays.items()}
+    return _open(
+        dataclasses.replace(weights, arrays={}),
+        dataclasses.replace(stored, arrays=serialized),
+        written_by,
+        (model_fn, params or {}, None if columns is None else list(columns)),
+        weights.arrays,
+    )
+
+
+def _open(
+    weights: Checkpoint,
+    stored: Checkpoint,
+    written_by: str,
+    code: tuple[Any, Mapping[str, Any], Any],
+    arrays: Mapping[str, Any],
+) -> Export:
+    """Builds an export from its parts, of which only `arrays`, the weights, are large."""
+    forking.check_not_forked()
+    data = TrainingData.from_json(weights.metadata["notes"])
     try:
-        exported = {name: graphs.deserialize(data) for name, data in serialized.items()}
+        exported = {name: graphs.deserialize(own[...]) for name, own in stored.arrays.items()}
     except Exception as error:  # What JAX raises for a graph that it does not take varies.
-        problem = _why_refused(error, folder, written_by)
-        model = _rebuild(weights, model_fn, params or {}, feature_columns, problem)
-        traced = graphs.trace(model, weights.metadata["notes"])
-        _check_variables(traced, weights)
+        problem = _why_refused(error, weights.path.parent, written_by)
+        model = _rebuild(weights, *code, problem)
+        traced = graphs.trace(model, data)
+        _check_variables(traced, dataclasses.replace(weights, arrays=arrays))
         _logger.warning("%s. The model was rebuilt from its declaration.", problem)
     else:
         model, traced = _from_graphs(exported, stored.metadata, weights.metadata)
-    variables = {name: _load(name, array) for name, array in weights.arrays.items()}
-    return ExportedModel(model, traced, variables, weights.metadata["notes"])
+    variables = {name: _load(name, array) for name, array in arrays.items()}
+    reopen = functools.partial(_open, weights, stored, written_by, code)
+    return Export(model, Predictor(model.encoder, traced, variables), variables, data, reopen)
 
 
 def _why_refused(error: Exception, folder: Path, written_by: str) -> str:
@@ -100,7 +129,7 @@ def _from_graphs(
         declarations.rebuild(interface["head"], (), _absent),
         interface["sequence_groups"],
     )
-    return _model(Recipe.of(_absent, columns), declaration), traced
+    return _model(ModelDefinition.of(_absent, columns), declaration), traced
 
 
 def _rebuild(
@@ -130,13 +159,13 @@ def _rebuild(
         for name, stored in declaration["params"].items()
         if name not in params
     }
-    model = _model(Recipe.of(model_fn, by_place, {**others, **params}), declaration)
+    model = _model(ModelDefinition.of(model_fn, by_place, {**others, **params}), declaration)
     compatibility.check(model, declaration, weights.path)
     return model
 
 
-def _model(recipe: Recipe, declaration: Mapping[str, Any]) -> Model:
-    return Model(recipe, declaration["learned"], declaration["precision"])
+def _model(definition: ModelDefinition, declaration: Mapping[str, Any]) -> Model:
+    return Model(definition, declaration["learned"], declaration["precision"])
 
 
 def _check_variables(traced: graphs.Graphs, weights: Checkpoint) -> None:

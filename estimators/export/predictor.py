@@ -6,13 +6,14 @@ from typing import Any
 import jax
 import numpy as np
 
+from estimators import forking
 from estimators.data import Ragged, Rows, rows
 from estimators.encoding.batch import Batch
 from estimators.encoding.encoder import Encoder
 from estimators.encoding.packer import Packer, check_equal_lengths
 from estimators.errors import DataError
 from estimators.export.graphs import Graphs, operands
-from estimators.training.inference import Predictions
+from estimators.inference.predictions import Predictions
 
 _SMALL_SIZES = (1, 4, 16, 64)
 _MOST_PLACES = 1 << 20
@@ -27,6 +28,7 @@ class Predictor:
         self._calls = [jax.jit(graph.call) for graph in graphs.exported]
 
     def __call__(self, encoded: Rows) -> Predictions:
+        forking.check_not_forked()
         found = dict(self._run(encoded))
         return self.graphs.head.decode_predictions(found) if self.graphs.head else found
 

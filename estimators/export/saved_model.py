@@ -24,23 +24,24 @@ from estimators.export import graphs, xla_call
 from estimators.export.example_parser import Examples, Schema, checked
 from estimators.export.outputs import signatures
 from estimators.feature_column import _kinds as kinds
+from estimators.feeding.training_data import TrainingData
 from estimators.step.model import Model
 
 v1 = tf.compat.v1
 
 
 def write_saved_model(
-    model: Model, notes: Mapping[str, Any], arrays: Mapping[str, LazyArray], folder: Path
+    model: Model, arrays: Mapping[str, LazyArray], data: TrainingData, folder: Path
 ) -> None:
     with xla_call.for_tensorflow():
-        traced = graphs.trace(model, notes, general_only=True)
+        traced = graphs.trace(model, data, general_only=True)
     with tf.Graph().as_default(), v1.Session() as session:
         variables = {
             name: _variable(session, f"variable_{i}", arrays[name])
             for i, name in enumerate(traced.variables)
         }
         serialized = v1.placeholder(tf.string, [None], "input_example_tensor")
-        schema = Schema(model.encoder, notes)
+        schema = Schema(model.encoder, data)
         step = functools.partial(_predict, model.encoder, schema, traced, variables)
         outputs = _decoded(traced, _padded(step, serialized, traced))
         builder = v1.saved_model.Builder(os.fspath(folder))

@@ -20,38 +20,37 @@ from estimators import declarations
 from estimators.checkpoint import LazyArray, write_checkpoint
 from estimators.errors import ConfigError, suggest
 from estimators.export import graphs, normalizers, versions
-from estimators.heads import ModeKeys
-from estimators.step import state_arrays
-from estimators.training import compatibility
-from estimators.training.session import Session
+from estimators.feeding.training_data import TrainingData
+from estimators.persistence import compatibility
+from estimators.step.model import Model
 
 _FORMATS = ("estimators", "saved_model")
 
 
-def export_model(session: Session, path: str | os.PathLike[str], format: str = "estimators") -> str:
-    """Writes the session's model as the next version under `path`, and returns that folder."""
+def check_format(format: str) -> None:
     if format not in _FORMATS:
         raise ConfigError(f"There is no export format {format!r}. {suggest(format, _FORMATS)}")
     if format == "saved_model" and not importlib.util.find_spec("tensorflow"):
         raise ConfigError("A SavedModel needs TensorFlow: pip install 'jax-estimators[tensorflow]'")
-    session.open(ModeKeys.PREDICT, None)
-    arrays = {key: a for key, a in session.arrays().items() if not state_arrays.is_slot(key)}
+
+
+def export_model(
+    model: Model,
+    variables: Mapping[str, LazyArray],
+    data: TrainingData,
+    path: str | os.PathLike[str],
+    format: str,
+) -> str:
+    """Writes a model as the next version under `path`, and returns that folder."""
+    write = _write
     if format == "saved_model":
-        from estimators.export.saved_model import write_saved_model
-
-        write = functools.partial(write_saved_model, session.steps.model, session.notes, arrays)
-    else:
-        write = functools.partial(_write, session, arrays)
-    return os.fspath(versions.add_version(path, write))
+        from estimators.export.saved_model import write_saved_model as write
+    return os.fspath(versions.add_version(path, functools.partial(write, model, variables, data)))
 
 
-def _write(session: Session, arrays: Mapping[str, LazyArray], folder: Path) -> None:
-    model = session.steps.model
-    notes = {
-        key: own for key, own in session.notes.items() if key in ("dataset", "layout", "plain")
-    }
-    traced = graphs.trace(model, notes)
-    mentions, bucketized = normalizers.number(model.recipe.columns)
+def _write(model: Model, arrays: Mapping[str, LazyArray], data: TrainingData, folder: Path) -> None:
+    traced = graphs.trace(model, data)
+    mentions, bucketized = normalizers.number(model.definition.columns)
     exported = {f"predict/{i}": graph for i, graph in enumerate(traced.exported)}
     exported |= {f"normalizer/{i}": graphs.trace_normalizer(c) for i, c in bucketized.items()}
     interface: dict[str, Any] = {
@@ -63,15 +62,15 @@ def _write(session: Session, arrays: Mapping[str, LazyArray], folder: Path) -> N
         "normalizers": mentions,
     }
     declaration = {
-        **compatibility.meaning(model),
+        **compatibility.declaration(model),
         "learned": model.learned,
-        "notes": notes,
-        "model_fn": declarations.describe(model.recipe.model_fn, model.recipe.columns),
+        "notes": data.to_json(),
+        "model_fn": declarations.describe(model.definition.model_fn, model.definition.columns),
         "params": {
-            name: declarations.describe(value, model.recipe.columns)
-            for name, value in model.recipe.params.items()
+            name: declarations.describe(value, model.definition.columns)
+            for name, value in model.definition.params.items()
         },
-        "precision": session.config.precision,
+        "precision": model.precision,
     }
     serialized = {name: np.frombuffer(g.serialize(), np.uint8) for name, g in exported.items()}
     write_checkpoint(folder / versions.GRAPHS, serialized, interface)

@@ -9,7 +9,7 @@ import tensorflow as tf
 from jaxlib.mlir.dialects import stablehlo
 from tensorflow.compiler.tf2xla.python import xla
 
-from estimators.export.graphs import jax_option
+from estimators.jax_internals import thread_local_option
 
 # TensorFlow 2.14 reads the first. A graph with a newer operation takes the next.
 _STABLEHLO_VERSIONS = ("0.14.0", "1.0.0")
@@ -18,7 +18,7 @@ _STABLEHLO_VERSIONS = ("0.14.0", "1.0.0")
 def for_tensorflow() -> contextlib.AbstractContextManager[None]:
     """Has graphs exported in the oldest calling convention, which most servers know."""
     oldest = jax.export.minimum_supported_calling_convention_version
-    return jax_option("jax_export_calling_convention_version", oldest)
+    return thread_local_option("jax_export_calling_convention_version", oldest)
 
 
 def call(graph: jax.export.Exported, operands: Sequence[Any]) -> list[tf.Tensor]:

@@ -12,8 +12,8 @@ from estimators.data import Pass, Position, Rows, rows, threads
 from estimators.distributed import hosts
 from estimators.encoding.batch import Batch, Layout
 from estimators.encoding.packer import Packer, check_equal_lengths
-from estimators.feeding import place, shares
-from estimators.feeding.reading import Reading
+from estimators.feeding import shares
+from estimators.feeding.encoded_input import EncodedInput
 from estimators.step.steps import Steps
 
 # On a CPU the step needs every core, and a thread that interrupts one stalls all. So batches are
@@ -24,12 +24,20 @@ _STREAM_AHEAD = 4
 _BLOCKS_FOR_A_DEVICE = 8
 
 
-class Fed(NamedTuple):
-    """A `batch` on the devices, the `rows` of it that are here, and the `place` after it."""
+class FedBatch(NamedTuple):
+    """One item of a `Feed`.
+
+    Attributes:
+        batch: The arrays, on the devices.
+        rows: The encoded rows that this process has of it.
+        position: Where the next batch begins in a `Dataset`.
+        shares: In a cluster, where it begins in each process's share.
+    """
 
     batch: Batch
     rows: Rows
-    place: place.Place
+    position: Position
+    shares: tuple[Position, ...] = ()
 
 
 class Control:
@@ -79,12 +87,12 @@ class Feed:
         steps: Say where batches go, and which sequences must be equally long.
         packer: This feed's own.
         how: What to read. In a cluster, each process reads its share of that.
-        starts: Where each process begins.
+        starts: Where each process begins in its share, if they do not all begin at `how.start`.
     """
 
     def __init__(
         self,
-        reading: Reading,
+        reading: EncodedInput,
         steps: Steps,
         packer: Packer,
         how: Pass,
@@ -93,7 +101,7 @@ class Feed:
     ) -> None:
         self._reading, self._packer, self._control = reading, packer, control or Control()
         self._tables, self._groups = steps.tables, steps.structure.sequence_groups
-        self._starts = starts or place.starts({})
+        self._starts = starts or [how.start] * hosts.count()
         # To predict, each process reads all of a `Dataset`, which keeps its order.
         self._shared = hosts.count() > 1 and (reading.labelled or not reading.source.dataset)
         # Text to slice by is needed on every process, and predictions are padded as a whole.
@@ -105,15 +113,15 @@ class Feed:
         self._own_devices = sum(d.process_index == hosts.index() for d in self._tables.devices)
         self._padded_size = 1
 
-    def __iter__(self) -> Generator[Fed, None, None]:
+    def __iter__(self) -> Generator[FedBatch, None, None]:
         with contextlib.closing(self._items()) as items:
             batches = self._in_cluster(items) if self._shared else self._alone(items)
             while not self._control.stopped() and (fed := next(batches, None)):
                 yield fed
 
-    def _alone(self, items: Iterable[_Item]) -> Iterator[Fed]:
+    def _alone(self, items: Iterable[_Item]) -> Iterator[FedBatch]:
         for item in map(self._settle, items):
-            yield Fed(item.placed, item.rows, place.alone(item.position))
+            yield FedBatch(item.placed, item.rows, item.position or Position())
 
     def _items(self) -> Generator[_Item, None, None]:
         source, shared = self._reading.source, self._shared
@@ -177,7 +185,7 @@ class Feed:
         check_equal_lengths(item.batch, self._groups)
         return item
 
-    def _in_cluster(self, items: Iterable[_Item]) -> Iterator[Fed]:
+    def _in_cluster(self, items: Iterable[_Item]) -> Iterator[FedBatch]:
         """Joins the processes' shares. If those are even, only their sizes and layouts travel."""
         layouts, bodies = hosts.Channel(), hosts.Channel()
 
@@ -208,7 +216,7 @@ class Feed:
                 self._packer.layout = Layout.holding(offered)
                 pooled = shares.pool(item and item.rows, bodies)
                 item = self._settle(_Item(pooled, self._size(pooled), None), pooled=True)
-            yield Fed(item.placed, item.rows, place.in_cluster(turn.positions, turn.headers))
+            yield FedBatch(item.placed, item.rows, turn.position, tuple(turn.positions))
 
 
 def _bursts(items: Iterable[_Item], size: int) -> Iterator[list[_Item]]:

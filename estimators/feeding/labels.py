@@ -38,13 +38,14 @@ class LabelReader:
     def encode(self, records: Records) -> Rows:
         labels = {field.key: _plain_label(field, records) for field in self._plain}
         weights = {} if self._head is None else self._head.encode_weights(records)
-        labels = {key: self._shaped(key, v) for key, v in (labels | self._headed(records)).items()}
+        labels = {key: self._shaped(key, v) for key, v in (labels | self.by_head(records)).items()}
         if self._own_key not in (SOLE_LABEL, getattr(self._head, "name", None)):
             labels = {SOLE_LABEL: labels[self._own_key]}
         extras = {EXTRAS + key: value for key, value in weights.items()}
         return {LABELS + key: value for key, value in labels.items()} | extras
 
-    def _headed(self, records: Records) -> dict[str, np.ndarray]:
+    def by_head(self, records: Records) -> dict[str, np.ndarray]:
+        """Returns the labels that the head encodes."""
         if isinstance(self._head, SingleHead):
             return {self._own_key: self._head.encode_label(records, self._own_key)}
         return {} if self._head is None else self._head.encode_labels(records)
@@ -70,7 +71,7 @@ class _LabelMoments:
         self.fields: Sequence[Field] = reader.fields
 
     def add(self, records: Records) -> None:
-        labels = self._reader._headed(records)[self._key]
+        labels = self._reader.by_head(records)[self._key]
         if not self._moments.count.any():
             self._moments = Moments(labels.shape[1])
         self._moments.add(labels)

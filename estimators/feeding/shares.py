@@ -36,6 +36,13 @@ class Round(NamedTuple):
     error: Exception | None
     over: bool
 
+    @property
+    def position(self) -> Position:
+        """The position in the whole data: the epoch that gave rows, and all its rows so far."""
+        giving = (own for own, header in zip(self.positions, self.headers, strict=True) if header)
+        epoch = min(own.epoch for own in giving)
+        return Position(epoch, sum(own.row for own in self.positions if own.epoch == epoch))
+
 
 def is_shared(error: BaseException) -> bool:
     """Whether every process raises this error at the same point."""

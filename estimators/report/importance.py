@@ -10,8 +10,8 @@ from estimators.data.rows import Ragged
 from estimators.encoding.encoder import Encoder
 from estimators.feature_column import _kinds as kinds
 from estimators.metrics import Tally
+from estimators.persistence.loaded import LoadedModel
 from estimators.report.sample import run
-from estimators.training.session import Session
 
 SHUFFLES = 3
 
@@ -25,14 +25,14 @@ class Importance(NamedTuple):
     most: float
 
 
-def importances(session: Session, sample: Rows) -> dict[str, list[Importance]]:
+def importances(loaded: LoadedModel, sample: Rows) -> dict[str, list[Importance]]:
     """Returns, for each head's `average_loss`, the columns from most to least important."""
-    encoder, random = session.steps.model.encoder, np.random.default_rng(0)
+    encoder, random = loaded.steps.model.encoder, np.random.default_rng(0)
     orders = [random.permutation(rows.count(sample)) for _ in range(SHUFFLES)]
-    before = _losses(session, sample)
+    before = _losses(loaded, sample)
     found: dict[str, list[Importance]] = {name: [] for name in before}
-    for group in _groups(session):
-        after = [_losses(session, shuffled(encoder, sample, group, order)) for order in orders]
+    for group in _groups(loaded):
+        after = [_losses(loaded, shuffled(encoder, sample, group, order)) for order in orders]
         title = ", ".join(sorted({column.name for column in group}))
         for name, own in found.items():
             rises = np.array([losses[name] - before[name] for losses in after])
@@ -67,21 +67,21 @@ def _place(encoder: Encoder, column: Any) -> tuple[str, Any]:
     return "ids", encoder.lookups[encoder.lookup_of[column]].stream
 
 
-def _groups(session: Session) -> list[list[kinds.Column]]:
+def _groups(loaded: LoadedModel) -> list[list[kinds.Column]]:
     """Joins the columns that cannot move alone: those over the same ids, and parallel sequences."""
-    model = session.steps.model
+    model = loaded.steps.model
     weights = {field.key for field in model.head.weight_fields()} if model.head else set()
     columns = [column for column in model.resolved.values() if column.name not in weights]
     group_of: dict[Any, Any] = {column: _place(model.encoder, column) for column in columns}
-    for parallel in session.steps.structure.sequence_groups:
+    for parallel in loaded.steps.structure.sequence_groups:
         joined = [group for column, group in group_of.items() if column.name in dict(parallel)]
         group_of = {c: joined[0] if group in joined else group for c, group in group_of.items()}
     return [[c for c in columns if group_of[c] == own] for own in dict.fromkeys(group_of.values())]
 
 
-def _losses(session: Session, encoded: Rows) -> dict[str, float]:
+def _losses(loaded: LoadedModel, encoded: Rows) -> dict[str, float]:
     tally = Tally()
-    for loss, metrics in run(session, session.steps.evaluate, encoded):
+    for loss, metrics in run(loaded, loaded.steps.evaluate, encoded):
         losses = {k: v for k, v in metrics.items() if k.partition("/")[0] == "average_loss"}
         tally.add(losses or {"loss": loss})
     return tally.result()

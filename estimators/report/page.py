@@ -11,14 +11,15 @@ import jinja2
 
 from estimators.data import rows
 from estimators.errors import ConfigError, DataError
-from estimators.estimator import Estimator
+from estimators.estimator import Estimator, manager_of, open_input
 from estimators.heads import BinaryClassHead, ModeKeys, MultiClassHead, MultiLabelHead
 from estimators.heads._single_head import SingleHead
+from estimators.inference import loops
+from estimators.inference.predictions import as_list
 from estimators.metrics import Tally
+from estimators.persistence.loaded import LoadedModel
 from estimators.report import charts, figures, importance, sample
 from estimators.summaries.text import printable
-from estimators.training import inference
-from estimators.training.session import Session
 
 MAX_SLICES = 50
 _HEADLINES = ("auc", "accuracy", "average_loss", "label/mean", "prediction/mean")
@@ -39,35 +40,36 @@ def write_report(
         path: The file to write, or to replace.
         slice_by: Fields by whose values to give the metrics too.
     """
-    session, source, tally = estimator._session, estimator._input(dataset, ModeKeys.EVAL), Tally()
+    manager, source = manager_of(estimator), open_input(estimator, dataset, ModeKeys.EVAL)
     if not source.reiterable:
         raise DataError(
             "A report reads its input twice, and an iterator cannot be. Pass a `Dataset`, a list, "
             "or a function that makes a new iterator."
         )
-    keys = [slice_by] if isinstance(slice_by, str) else list(slice_by or ())
-    metrics = inference.evaluate(session, source, slice_by=keys, tally=tally)
-    survey = sample.survey(session, source)
+    tally = Tally()
+    metrics = loops.evaluate(manager, source, slice_by=as_list(slice_by), tally=tally)
+    with manager.opened(ModeKeys.EVAL, source) as loaded:
+        overview = sample.take_overview(loaded, source)
     numbers = {k: v for k, v in sorted(metrics.items()) if k not in ("slices", "global_step")}
     page = _template().render(
         model=type(estimator).__name__,
         folder=estimator.model_dir and Path(estimator.model_dir).name,
         step=metrics["global_step"],
-        count=survey.size,
-        sampled=_sampled(survey),
+        count=overview.size,
+        sampled=_sampled(overview),
         metrics=numbers,
         headlines=[k for start in _HEADLINES for k in numbers if f"{k}/".startswith(f"{start}/")],
         training=figures.training_curves(Path(estimator.model_dir)) if estimator.model_dir else [],
-        heads=_head_figures(session, survey, tally, metrics),
+        heads=_head_figures(loaded, overview, tally, metrics),
         slices=metrics.get("slices", {}),
-        importances=importance.importances(session, survey.sample),
+        importances=importance.importances(loaded, overview.sample),
     )
     _write(Path(path), page)
     return metrics
 
 
 def _head_figures(
-    session: Session, survey: sample.Survey, tally: Tally, metrics: Mapping[str, Any]
+    loaded: LoadedModel, overview: sample.Overview, tally: Tally, metrics: Mapping[str, Any]
 ) -> dict[str | None, list[Any]]:
     def ranking(key: str, *, probabilities: bool) -> list[Any]:
         if math.isnan(metrics.get(key, math.nan)):
@@ -85,21 +87,21 @@ def _head_figures(
         if isinstance(head, BinaryClassHead | MultiLabelHead):
             return ranking(head._metric_key("auc"), probabilities=True)
         if isinstance(head, MultiClassHead):
-            pairs = survey.confusions[head.name]
+            pairs = overview.confusions[head.name]
             return [figures.confusion(pairs, head.label_vocabulary)] if pairs else []
-        predictions = sample.predict(session, survey.sample)
-        found = sample.outcomes(head, survey.sample, predictions, "predictions")
-        return figures.residuals(*found, f"On {_sampled(survey)}.") if found else []
+        predictions = sample.predict(loaded, overview.sample)
+        found = sample.outcomes(head, overview.sample, predictions, "predictions")
+        return figures.residuals(*found, f"On {_sampled(overview)}.") if found else []
 
-    by_head = {head.name: of(head) for head in sample.heads_of(session)}
+    by_head = {head.name: of(head) for head in sample.heads_of(loaded)}
     return by_head or {None: ranking("auc", probabilities=False)}
 
 
-def _sampled(survey: sample.Survey) -> str:
-    size = rows.count(survey.sample)
-    if size == survey.size:
+def _sampled(overview: sample.Overview) -> str:
+    size = rows.count(overview.sample)
+    if size == overview.size:
         return f"all {size:,} examples"
-    return f"a random sample of {size:,} of the {survey.size:,} examples"
+    return f"a random sample of {size:,} of the {overview.size:,} examples"
 
 
 def _template() -> jinja2.Template:

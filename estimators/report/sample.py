@@ -9,16 +9,15 @@ import numpy as np
 
 from estimators.data import SOLE_LABEL, Input, Pass, Rows, rows
 from estimators.encoding.packer import EXTRAS, LABELS
-from estimators.feeding.reading import Reading
 from estimators.heads import MultiClassHead, MultiHead
 from estimators.heads._single_head import SingleHead
-from estimators.training.session import Session
+from estimators.persistence.loaded import LoadedModel
 
 SAMPLE_ROWS = 10_000
 _BATCH_SIZE = 1000
 
 
-class Survey(NamedTuple):
+class Overview(NamedTuple):
     """What a pass over the data leaves.
 
     Attributes:
@@ -32,40 +31,40 @@ class Survey(NamedTuple):
     confusions: dict[str | None, collections.Counter[tuple[int, int]]]
 
 
-def heads_of(session: Session) -> list[SingleHead]:
-    head = session.steps.model.head
+def heads_of(loaded: LoadedModel) -> list[SingleHead]:
+    head = loaded.steps.model.head
     if isinstance(head, MultiHead):
         return list(head.heads)
     return [head] if isinstance(head, SingleHead) else []
 
 
-def survey(session: Session, source: Input) -> Survey:
-    reading = Reading(session.steps.model, source, session.notes, labelled=True)
-    classifiers = [head for head in heads_of(session) if isinstance(head, MultiClassHead)]
+def take_overview(loaded: LoadedModel, source: Input) -> Overview:
+    reading = loaded.encoded(source, labelled=True)
+    classifiers = [head for head in heads_of(loaded) if isinstance(head, MultiClassHead)]
     confusions: dict[Any, Any] = {head.name: collections.Counter() for head in classifiers}
     reservoir, count = _Reservoir(), 0
     with contextlib.closing(reading.rows(Pass())) as batches:
         for batch, _ in batches:
             reservoir.add(batch)
             count += rows.count(batch)
-            predictions = predict(session, batch) if classifiers else {}
+            predictions = predict(loaded, batch) if classifiers else {}
             for head in classifiers:
                 if found := outcomes(head, batch, predictions, "class_ids"):
                     _count_pairs(confusions[head.name], *found)
-    return Survey(count, reservoir.sample(), confusions)
+    return Overview(count, reservoir.sample(), confusions)
 
 
-def run(session: Session, step: Any, encoded: Rows) -> list[Any]:
+def run(loaded: LoadedModel, step: Any, encoded: Rows) -> list[Any]:
     """Returns a step's result, on the host, for each batch of some rows."""
-    pack, results = session.steps.packer(row_buffers=False), []
+    pack, results = loaded.steps.packer(row_buffers=False), []
     for start in range(0, rows.count(encoded), _BATCH_SIZE):
         batch = pack(rows.take(encoded, slice(start, start + _BATCH_SIZE)))
-        results.append(step(session.state.variables, session.steps.tables.put_batch(batch)))
+        results.append(loaded.infer(step, loaded.steps.tables.put_batch(batch)))
     return jax.tree.map(np.asarray, results)
 
 
-def predict(session: Session, encoded: Rows) -> dict[Any, np.ndarray]:
-    batches = [spec.predictions for spec in run(session, session.steps.predict, encoded)]
+def predict(loaded: LoadedModel, encoded: Rows) -> dict[Any, np.ndarray]:
+    batches = [spec.predictions for spec in run(loaded, loaded.steps.predict, encoded)]
     return {key: np.concatenate([batch[key] for batch in batches]) for key in batches[0]}
 
 

@@ -11,11 +11,10 @@ from estimators.data import Field, Records, Rows, buffers, rows
 from estimators.data.arrays import to_arrow
 from estimators.data.convert import convert, describe
 from estimators.errors import DataError, suggest
-from estimators.export import ExportedModel
+from estimators.export.exported import Export
 from estimators.export.outputs import DEFAULT, Signature, signatures
-from estimators.export.text import training_style
+from estimators.inference.predictions import Predictions
 from estimators.serving.requests import Column, Request
-from estimators.training.inference import Predictions
 
 _DTYPES = {"float": "float32", "integer": "int64"}
 _USUAL_TYPES: dict[str, set[type]] = {
@@ -35,10 +34,10 @@ class Servable:
         sample: Predictions that show each output's type and shape.
     """
 
-    def __init__(self, number: int, model: ExportedModel, max_batch_size: int) -> None:
-        self.number, self._predictor = number, model._predictor
+    def __init__(self, number: int, export: Export, max_batch_size: int) -> None:
+        self.number, self._predictor = number, export.predictor
         encoder = self._encoder = self._predictor.encoder
-        self._styles = {field: training_style(model._notes, field.key) for field in encoder.fields}
+        self._styles = {field: export.data.style(field.key) for field in encoder.fields}
         self.required = {field.key: False for field in encoder.fields}
         self.required |= {field.key: True for field in encoder.fields if not field.optional}
         shapes = {column.key: column.shape for column in encoder.numbers}

@@ -8,7 +8,8 @@ from typing import Any
 import estimators
 from estimators.checkpoint import Store
 from estimators.errors import CheckpointError
-from estimators.export import ExportedModel, load_export
+from estimators.export.exported import Export
+from estimators.export.loading import open_export
 from estimators.export.versions import MANIFEST, versions
 from estimators.serving.servable import Servable
 
@@ -66,13 +67,13 @@ class Watcher:
             return {int(path.name) if path.name.isdecimal() else 1: path}
         return versions(path) or dict.fromkeys(Store(path).steps()[-1:], path)
 
-    def _load(self, folder: Path) -> ExportedModel:
+    def _load(self, folder: Path) -> Export:
         if (folder / "saved_model.pb").exists():
             raise CheckpointError(f"{folder} is a SavedModel. Export it in the default format.")
         if folder != self._path or (folder / MANIFEST).is_file():
-            return load_export(folder)
+            return open_export(folder)
         with tempfile.TemporaryDirectory() as scratch:
-            return load_export(estimators.load(folder).export(scratch))
+            return open_export(estimators.load(folder).export(scratch))
 
 
 def _state(folder: Path) -> set[Any]:

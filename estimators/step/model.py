@@ -20,7 +20,7 @@ from estimators.encoding.packer import Packer, places
 from estimators.errors import ConfigError
 from estimators.heads import EstimatorSpec, Head, ModeKeys, MultiHead, label_moments_key
 from estimators.layers.features import Features, Inputs
-from estimators.step.recipe import Recipe
+from estimators.step.definition import ModelDefinition
 from estimators.tables.variables import Variable
 
 Variables = dict[str, jax.Array]
@@ -37,7 +37,7 @@ class Structure:
         shapes: The shape and type of every variable.
         sequence_groups: The sequences that are used side by side.
         labelled: Whether the modes that need labels were traced.
-        create_linen: Returns the initial values of linen's variables for a key.
+        create_linen: Returns the initial values of linen's variables, for a key and a batch.
     """
 
     owned: dict[str, Variable] = dataclasses.field(default_factory=dict)
@@ -45,7 +45,7 @@ class Structure:
     shapes: dict[str, jax.ShapeDtypeStruct] = dataclasses.field(default_factory=dict)
     sequence_groups: set[Any] = dataclasses.field(default_factory=set)
     labelled: bool = False
-    create_linen: Callable[[jax.Array], Variables] = lambda key: {}
+    create_linen: Callable[[jax.Array, Batch], Variables] = lambda key, batch: {}
 
     @functools.cached_property
     def spaces(self) -> dict[str, int]:
@@ -71,9 +71,12 @@ class _Scope(nn.Module):
 class Model:
     """A `model_fn` with its columns, and what they have learned."""
 
-    def __init__(self, recipe: Recipe, learned: learning.Learned, precision: str) -> None:
-        self.recipe, self.learned, self._dtype = recipe, learned, jnp.dtype(precision)
-        self.resolved = learning.resolve(recipe.columns, learned)
+    def __init__(
+        self, definition: ModelDefinition, learned: learning.Learned, precision: str
+    ) -> None:
+        self.definition, self.learned, self.precision = definition, learned, precision
+        self._dtype = jnp.dtype(precision)
+        self.resolved = learning.resolve(definition.columns, learned)
         self.encoder = Encoder(self.resolved.values())
 
     def blank_batch(self) -> Batch:
@@ -89,7 +92,7 @@ class Model:
     @functools.cached_property
     def head(self) -> Head | None:
         """The head that says how to read labels: the one in `params`, or the one that predicts."""
-        params = self.recipe.params
+        params = self.definition.params
         if isinstance(params.get("head"), Head):
             return params["head"]
         found: list[Any] = []
@@ -114,8 +117,12 @@ class Model:
                     "level pass `learn_from=`."
                 )
 
-    def survey(self, batch: Batch, mode: ModeKeys) -> Structure:
-        """Traces `mode`, and any other that the `model_fn` and the batch allow."""
+    def trace_structure(self, batch: Batch, mode: ModeKeys) -> Structure:
+        """Traces `model_fn` to find its variables and the tables that it reads.
+
+        With labels it traces every mode, since each may have variables of its own. It uses only
+        the shapes of `batch`, and keeps none of its arrays.
+        """
         structure = Structure(labelled=mode != ModeKeys.PREDICT)
         others = [other for other in ModeKeys if other != mode and structure.labelled]
 
@@ -128,9 +135,8 @@ class Model:
             _check_automatic_names(variables)
             return {name: v for own in reversed(variables.values()) for name, v in own.items()}
 
-        jitted = jax.jit(create)
+        structure.create_linen = jitted = jax.jit(create)
         traced = jitted.trace(jax.random.key(0), batch)
-        structure.create_linen = lambda key: jitted(key, batch)
         shapes = {name: (value.shape, value.dtype) for name, value in traced.out_info.items()}
         for name, variable in structure.owned.items():
             if name in shapes:
@@ -201,7 +207,7 @@ class Model:
 
         def call() -> EstimatorSpec:
             features = Features(inputs, _LabelMoments(self.learned))
-            spec = self.recipe.model_fn(features, labels, mode, self.recipe.params)
+            spec = self.definition.model_fn(features, labels, mode, self.definition.params)
             if not isinstance(spec, EstimatorSpec):
                 raise ConfigError(f"`model_fn` must return an `EstimatorSpec`, not {spec!r:.200}.")
             if mode != ModeKeys.PREDICT and jnp.shape(spec.loss)[:1] not in ((), (batch.size,)):

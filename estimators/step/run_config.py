@@ -38,6 +38,8 @@ class RunConfig:
             `"device"`, as suits a GPU or TPU. `"auto"` chooses so. Several devices always find
             their own.
         deterministic: Whether a GPU gives the same bits on every run, as a CPU does anyway.
+        tune_memory: Whether `train` may advise Linux and its allocator on the process's memory,
+            which makes steps on a CPU faster and the process smaller.
         model_dir: Stands in for the estimator's `model_dir`.
         tf_random_seed: Another name for `seed`.
     """
@@ -53,6 +55,7 @@ class RunConfig:
     min_sharded_rows: int = 100_000
     routing: Literal["auto", "host", "device"] = "auto"
     deterministic: bool = False
+    tune_memory: bool = True
     model_dir: str | os.PathLike[str] | None = None
     tf_random_seed: int | None = None
 
@@ -72,8 +75,9 @@ class RunConfig:
         for name, choices in _CHOICES.items():
             if (value := getattr(self, name)) not in choices:
                 raise ConfigError(f"There is no `{name}` {value!r}. {suggest(value, choices)}")
-        if not isinstance(self.deterministic, bool):
-            raise ConfigError(f"`deterministic` must be true or false, not {self.deterministic!r}.")
+        for name in ("deterministic", "tune_memory"):
+            if not isinstance(value := getattr(self, name), bool):
+                raise ConfigError(f"`{name}` must be true or false, not {value!r}.")
 
     def replace(self, **changes: object) -> "RunConfig":
         """Returns a copy with some settings changed."""

@@ -15,46 +15,59 @@ from estimators.encoding.packer import Packer
 from estimators.errors import ConfigError
 from estimators.heads import EstimatorSpec, ModeKeys
 from estimators.optimizers.loss_scale import current_scale, last_step_finite
-from estimators.step.model import Model, Structure, Variables
+from estimators.step.model import Model, Variables
 from estimators.step.run_config import RunConfig
 from estimators.step.state import StepInfo, TrainState
 from estimators.step.storage import Flat, Storage
 from estimators.step.updates import Updates
 from estimators.tables import devices
-from estimators.tables.base import Route
-from estimators.tables.cpu import heap
+from estimators.tables.base import Route, Tables
 from estimators.tables.stack import Stack, Stacked
 
 
-class Steps:
-    """Makes a model's state, and holds the pure functions of that state and a batch.
+def choose_tables(config: RunConfig) -> Tables:
+    return devices.choose(config.devices, config.min_sharded_rows, config.routing)
 
-    `train`, `evaluate` and `predict` are those steps jitted, the first with its state donated.
+
+def compiler_options(config: RunConfig) -> dict[str, Any] | None:
+    # On a GPU, XLA otherwise adds with atomics, and picks its kernels by timing them.
+    return {"xla_gpu_deterministic_ops": True} if config.deterministic else None
+
+
+class Steps:
+    """The pure functions of one model: `init`, `train_step`, `eval_step` and `predict_step`.
+
+    Args:
+        model: What to run.
+        config: Where and how to run it.
+        sample: A batch whose shapes settle the model's structure.
+        mode: What the steps are for. Those for `PREDICT` cannot train or evaluate.
+
+    Attributes:
+        train: `train_step` jitted, with its state donated. `evaluate` and `predict` are jitted too.
     """
 
-    def __init__(self, model: Model, config: RunConfig) -> None:
-        self.model, self._precision = model, config.precision
-        self.tables = devices.choose(config.devices, config.min_sharded_rows, config.routing)
-        heap.reuse()
-        self._surveyed: Structure | None = None
-        # On a GPU, XLA otherwise adds with atomics, and picks its kernels by timing them.
-        self.compiler_options = (
-            {"xla_gpu_deterministic_ops": True} if config.deterministic else None
-        )
+    def __init__(self, model: Model, config: RunConfig, sample: Batch, mode: ModeKeys) -> None:
+        self.model, self.tables = model, choose_tables(config)
+        self.structure = model.trace_structure(sample, mode)
+        self.compiler_options = compiler_options(config)
         jit = functools.partial(jax.jit, compiler_options=self.compiler_options)
         self.train = jit(self.train_step, donate_argnums=0)
         self.evaluate, self.predict = jit(self.eval_step), jit(self.predict_step)
 
-    def init(self, key: jax.Array) -> TrainState:
+    def serves(self, mode: ModeKeys) -> bool:
+        return self.structure.labelled or mode == ModeKeys.PREDICT
+
+    def init(self, key: jax.Array, batch: Batch) -> TrainState:
+        """Returns the state before the first step. Linen's initializers may look at `batch`."""
         if not jnp.issubdtype(key.dtype, jax.dtypes.prng_key):
             key = jax.random.wrap_key_data(key)
-        variables = self.create_variables(key)
+        variables = self.create_variables(key, batch)
         flat = variables | self.storage.create_slots(variables)
         return self.start(key, *self.storage.unflatten(flat))
 
     def train_step(self, state: TrainState, batch: Batch) -> tuple[TrainState, StepInfo]:
         """Takes one step. Donate `state`, or each step copies every table."""
-        self.survey(batch, ModeKeys.TRAIN)
         storage, dense = self.storage, self.updates.dense
         flat = storage.flatten(state.variables, state.slots)
         route = self.tables.route(storage.stacks, flat, batch, self.model.places(batch.layout))
@@ -140,40 +153,26 @@ class Steps:
         return EstimatorSpec(spec.mode, self.tables.pin(predictions), head=spec.head)
 
     def _infer(self, variables: Variables, batch: Batch, mode: ModeKeys) -> EstimatorSpec:
-        structure = self.survey(batch, mode)
+        structure = self.structure
         stored, places = Stacked.of(variables), self.model.places(batch.layout)
         alone = [Stack.of([table]) for table in structure.tables if not stored.stack_of(table.name)]
         route = self.tables.route([*stored.stacks, *alone], stored.arrays, batch, places)
         variables = stored.arrays | route.by_table(route.rows)
         return self.model.apply(structure, variables, batch, mode, jax.random.key(0))[0]
 
-    def has_surveyed(self, mode: ModeKeys) -> bool:
-        return self._surveyed is not None and (self._surveyed.labelled or mode == ModeKeys.PREDICT)
-
-    def survey(self, batch: Batch, mode: ModeKeys | None = None) -> Structure:
-        """Returns the model's structure, which the first batch with labels settles."""
-        mode = mode or (ModeKeys.TRAIN if batch.labels else ModeKeys.PREDICT)
-        if self._surveyed is None or not self.has_surveyed(mode):
-            self._surveyed = self.model.survey(batch, mode)
-            vars(self).pop("updates", None)
-            vars(self).pop("storage", None)
-        return self._surveyed
-
-    @property
-    def structure(self) -> Structure:
-        return self._surveyed or self.survey(self.model.blank_batch())
-
     @functools.cached_property
     def updates(self) -> Updates:
-        return Updates(self.model.recipe, self.structure, loss_scaling=self._precision == "float16")
+        """The optimizer, which is traced only if the model trains."""
+        loss_scaling = self.model.precision == "float16"
+        return Updates(self.model.definition, self.structure, loss_scaling=loss_scaling)
 
     @functools.cached_property
     def storage(self) -> Storage:
         return Storage(self.tables, self.structure, self.updates)
 
-    def create_variables(self, key: jax.Array) -> Flat:
+    def create_variables(self, key: jax.Array, batch: Batch) -> Flat:
         structure = self.structure
-        linen = structure.create_linen(key) if structure.paths else {}
+        linen = structure.create_linen(key, batch) if structure.paths else {}
         stacks = {s.name: self.tables.create(s, structure.owned, key) for s in self.storage.stacks}
         others = {n: v.create(key) for n, v in structure.owned.items() if n not in structure.spaces}
         return stacks | self.tables.put(linen | others)

@@ -14,8 +14,8 @@ from estimators.optimizers.assemble import assemble
 from estimators.optimizers.multipliers import frozen_variables
 from estimators.optimizers.row_wise import examine, signatures
 from estimators.optimizers.slots import name_leaves
+from estimators.step.definition import Declared, ModelDefinition, find_variable, unwrap
 from estimators.step.model import Structure
-from estimators.step.recipe import Declared, Recipe, find_variable, unwrap
 
 _logger = logging.getLogger(__name__)
 _ON_ONE_DEVICE = {"geqrf", "qr", "sort", "svd", "top_k"}
@@ -36,14 +36,16 @@ class Updates:
         slots: A name for each leaf of that state.
     """
 
-    def __init__(self, recipe: Recipe, structure: Structure, *, loss_scaling: bool) -> None:
+    def __init__(
+        self, definition: ModelDefinition, structure: Structure, *, loss_scaling: bool
+    ) -> None:
         def named(argument: str, names: Any, noun: str = "variable") -> dict[str, Any]:
             def find(key: str) -> str:
                 if key.endswith("*") and argument == "table_optimizers":
                     return key
-                return find_variable(key, names, recipe.columns, f"`{argument}`", noun)
+                return find_variable(key, names, definition.columns, f"`{argument}`", noun)
 
-            return {find(key): value for key, value in getattr(recipe, argument).items()}
+            return {find(key): value for key, value in getattr(definition, argument).items()}
 
         by_table = named("embedding_lr_multipliers", structure.spaces, "table")
         self.lr_multipliers = _unwrapped(by_table)
@@ -60,7 +62,7 @@ class Updates:
             return {k: v for k, v in settings.items() if k in shapes or k not in structure.shapes}
 
         self.table_optimizers = in_use(named("table_optimizers", structure.shapes))
-        self.optimizer = unwrap(recipe.optimizer)
+        self.optimizer = unwrap(definition.optimizer)
         if self.table_optimizers:
             self.optimizer = per_variable(self.optimizer, _unwrapped(self.table_optimizers))
         self._gradient_multipliers = _unwrapped(
@@ -70,13 +72,13 @@ class Updates:
             self.optimizer,
             lr_multipliers=in_use(self.lr_multipliers),
             gradient_multipliers=self._gradient_multipliers,
-            clip_norm=recipe.gradient_clip_norm,
+            clip_norm=definition.gradient_clip_norm,
             loss_scaling=loss_scaling,
         )
-        self.dense = self._find_dense(recipe, shapes, self._tables)
+        self.dense = self._find_dense(definition, shapes, self._tables)
         self.abstract = jax.eval_shape(self.tx.init, shapes)
         self.slots = name_leaves(self.abstract, self.trainable)
-        for name, optimizer in {"the model": recipe.optimizer, **self.table_optimizers}.items():
+        for name, optimizer in {"the model": definition.optimizer, **self.table_optimizers}.items():
             if isinstance(optimizer, Declared):
                 _logger.info("The optimizer of %s is %s.", name, optimizer.config)
 
@@ -107,8 +109,10 @@ class Updates:
                     reasons[table] = f"keeps {slot!r} in a shape that cannot be split by row"
         return reasons
 
-    def _find_dense(self, recipe: Recipe, shapes: Any, tables: list[str]) -> dict[str, str]:
-        verdict = examine(self.optimizer, shapes, tables if recipe.sparse_updates else ())
+    def _find_dense(
+        self, definition: ModelDefinition, shapes: Any, tables: list[str]
+    ) -> dict[str, str]:
+        verdict = examine(self.optimizer, shapes, tables if definition.sparse_updates else ())
         if verdict.untouched:
             raise ConfigError(
                 f"The optimizer would add the raw gradient to {verdict.untouched}, which climbs "
@@ -116,7 +120,7 @@ class Updates:
                 "variable an optimizer with `optax.partition` or `table_optimizers`, or freeze a "
                 "table with an `embedding_lr_multipliers` of 0."
             )
-        if not recipe.sparse_updates:
+        if not definition.sparse_updates:
             return dict.fromkeys(tables, "`sparse_updates` is off")
         if verdict.dense:
             reasons = "; ".join(dict.fromkeys(verdict.dense.values()))

@@ -12,11 +12,11 @@ import jax
 from estimators.feature_column import _kinds as kinds
 from estimators.optimizers import trees
 from estimators.optimizers.rate import learning_rate
-from estimators.step.recipe import Declared, unwrap
+from estimators.step.definition import Declared, unwrap
 from estimators.step.steps import Steps
 from estimators.summaries.text import printable
 from estimators.training.hooks import Hook
-from estimators.training.run import Run
+from estimators.training.run import Run, TrainingRun
 
 if TYPE_CHECKING:
     from rich.table import Table
@@ -42,7 +42,7 @@ def column_table(run: Run) -> "Table":
         table.add_column(
             heading, justify="right" if heading in _NUMBERS else "left", overflow="fold"
         )
-    for row in _rows(run._session.steps):
+    for row in _rows(TrainingRun.of(run).loaded.steps):
         table.add_row(*(Text(printable(row.get(heading, ""))) for heading in _HEADINGS))
     return table
 
@@ -51,12 +51,12 @@ class ColumnTableHook(Hook):
     """Logs `column_table` at INFO."""
 
     def begin(self, run: Run) -> None:
-        if _logger.isEnabledFor(logging.INFO) and run._session.recipe.columns:
+        if _logger.isEnabledFor(logging.INFO) and (table := column_table(run)).rows:
             from rich.console import Console
 
             text = io.StringIO()
             console = Console(file=text, width=200, color_system=None, force_jupyter=False)
-            console.print(column_table(run))
+            console.print(table)
             _logger.info("The columns:\n%s", text.getvalue().rstrip())
 
 
@@ -111,7 +111,7 @@ def _optimizer(steps: Steps, name: str) -> str:
     """Returns the name and the first rate of the optimizer that trains a variable."""
     own = steps.updates.table_optimizers
     pattern = trees.best_match(own, name)
-    optimizer = steps.model.recipe.optimizer if pattern is None else own[pattern]
+    optimizer = steps.model.definition.optimizer if pattern is None else own[pattern]
     if isinstance(optimizer, Declared):
         title = _declared_name(optimizer.config)
     else:

@@ -2,6 +2,7 @@
 
 import contextlib
 import numbers
+import threading
 import time
 from collections.abc import Iterator, Mapping
 from concurrent import futures
@@ -12,11 +13,10 @@ import jax
 
 from estimators.checkpoint import slot_key
 from estimators.optimizers.rate import learning_rate
-from estimators.step import state_arrays
+from estimators.persistence import state_arrays
 from estimators.summaries import logs
 from estimators.training.hooks import Hook
-from estimators.training.run import Run
-from estimators.training.session import Session
+from estimators.training.run import Run, TrainingRun
 
 _SCHEDULE_CLOCKS = (
     "ScaleBySchedule/count",
@@ -29,47 +29,53 @@ _SCHEDULE_CLOCKS = (
 class Recorder:
     """Logs training in `model_dir`, and evaluations in its `eval` and `eval_<name>`."""
 
-    def __init__(self, session: Session) -> None:
-        self._session = session
+    def __init__(self, model_dir: Path | None, every_steps: int | None) -> None:
+        self._folder, self._every_steps = model_dir if every_steps else None, every_steps
         self._logs: dict[Path, logs.Log] = {}
+        self._lock = threading.Lock()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Recorder, (self._folder, self._every_steps)
 
     @contextlib.contextmanager
     def training(self) -> Iterator[list[Hook]]:
         """Gives the hooks that log one call to `train`. Leaving waits for what they write."""
-        if (folder := self._folder()) is None:
+        if self._folder is None:
             yield []
             return
         with futures.ThreadPoolExecutor(1, "summaries") as background:
-            hook = _TrainingHook(self, folder, background)
+            hook = _TrainingHook(self, self._every_steps or 1, background)
             yield [hook]
         hook.check()
 
     def evaluation(self, subfolder: str, metrics: Mapping[str, Any]) -> None:
-        if (folder := self._folder()) is not None and jax.process_index() == 0:
+        if self._folder is not None and jax.process_index() == 0:
             values = {k: float(v) for k, v in metrics.items() if isinstance(v, numbers.Real)}
-            step = int(values.pop("global_step"))
-            self.log(folder / subfolder).write(step, values)
+            self.write(int(values.pop("global_step")), values, subfolder)
 
-    def log(self, folder: Path) -> logs.Log:
-        return self._logs.setdefault(folder, logs.Log(folder))
+    def write(self, step: int, values: Mapping[str, float], subfolder: str = "") -> None:
+        assert self._folder is not None
+        with self._lock:
+            self._log(self._folder / subfolder).write(step, values)
 
-    def rewind(self, model_dir: Path, step: int) -> None:
+    def rewind(self, step: int) -> None:
         """Readies all logs to go on from `step`, in new event files."""
-        while self._logs:
-            self._logs.popitem()[1].close()
-        for folder in (model_dir, *logs.evaluation_folders(model_dir)):
-            self.log(folder).rewind(step)
+        assert self._folder is not None
+        with self._lock:
+            while self._logs:
+                self._logs.popitem()[1].close()
+            for folder in (self._folder, *logs.evaluation_folders(self._folder)):
+                self._log(folder).rewind(step)
 
-    def _folder(self) -> Path | None:
-        store, every = self._session.store, self._session.config.save_summary_steps
-        return store.model_dir if store and every else None
+    def _log(self, folder: Path) -> logs.Log:
+        return self._logs.setdefault(folder, logs.Log(folder))
 
 
 class _TrainingHook(Hook):
     """Measures in every process, so that all meet a NaN at one step, and writes in the first."""
 
-    def __init__(self, recorder: Recorder, folder: Path, background: futures.Executor) -> None:
-        self._recorder, self._folder, self._background = recorder, folder, background
+    def __init__(self, recorder: Recorder, every_steps: int, background: futures.Executor) -> None:
+        self._recorder, self._every_steps, self._background = recorder, every_steps, background
         self._writes = jax.process_index() == 0
         self._pending: list[futures.Future[Any]] = []
 
@@ -77,12 +83,12 @@ class _TrainingHook(Hook):
         self._recorded = run.step
         self._start_clock(run)
         if self._writes:
-            self._recorder.rewind(self._folder, run.step)
+            self._recorder.rewind(run.step)
 
     def after_step(self, run: Run) -> None:
         if run.step == run.first_step + 1:
             self._start_clock(run)  # That step was compiled, which is no part of the speed.
-        if run.step == 1 or run.step % (run._session.config.save_summary_steps or 1) == 0:
+        if run.step == 1 or run.step % self._every_steps == 0:
             self._record(run)
 
     def after_evaluation(self, run: Run, metrics: Mapping[str, Any]) -> None:
@@ -108,7 +114,11 @@ class _TrainingHook(Hook):
         self._recorded = run.step
         if self._writes:
             self.check()
-            rate = (run._session.steps.updates.optimizer, _schedule_step(run), run.rate_scale)
+            rate = (
+                TrainingRun.of(run).loaded.steps.updates.optimizer,
+                _schedule_step(run),
+                run.rate_scale,
+            )
             self._pending.append(self._background.submit(self._write, run.step, values, *rate))
 
     def _write(
@@ -116,12 +126,12 @@ class _TrainingHook(Hook):
     ) -> None:
         if (rate := learning_rate(optimizer, count - 1)) is not None:
             values["learning_rate"] = rate * scale
-        self._recorder.log(self._folder).write(step, values)
+        self._recorder.write(step, values)
 
 
 def _schedule_step(run: Run) -> int:
     """Returns a schedule's own count, which a new optimizer sets apart from the global step."""
-    session = run._session
-    stored = state_arrays.stored_of(session.steps, session.state)
-    clocks = (slot for slot in session.steps.updates.slots if slot.name in _SCHEDULE_CLOCKS)
+    loaded = TrainingRun.of(run).loaded
+    stored = state_arrays.stored_of(loaded.steps, loaded.state)
+    clocks = (slot for slot in loaded.steps.updates.slots if slot.name in _SCHEDULE_CLOCKS)
     return next((int(stored[slot_key(*slot)]) for slot in clocks), run.step)

@@ -1,1 +1,1 @@
-"""The pure steps, where their arrays live, and the loop that runs them."""
+"""The training loop, and the hooks that watch and steer it."""

@@ -5,12 +5,10 @@ import math
 import time
 import warnings
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from estimators.errors import ConfigError, check_count, suggest
-
-if TYPE_CHECKING:
-    from estimators.training.run import Run
+from estimators.training.run import Run
 
 _logger = logging.getLogger(__name__)
 
@@ -18,16 +16,16 @@ _logger = logging.getLogger(__name__)
 class Hook:
     """Is called at points of a run. Override any of the methods."""
 
-    def begin(self, run: "Run") -> None:
+    def begin(self, run: Run) -> None:
         """Before the first step, when the variables are ready."""
 
-    def after_step(self, run: "Run") -> None:
+    def after_step(self, run: Run) -> None:
         """After each step has been started. Reading `run.loss` waits for it."""
 
-    def after_evaluation(self, run: "Run", metrics: Mapping[str, Any]) -> None:
+    def after_evaluation(self, run: Run, metrics: Mapping[str, Any]) -> None:
         """After each evaluation of `train_and_evaluate`."""
 
-    def end(self, run: "Run") -> None:
+    def end(self, run: Run) -> None:
         """After the last step and before the last checkpoint, unless the run fails."""
 
 
@@ -40,7 +38,7 @@ class StopAtStepHook(Hook):
         check_count("`StopAtStepHook`'s step", last_step if num_steps is None else num_steps)
         self._num_steps, self._last_step = num_steps or 0, last_step
 
-    def after_step(self, run: "Run") -> None:
+    def after_step(self, run: Run) -> None:
         if run.step >= (self._last_step or run.first_step + self._num_steps):
             run.request_stop()
 
@@ -51,10 +49,10 @@ class LoggingHook(Hook):
     def __init__(self, every_steps: int) -> None:
         self._every_steps = every_steps
 
-    def begin(self, run: "Run") -> None:
+    def begin(self, run: Run) -> None:
         self._time, self._examples = time.perf_counter(), 0
 
-    def after_step(self, run: "Run") -> None:
+    def after_step(self, run: Run) -> None:
         if run.step % self._every_steps == 0 and _logger.isEnabledFor(logging.INFO):
             loss, now = run.loss, time.perf_counter()
             speed = (run.examples - self._examples) / (now - self._time)
@@ -74,10 +72,10 @@ class _MetricWatcher(Hook):
             higher = metric.startswith(self._HIGHER_IS_BETTER)
         self._sign = -1 if higher else 1
 
-    def begin(self, run: "Run") -> None:
+    def begin(self, run: Run) -> None:
         self._evaluated = False
 
-    def end(self, run: "Run") -> None:
+    def end(self, run: Run) -> None:
         if run.step > run.first_step and not self._evaluated:
             warnings.warn(
                 f"`{type(self).__name__}` did nothing, since `train` does not evaluate. Give it to "
@@ -85,11 +83,11 @@ class _MetricWatcher(Hook):
                 stacklevel=2,
             )
 
-    def _record(self, run: "Run") -> dict[str, Any]:
+    def _record(self, run: Run) -> dict[str, Any]:
         key = f"{type(self).__name__}/{self._metric}"
         return run.notes.setdefault(key, {"best": None, "step": None, "stalls": 0})
 
-    def _improved(self, run: "Run", metrics: Mapping[str, Any]) -> bool:
+    def _improved(self, run: Run, metrics: Mapping[str, Any]) -> bool:
         record, value, self._evaluated = self._record(run), self._value(metrics), True
         best = math.inf if record["best"] is None else self._sign * record["best"]
         improved = self._sign * value < best - self._min_delta
@@ -133,7 +131,7 @@ class EarlyStopping(_MetricWatcher):
         super().__init__(metric, patience, min_delta, higher_is_better)
         self._restore_best = restore_best
 
-    def begin(self, run: "Run") -> None:
+    def begin(self, run: Run) -> None:
         super().begin(run)
         record = self._record(run)
         # Only a `Dataset` is resumed, but a run on any input may have been cut short.
@@ -144,14 +142,14 @@ class EarlyStopping(_MetricWatcher):
             _logger.info("This run has already stopped early. Raise `patience` to go on.")
             run.request_stop()
 
-    def after_evaluation(self, run: "Run", metrics: Mapping[str, Any]) -> None:
+    def after_evaluation(self, run: Run, metrics: Mapping[str, Any]) -> None:
         if self._improved(run, metrics):
             run.keep_best()
         elif self._record(run)["stalls"] >= self._patience:
             _logger.info("Stopping early: %s has stalled.", self._metric)
             run.request_stop()
 
-    def end(self, run: "Run") -> None:
+    def end(self, run: Run) -> None:
         super().end(run)
         self._record(run)["ended"] = True
         best = self._record(run)["step"]
@@ -183,11 +181,11 @@ class ReduceRateOnPlateau(_MetricWatcher):
             raise ConfigError(f"`factor` must lie between 0 and 1, not {factor!r}.")
         self._factor, self._min_scale = factor, min_scale
 
-    def begin(self, run: "Run") -> None:
+    def begin(self, run: Run) -> None:
         super().begin(run)
         run.rate_scale = run.rate_scale  # From now on the step takes it, and need not recompile.
 
-    def after_evaluation(self, run: "Run", metrics: Mapping[str, Any]) -> None:
+    def after_evaluation(self, run: Run, metrics: Mapping[str, Any]) -> None:
         if not self._improved(run, metrics) and self._record(run)["stalls"] % self._patience == 0:
             run.rate_scale = max(run.rate_scale * self._factor, self._min_scale)
             _logger.info("%s has stalled, so rates are scaled by %g.", self._metric, run.rate_scale)

@@ -4,22 +4,19 @@ import collections
 import math
 import time
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import jax
 import numpy as np
 
-from estimators.checkpoint import open_checkpoint
+from estimators.encoding.batch import Batch
 from estimators.errors import ConfigError, NanLossError
 from estimators.optimizers.multipliers import schedule_free_variables
-from estimators.step import state_arrays
+from estimators.persistence.loaded import LoadedModel
+from estimators.persistence.manager import StateManager
+from estimators.tables.cpu import heap
 from estimators.tables.stack import all_finite
-from estimators.training.session import Session
 
-if TYPE_CHECKING:
-    from estimators.training.hooks import Hook
-
-_BEST = "best"
 _STEPS_AHEAD, _LONGEST_BURST, _BURST_SECONDS = 2, 24, 0.25
 
 
@@ -36,14 +33,13 @@ class Run:
         stop_requested: Whether the run ends before its next step.
     """
 
-    def __init__(self, session: Session, hooks: Sequence["Hook"]) -> None:
-        self._session, self._hooks = session, hooks
-        self.step = self.first_step = int(session.state.step)
+    def __init__(self, manager: StateManager, loaded: LoadedModel) -> None:
+        self._manager, self._loaded = manager, loaded
+        self.step = self.first_step = loaded.step
         self.last_step: int | None = None
-        self.examples = self.epoch = 0
-        self.resumed = self.stop_requested = self._went_back = False
+        self.examples = self.epoch = self._restores = 0
+        self.resumed = self.stop_requested = False
         self._losses: collections.deque[tuple[int, jax.Array]] = collections.deque()
-        self._burst, self._last_wait = 1, (self.step, time.perf_counter())
         self._loss = math.nan
 
     @property
@@ -55,23 +51,22 @@ class Run:
     @property
     def notes(self) -> dict[str, Any]:
         """A place for JSON that is saved with each checkpoint, and restored with it."""
-        return self._session.notes.setdefault("hooks", {})
+        return self._loaded.notes.hooks
 
     @property
     def rate_scale(self) -> float:
         """What multiplies every learning rate. A hook may set it, and it is saved."""
-        scale = self._session.state.rate_scale
+        scale = self._loaded.state.rate_scale
         return 1.0 if scale is None else float(scale)
 
     @rate_scale.setter
     def rate_scale(self, scale: float) -> None:
-        session = self._session
-        if schedule_free_variables(session.state.slots):
+        loaded = self._loaded
+        if schedule_free_variables(loaded.state.slots):
             raise ConfigError(
                 "A schedule-free optimizer sets its own rate, which cannot be scaled."
             )
-        placed = session.steps.tables.put(np.float32(scale))
-        session.state = session.state._replace(rate_scale=placed)
+        loaded.state = loaded.state._replace(rate_scale=loaded.steps.tables.put(np.float32(scale)))
 
     def request_stop(self) -> None:
         """Ends the run. The next `train` on the same `Dataset` goes on from this place in it."""
@@ -80,51 +75,22 @@ class Run:
     def save(self) -> None:
         """Saves a checkpoint now, if there is a `model_dir` and all variables are finite."""
         self._check_losses(0)
-        finite = jax.device_get(all_finite(self._session.state.variables))
+        finite = jax.device_get(all_finite(self._loaded.state.variables))
         if broken := [name for name, is_finite in finite.items() if not is_finite]:
             raise self._diverged(f"After step {self.step}, {broken[0]!r} holds NaN or infinity")
-        self._session.save()
+        if self._manager.store and self._manager.config.tune_memory:
+            heap.trim()
+        self._manager.save(self._loaded)
 
     def keep_best(self) -> None:
         """Keeps the present variables and slots, in `model_dir/best` or else in memory."""
-        session = self._session
         self.save()
-        if session.store:
-            session.store.keep_as(self.step, _BEST)
-        else:
-            session.best = {name: array[...] for name, array in session.arrays().items()}
+        self._manager.keep_best(self._loaded)
 
     def restore_best(self) -> None:
         """Goes back to what `keep_best` kept. The global step stays."""
-        session = self._session
-        store = session.store
-        best = open_checkpoint(store.model_dir / _BEST).arrays if store else session.best
-        arrays = {k: v for k, v in best.items() if k != state_arrays.STEP}
-        session.state, _ = state_arrays.overwrite(session.steps, session.state, arrays)
-        self._went_back = True
-
-    def _took_step(self, loss: jax.Array, examples: int) -> None:
-        self.step += 1
-        self.examples += examples
-        self._losses.append((self.step, loss))
-        if len(self._losses) >= _STEPS_AHEAD + self._burst:
-            self._await_burst()
-
-    def _await_burst(self) -> None:
-        """Sleeps until the device is nearly idle, so as not to disturb it at every step.
-
-        The next burst of steps is short enough that a stop or a NaN is soon seen to.
-        """
-        self._losses[-1 - _STEPS_AHEAD][1].block_until_ready()
-        self._check_losses(_STEPS_AHEAD)
-        (step, then), now = self._last_wait, time.perf_counter()
-        fitting = int(_BURST_SECONDS * (self.step - step) / (now - then))
-        self._burst = min(max(fitting, 1), 2 * self._burst, _LONGEST_BURST)
-        self._last_wait = (self.step, now)
-
-    def _tell_hooks(self, event: str, *arguments: Any) -> None:
-        for hook in self._hooks:
-            getattr(hook, event)(self, *arguments)
+        self._manager.restore_best(self._loaded)
+        self._restores += 1
 
     def _check_losses(self, leave: int) -> None:
         while len(self._losses) > leave:
@@ -136,7 +102,7 @@ class Run:
                 )
 
     def _diverged(self, what: str) -> NanLossError:
-        store = self._session.store
+        store = self._manager.store
         if store:
             store.wait()
         saved = store.steps() if store else []
@@ -145,3 +111,57 @@ class Run:
             f"{what}, so training stopped.{kept} Look for NaN or huge values among the features, "
             "scale them with `normalizer_fn`, lower the learning rate, or set `gradient_clip_norm`."
         )
+
+
+class TrainingRun(Run):
+    """A `Run` with the private side that the loop and the library's own hooks use."""
+
+    def __init__(self, manager: StateManager, loaded: LoadedModel, hooks: Sequence[Any]) -> None:
+        super().__init__(manager, loaded)
+        self._hooks = hooks
+        self._burst, self._last_wait = 1, (self.step, time.perf_counter())
+
+    @classmethod
+    def of(cls, run: Run) -> "TrainingRun":
+        assert isinstance(run, cls)
+        return run
+
+    @property
+    def loaded(self) -> LoadedModel:
+        return self._loaded
+
+    @property
+    def version(self) -> tuple[int, int]:
+        """A value that changes whenever the variables do."""
+        return self.step, self._restores
+
+    def notify(self, event: str, *arguments: Any) -> None:
+        """Calls the method of that name on every hook."""
+        for hook in self._hooks:
+            getattr(hook, event)(self, *arguments)
+
+    def check_losses(self) -> None:
+        """Waits for all steps, and raises if the loss of one was not finite."""
+        self._check_losses(0)
+
+    def take_step(self, batch: Batch) -> None:
+        """Starts a train step, and does not wait for it."""
+        loss = self._loaded.train(batch)
+        self.step += 1
+        self.examples += batch.size
+        self._losses.append((self.step, loss))
+
+    def await_burst(self) -> None:
+        """After a burst of steps, sleeps until the device is nearly idle.
+
+        Waking at every step would disturb a CPU that needs all its cores. The next burst is short
+        enough that a stop or a NaN is soon noticed.
+        """
+        if len(self._losses) < _STEPS_AHEAD + self._burst:
+            return
+        self._losses[-1 - _STEPS_AHEAD][1].block_until_ready()
+        self._check_losses(_STEPS_AHEAD)
+        (step, then), now = self._last_wait, time.perf_counter()
+        fitting = int(_BURST_SECONDS * (self.step - step) / (now - then))
+        self._burst = min(max(fitting, 1), 2 * self._burst, _LONGEST_BURST)
+        self._last_wait = (self.step, now)

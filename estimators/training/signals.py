@@ -11,7 +11,8 @@ from typing import Any
 def deferred_signals() -> Iterator[list[int]]:
     """Yields a list that a signal is added to, and acts on that signal at the end of the block.
 
-    A second Ctrl-C acts at once.
+    It calls the application's handler if there is one, and otherwise exits. A second Ctrl-C acts
+    at once.
     """
     received: list[int] = []
     if threading.current_thread() is not threading.main_thread():
@@ -32,7 +33,7 @@ def deferred_signals() -> Iterator[list[int]]:
     finally:
         for number, handler in handlers.items():
             signal.signal(number, handler)
-    if received:
-        if callable(handler := handlers[signal.Signals(received[0])]):
-            handler(received[0], None)
-        raise SystemExit(128 + received[0])
+    for number in dict.fromkeys(map(signal.Signals, received)):
+        if not callable(handler := handlers.get(number)):
+            raise SystemExit(128 + number)
+        handler(number, None)

@@ -12,7 +12,7 @@ import pytest
 
 import estimators as es
 from estimators import feature_column as fc
-from estimators.step.recipe import unwrap
+from estimators.step.definition import unwrap
 
 BASE = """\
 data: {train: d.csv, label: y}
@@ -136,7 +136,7 @@ def test_names_and_labels_stay_as_written(read):
 def test_an_optimizer_steps_like_its_twin_also_when_rebuilt(read, written, twin):
     from estimators.config.optimizers import build_optimizer
 
-    declared = read(BASE + f"  optimizer: {written}").estimator._session.recipe.optimizer
+    declared = read(BASE + f"  optimizer: {written}").estimator._manager.definition.optimizer
     rebuilt = build_optimizer(json.loads(json.dumps(declared.config)))
 
     np.testing.assert_array_equal(steps_of(unwrap(declared)), steps_of(twin))
@@ -209,7 +209,7 @@ def test_settings_by_variable_take_entries_and_names(read):
         "model.embedding_lr_multipliers={a: 0, e: 2, city_embedding: 3}",
         "model.gradient_multipliers={dnn/logits/bias: 0.5}",
         "model.table_optimizers.city={type: rowwise_adagrad, learning_rate: 0.1}",
-    ).estimator._session.recipe
+    ).estimator._manager.definition
 
     assert recipe.embedding_lr_multipliers == {
         "embeddings/a_embedding": 0,
@@ -231,7 +231,7 @@ def test_any_ready_made_class_takes_a_head(read):
 def test_warm_start_settings_take_paths_beside_the_file(read, tmp_path):
     info = "{new_vocab: [NO, b], new_vocab_size: 2, num_oov_buckets: 0, old_vocab: old.txt}"
     setting = f"{{ckpt_to_initialize_from: old, var_name_to_vocab_info: {{t: {info}}}}}"
-    session = read(BASE, f"model.warm_start_from={setting}").estimator._session
+    session = read(BASE, f"model.warm_start_from={setting}").estimator._manager
 
     expected = {"t": es.VocabInfo(["NO", "b"], 2, 0, str(tmp_path / "old.txt"))}
     assert session._warm_start_from == es.WarmStartSettings(

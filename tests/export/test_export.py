@@ -17,7 +17,6 @@ from estimators import feature_column as fc
 from estimators.checkpoint import write_checkpoint
 from estimators.cli.app import app
 from estimators.export import is_export, load_export
-from estimators.export.graphs import jax_option
 from tests.export.samples import assert_same, features, predictions
 
 ROOT = Path(__file__).parents[2]
@@ -220,7 +219,7 @@ def test_64_bit_variables_ask_for_x64(tmp_path, caplog):
         return es.EstimatorSpec(mode, y, jnp.square(y))
 
     rows = {"x": [1.0, -2.0]}
-    with jax_option("jax_enable_x64", True):
+    with jax.enable_x64(True):
         custom(model_fn, [fc.numeric_column("x")], rows).export(tmp_path)
         exact = predictions(load_export(tmp_path), rows)
 

@@ -21,7 +21,7 @@ class Weights(dict):
     """Random values for all of a model's variables, so that no term is hidden by a zero."""
 
     def __init__(self, build, features, labels):
-        recipe = build()._session.recipe
+        recipe = build()._manager.definition
         program = es.compile_model(
             recipe.model_fn, feature_columns=recipe.columns, params=recipe.params
         )

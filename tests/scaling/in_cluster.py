@@ -79,7 +79,7 @@ def from_own_batches(folder, me):
 
 
 def die(run):
-    run._session.store.wait()
+    run._manager.store.wait()
     os.kill(os.getpid(), signal.SIGKILL)
 
 

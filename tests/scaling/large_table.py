@@ -15,6 +15,7 @@ from jax._src import compiler
 import estimators as es
 from estimators import feature_column as fc
 from estimators.checkpoint import arrays, writer
+from estimators.feeding.training_data import TrainingData
 from estimators.tables import devices
 from estimators.tables.stack import Stack, Stacked
 from estimators.tables.variables import Variable
@@ -110,12 +111,16 @@ def same_as_on_one_device(initializer, dense):
     return np.array_equal(tables.reader(stored, "table", whole), whole)
 
 
+def compiled(estimator):
+    return estimator._manager._steps.get({}, es.ModeKeys.PREDICT, None, TrainingData())
+
+
 def main(folder, name):
     compiler.compile_or_get_cached = recording(compiler.compile_or_get_cached)
     arrays.BLOCK_BYTES = writer.BLOCK_BYTES = BLOCK_BYTES
     first = model(ROWS, folder / "model")
     found = {"step": step_of(first, BATCH), "larger batch": step_of(first, 4 * BATCH)}
-    slot = jax.tree.leaves(first._session.state.slots)[-1]
+    slot = jax.tree.leaves(first._manager._loaded.state.slots)[-1]
     shards = [np.array(shard.data) for shard in slot.addressable_shards]
     found["touched"] = [int((shard != shard[-1]).any(-1).sum()) for shard in shards]
     del slot, shards
@@ -130,7 +135,8 @@ def main(folder, name):
     found["programs"], programs[:] = list(programs), []
 
     normal = jax.nn.initializers.truncated_normal(0.1)
-    model(ROWS, initializer=normal)._session.steps.create_variables(jax.random.key(0))
+    steps, _, sample = compiled(model(ROWS, initializer=normal))
+    steps.create_variables(jax.random.key(0), sample)
     found["custom"], programs[:] = list(programs), []
 
     def dense():
@@ -151,7 +157,7 @@ def main(folder, name):
         optax.contrib.galore(0.1),
         optax.lamb(0.1),
     ):
-        model(ROWS, optimizer=optimizer)._session.steps.storage  # noqa: B018
+        compiled(model(ROWS, optimizer=optimizer)).steps.storage  # noqa: B018
     (folder / f"{name}.json").write_text(json.dumps(found))
 
 

@@ -34,7 +34,7 @@ def train(folder, devices):
     compiled.clear()
     estimator = mixed(folder / str(devices), devices=devices)
     estimator.train(TRAIN, [start := Start(estimator)])
-    session = estimator._session
+    loaded = estimator._manager._loaded
     return {
         "start": start.state,
         "end": state_of(estimator),
@@ -43,7 +43,7 @@ def train(folder, devices):
         "compiles": sum("train_step" in name for name in compiled),
         "shards": {
             name: [shard.data.shape[0] for shard in array.addressable_shards]
-            for name, array in Stacked.of(session.state.variables).arrays.items()
+            for name, array in Stacked.of(loaded.state.variables).arrays.items()
         },
     }
 

@@ -204,7 +204,7 @@ def test_a_second_writer_is_refused_and_a_reader_follows_the_checkpoints(folder)
     class Meddle(es.Hook):
         def after_step(self, run):
             run.save()
-            run._session.store.wait()
+            run._manager.store.wait()
             seen.append(reader.evaluate(pair())["global_step"])
             with pytest.raises(es.CheckpointError, match="writ"):
                 classifier(folder).train(pair())

@@ -366,9 +366,7 @@ def test_a_gpu_that_jax_cannot_see_gets_a_warning_unless_it_was_hidden(
 def test_running_out_of_memory_gives_the_size_of_the_tables_and_ways_out(routing):
     # Past the address space, so that no system grants it.
     huge = fc.embedding_column(fc.categorical_column_with_identity("b", 2 * 10**9), 50_000)
-    expected = (
-        r"out of memory on the .*400,000.00 GB.*b_embedding' has 2,000,000,000 rows.*fewer"
-    )
+    expected = r"out of memory on the .*400,000.00 GB.*b_embedding' has 2,000,000,000 rows.*fewer"
 
     with pytest.raises(es.ConfigError, match=expected):
         estimator(routing, columns=[A, huge]).train(BATCHES[0])

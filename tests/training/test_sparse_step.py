@@ -354,7 +354,7 @@ def test_reading_saving_and_evaluating_leave_tables_where_they_are(tmp_path):
 
     class Addresses(es.Hook):
         def begin(self, run):
-            arrays = jax.tree.leaves(run._session.state)
+            arrays = jax.tree.leaves(run.loaded.state)
             addresses.append([a.unsafe_buffer_pointer() for a in arrays if a.size > 10_000])
 
         end = begin

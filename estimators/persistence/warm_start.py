@@ -13,11 +13,12 @@ from estimators.checkpoint import InputColumn, VocabInfo, WarmStartSettings, War
 from estimators.checkpoint.sources import as_settings
 from estimators.checkpoint.warm_start import resolve_name
 from estimators.encoding import learning
+from estimators.encoding.batch import Batch
 from estimators.feature_column import _kinds as kinds
 from estimators.feature_column._stored import from_json
-from estimators.step import state_arrays
+from estimators.persistence import state_arrays
+from estimators.step.definition import ModelDefinition, variable_name
 from estimators.step.model import Model
-from estimators.step.recipe import Recipe, variable_name
 from estimators.step.state import TrainState
 from estimators.step.steps import Steps
 from estimators.tables.stack import Stacked
@@ -25,7 +26,7 @@ from estimators.tables.stack import Stacked
 _CONTRIB_KINDS = ("crossed", "identity", "vocabulary_list", "vocabulary_file", "weighted")
 
 
-def inherited(recipe: Recipe, source: WarmStartSource | None) -> dict[str, Any]:
+def inherited(definition: ModelDefinition, source: WarmStartSource | None) -> dict[str, Any]:
     """Returns what the source learned from data, for the columns whose weights it brings.
 
     Vocabulary files are read anew, and the rows of their words are moved to their new places.
@@ -34,7 +35,7 @@ def inherited(recipe: Recipe, source: WarmStartSource | None) -> dict[str, Any]:
     if source is None or not learned:
         return {}
     settings = as_settings(source)
-    tables = [column for column in recipe.columns if kinds.ids_of(column)]
+    tables = [column for column in definition.columns if kinds.ids_of(column)]
     brought = [c for c in tables if checkpoint.selects(settings, variable_name(c))]
     fresh = [c for c in tables if isinstance(c, kinds.EmbeddingColumn) and c not in brought]
     dropped = learning.topics(fresh).keys() - learning.topics(brought).keys()
@@ -45,9 +46,11 @@ def inherited(recipe: Recipe, source: WarmStartSource | None) -> dict[str, Any]:
     }
 
 
-def start(steps: Steps, key: jax.Array, source: WarmStartSource | None) -> TrainState:
+def start(
+    steps: Steps, key: jax.Array, sample: Batch, source: WarmStartSource | None
+) -> TrainState:
     """Returns a new state, with the tables that columns name and then `source` written over it."""
-    state = steps.init(key)
+    state = steps.init(key, sample)
     for settings in _sources(steps.model, source):
         stored = state_arrays.stored_of(steps, state)
         state = state._replace(variables={}, slots=())  # So that what is replaced is freed.
@@ -73,7 +76,7 @@ def _overwrite(
 def _sources(model: Model, source: WarmStartSource | None) -> Iterator[WarmStartSource]:
     tables = {
         c.table_name: c
-        for c in model.recipe.columns
+        for c in model.definition.columns
         if getattr(c, "ckpt_to_load_from", None) and isinstance(c, kinds.EmbeddingColumn)
     }
     for name, column in tables.items():
@@ -144,8 +147,8 @@ def _vocabularies(resolved: Mapping[Any, kinds.Column]) -> dict[str, kinds.Vocab
 
 
 def _dense_inputs(model: Model) -> list[InputColumn]:
-    params = model.recipe.params
-    declared = params.get("feature_columns", model.recipe.columns)
+    params = model.definition.params
+    declared = params.get("feature_columns", model.definition.columns)
     declared = params.get("dnn_feature_columns", declared)
     columns = [model.resolved[column] for column in declared if column in model.resolved]
     inputs, declared_as = [], {resolved: own for own, resolved in model.resolved.items()}

@@ -1,5 +1,6 @@
 """`compile_model`: a model as pure functions, for programs with their own training loop."""
 
+import functools
 import os
 import warnings
 from collections.abc import Callable, Iterable, Mapping
@@ -7,73 +8,95 @@ from typing import Any
 
 import jax
 
-from estimators import data
+from estimators import data, forking
 from estimators.checkpoint import open_checkpoint, write_checkpoint
 from estimators.data.memory_batch import label_shapes
 from estimators.encoding import learning
 from estimators.encoding.batch import Batch
-from estimators.encoding.packer import check_equal_lengths
+from estimators.encoding.packer import Packer, check_equal_lengths
 from estimators.feature_column import Column
+from estimators.feeding.encoded_input import learn
 from estimators.feeding.labels import LabelReader
-from estimators.feeding.reading import learn
-from estimators.step import state_arrays
+from estimators.heads import ModeKeys
+from estimators.persistence import state_arrays
+from estimators.persistence.state_arrays import RestoreReport
+from estimators.step.definition import ModelDefinition
 from estimators.step.model import Model
-from estimators.step.recipe import Recipe
 from estimators.step.run_config import RunConfig
 from estimators.step.state import StepInfo, TrainState
-from estimators.step.state_arrays import RestoreReport
-from estimators.step.steps import Steps
+from estimators.step.steps import Steps, choose_tables, compiler_options
 from estimators.tables import devices
+from estimators.tables.base import Tables
 from estimators.tables.cpu import heap
 
 
 class Program:
     """What `compile_model` returns. Its steps are pure, and are the caller's to `jax.jit`."""
 
-    def __init__(self, steps: Steps) -> None:
-        self._steps = steps
-        self._packer = steps.packer()
+    def __init__(self, model: Model, config: RunConfig) -> None:
+        self._model, self._config = model, config
+        self._traced: dict[ModeKeys, Steps] = {}
+
+    @functools.cached_property
+    def _tables(self) -> Tables:
+        return choose_tables(self._config)
+
+    @functools.cached_property
+    def _packer(self) -> Packer:
+        on_host, count = self._tables.routing == "host", len(self._tables.devices)
+        return Packer(self._model.encoder, deduplicate=on_host, devices=count)
+
+    def _steps(self, mode: ModeKeys, batch: Batch | None = None) -> Steps:
+        """Returns steps that serve `mode`. Their structure depends on no value of `batch`."""
+        found = (steps for steps in map(self._traced.get, ModeKeys) if steps and steps.serves(mode))
+        return next(found, None) or self._trace(mode, batch or self._model.blank_batch())
+
+    def _trace(self, mode: ModeKeys, batch: Batch) -> Steps:
+        if mode not in self._traced:
+            self._traced[mode] = Steps(self._model, self._config, batch, mode)
+        return self._traced[mode]
 
     @property
     def compiler_options(self) -> dict[str, Any] | None:
         """What `jax.jit` needs under that name, for the steps to follow the `RunConfig`."""
-        return self._steps.compiler_options
+        return compiler_options(self._config)
 
     def encode(self, features: Any, labels: Any = None) -> Batch:
         """Returns raw features and labels as arrays, in shapes that seldom change."""
-        model = self._steps.model
-        readers: list[Any] = [model.encoder]
-        readers += [] if labels is None else [LabelReader(model.head, label_shapes(labels))]
+        forking.check_not_forked()
+        readers: list[Any] = [self._model.encoder]
+        readers += [] if labels is None else [LabelReader(self._model.head, label_shapes(labels))]
         records = data.from_arrays(features, labels, [f for r in readers for f in r.fields])
         batch = self._packer({k: v for r in readers for k, v in r.encode(records).items()})
         if batch.sequences:
-            check_equal_lengths(batch, self._steps.survey(batch).sequence_groups)
-        return self._steps.tables.put_batch(batch)
+            check_equal_lengths(batch, self._steps(_mode(batch), batch).structure.sequence_groups)
+        return self._tables.put_batch(batch)
 
     def init(self, key: jax.Array, batch: Batch) -> TrainState:
         """Returns the state before the first step. Variables take their shapes from `batch`."""
-        self._steps.survey(batch)
-        with devices.explaining_memory(self._steps.tables, self._steps.describe_size):
-            state = self._steps.init(key)
-        heap.use_huge_pages(state)
+        steps = self._trace(_mode(batch), batch)
+        with devices.explaining_memory(steps.tables, steps.describe_size):
+            state = steps.init(key, batch)
+        if self._config.tune_memory:
+            heap.use_huge_pages(state)
         return state
 
     def train_step(self, state: TrainState, batch: Batch) -> tuple[TrainState, StepInfo]:
         """Takes one step. Donate `state`, or each step copies every table."""
-        return self._steps.train_step(state, batch)
+        return self._steps(ModeKeys.TRAIN, batch).train_step(state, batch)
 
     def eval_step(self, state: TrainState, batch: Batch) -> tuple[jax.Array, dict[str, Any]]:
         """Returns the batch's loss, and its metrics for a `metrics.Tally` to add up."""
-        return self._steps.eval_step(state.variables, batch)
+        return self._steps(ModeKeys.EVAL, batch).eval_step(state.variables, batch)
 
     def predict_step(self, state: TrainState, batch: Batch) -> dict[Any, jax.Array]:
         """Returns the predictions that are numbers."""
-        return self._steps.predict_step(state.variables, batch).predictions
+        return self._steps(ModeKeys.PREDICT, batch).predict_step(state.variables, batch).predictions
 
     def save(self, path: str | os.PathLike[str], state: TrainState) -> None:
         """Writes the variables and slots, by name, as one checkpoint folder."""
-        arrays = state_arrays.to_arrays(self._steps, state)
-        write_checkpoint(path, arrays, {"learned": self._steps.model.learned})
+        arrays = state_arrays.to_arrays(self._steps(ModeKeys.PREDICT), state)
+        write_checkpoint(path, arrays, {"learned": self._model.learned})
 
     def restore(
         self, path: str | os.PathLike[str], state: TrainState
@@ -82,7 +105,7 @@ class Program:
 
         If `state.slots` is `None`, no slot is read. Restore again once there are slots.
         """
-        checkpoint, own = open_checkpoint(path), self._steps.model.learned
+        checkpoint, own = open_checkpoint(path), self._model.learned
         stored = checkpoint.metadata.get("learned", {})
         if changed := [topic for topic in own if stored.get(topic, own[topic]) != own[topic]]:
             warnings.warn(
@@ -90,7 +113,11 @@ class Program:
                 "not fit this model's input. Pass the same data as `learn_from`.",
                 stacklevel=2,
             )
-        return state_arrays.overwrite(self._steps, state, checkpoint.arrays)
+        return state_arrays.overwrite(self._steps(ModeKeys.PREDICT), state, checkpoint.arrays)
+
+
+def _mode(batch: Batch) -> ModeKeys:
+    return ModeKeys.TRAIN if batch.labels else ModeKeys.PREDICT
 
 
 def compile_model(
@@ -114,11 +141,11 @@ def compile_model(
             `sparse_updates`.
     """
     config = config or RunConfig()
-    recipe = Recipe.of(model_fn, feature_columns, params, optimizer, **options)
+    definition = ModelDefinition.of(model_fn, feature_columns, params, optimizer, **options)
     if learn_from is None:
-        learned = learning.learn_all(recipe.columns, {}, None)
+        learned = learning.learn_all(definition.columns, {}, None)
     else:
-        learned = learn(Model(recipe, {}, config.precision), data.as_input(learn_from))
-    model = Model(recipe, learned, config.precision)
+        learned = learn(Model(definition, {}, config.precision), data.as_input(learn_from))
+    model = Model(definition, learned, config.precision)
     model.check_learned()
-    return Program(Steps(model, config))
+    return Program(model, config)

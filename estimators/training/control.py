@@ -6,15 +6,15 @@ from typing import Any
 from estimators.distributed import hosts
 from estimators.feeding.feed import Control
 from estimators.step.run_config import RunConfig
-from estimators.training.run import Run
+from estimators.training.run import TrainingRun
 
 _DEFAULT_SAVE_SECONDS = 600
 
 
-class Pace(Control):
-    """The pace of one process. `signals` is the list that a signal is added to."""
+class LoopControl(Control):
+    """Decides for one process. `signals` is the list that a signal is added to."""
 
-    def __init__(self, run: Run, config: RunConfig, signals: list[int]) -> None:
+    def __init__(self, run: TrainingRun, config: RunConfig, signals: list[int]) -> None:
         self._run, self._signals = run, signals
         self._steps, self._seconds = config.save_checkpoints_steps, config.save_checkpoints_secs
         if self._steps is None and self._seconds is None:
@@ -40,8 +40,8 @@ class Pace(Control):
         return self._seconds is not None and time.monotonic() - self._last_save >= self._seconds
 
 
-class Lockstep(Pace):
-    """The pace of several processes, which act only on flags that all of them have traded."""
+class ClusterControl(LoopControl):
+    """Decides for several processes, which act only on flags that all of them have exchanged."""
 
     _stop = _signal = _save = False
 
@@ -56,7 +56,7 @@ class Lockstep(Pace):
 
     def flags(self) -> list[Any]:
         # All must find a NaN at the same step, though only some have hooks that read the loss.
-        self._run._check_losses(0)
+        self._run.check_losses()
         return [self._run.stop_requested, next(iter(self._signals), 0), super()._time_is_up()]
 
     def agree(self, flags: list[Any]) -> None:
@@ -67,5 +67,5 @@ class Lockstep(Pace):
             self._signals.append(signal)
 
 
-def choose(run: Run, config: RunConfig, signals: list[int]) -> Pace:
-    return (Pace if hosts.count() == 1 else Lockstep)(run, config, signals)
+def choose(run: TrainingRun, config: RunConfig, signals: list[int]) -> LoopControl:
+    return (LoopControl if hosts.count() == 1 else ClusterControl)(run, config, signals)

@@ -8,9 +8,9 @@ import jax
 
 from estimators.checkpoint import Checkpoint
 from estimators.errors import CheckpointError
-from estimators.step import state_arrays
+from estimators.persistence import state_arrays
+from estimators.persistence.state_arrays import RestoreReport
 from estimators.step.state import TrainState
-from estimators.step.state_arrays import RestoreReport
 from estimators.step.steps import Steps
 from estimators.tables.stack import Stacked
 

@@ -18,6 +18,7 @@ from estimators.encoding.values import flatten
 from estimators.errors import DataError
 from estimators.feeding import shares
 from estimators.feeding.labels import LabelReader
+from estimators.feeding.training_data import TrainingData
 from estimators.step.model import Model
 
 RAW = "raw/"
@@ -27,19 +28,19 @@ RAW = "raw/"
 def learn(model: Model, source: Input, batches: int | None = None) -> dict[str, Any]:
     """Returns what the model has learned, with all else that it needs from the training data."""
     others = LabelReader(model.head, source.label_shapes()).learners()
-    columns = model.recipe.columns
+    columns = model.definition.columns
     if not source.dataset and hosts.count() > 1:
         source = shares.PooledPairs(source)
     return learning.learn_all(columns, model.learned, source, others=others, batches=batches)
 
 
-class Reading:
+class EncodedInput:
     """One input, as one model reads it.
 
     Args:
         model: Says which fields to read.
         source: The input.
-        notes: Those of the model's training. The input's text is read as that data's was.
+        trained_on: The input's text is read as that of the training data was.
         labelled: Whether to read labels and weights.
         raw_keys: Further fields to carry along as text; as it is written, unless `labelled`.
     """
@@ -48,14 +49,12 @@ class Reading:
         self,
         model: Model,
         source: Input,
-        notes: Mapping[str, Any],
+        trained_on: TrainingData,
         *,
         labelled: bool,
         raw_keys: Sequence[str] = (),
     ) -> None:
-        trained = notes.get("dataset", {})
-        spelling = {name: trained[name] for name in ("separators", "na_values") if name in trained}
-        self.given, self.source = source, source.spelled(spelling)
+        self.given, self.source = source, source.spelled(trained_on.spelling)
         self._encoder, self._labels = model.encoder, None
         self.labelled, self.raw_keys = labelled, tuple(raw_keys)
         self._raw = [Field(key, "string", verbatim=not labelled) for key in raw_keys]

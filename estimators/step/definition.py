@@ -29,7 +29,7 @@ class Unavailable(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
-class Recipe:
+class ModelDefinition:
     """The arguments of `Estimator` that decide what a step computes."""
 
     model_fn: Callable[..., Any]
@@ -55,7 +55,7 @@ class Recipe:
         gradient_multipliers: Mapping[Any, Any] | None = None,
         gradient_clip_norm: float | None = None,
         sparse_updates: bool = True,
-    ) -> "Recipe":
+    ) -> "ModelDefinition":
         """Takes the arguments as users give them."""
         tables = by_name(table_optimizers, "table_optimizers")
         return cls(

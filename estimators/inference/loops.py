@@ -1,30 +1,29 @@
 """The loops of `evaluate` and `predict`."""
 
 import contextlib
-import warnings
-from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from typing import Any
 
 import jax
 import numpy as np
 
+from estimators import forking
 from estimators.data import Input, Pass, Rows, rows, threads
-from estimators.distributed import watchdog
-from estimators.errors import ConfigError, check_count, suggest
+from estimators.errors import ConfigError, check_count
 from estimators.feeding import shares
-from estimators.feeding.reading import Reading, raw_text
+from estimators.feeding.encoded_input import EncodedInput, raw_text
 from estimators.heads import ModeKeys
+from estimators.inference.predictions import Predictions, select, with_kept
 from estimators.metrics import Tally
 from estimators.metrics._device_tally import DeviceTally
-from estimators.training.session import Session
+from estimators.persistence.loaded import LoadedModel
+from estimators.persistence.manager import StateManager
 
-Predictions = dict[Any, np.ndarray]
 Results = Generator[tuple[Any, Rows], None, None]
 
 
-@watchdog.needing_others()
 def evaluate(
-    session: Session,
+    manager: StateManager,
     source: Input,
     steps: int | None = None,
     slice_by: Sequence[str] = (),
@@ -38,18 +37,16 @@ def evaluate(
         raise ConfigError("With `epochs=None` evaluation would never end. Give `steps`.")
     raw_keys = [*slice_by, *([group_by] if group_by else [])]
     tally = tally or Tally(group_by=group_by is not None)
-    with session.explaining_memory():
-        session.open(ModeKeys.EVAL, source)
-        steps_of, notes = session.steps, session.notes
-        reading = Reading(steps_of.model, source, notes, labelled=True, raw_keys=raw_keys)
-        results = _results(session, reading, Pass(limit=steps), steps_of.evaluate)
+    with manager.opened(ModeKeys.EVAL, source) as loaded:
+        encoded = loaded.encoded(source, labelled=True, raw_keys=raw_keys)
+        results = _results(loaded, encoded, Pass(limit=steps), loaded.steps.evaluate)
         # Slices and groups go by text, which only the host has.
-        if steps_of.tables.routing == "device" and not raw_keys:
-            loss = _add_up_on_device(results, tally, steps_of.compiler_options)
+        if loaded.steps.tables.routing == "device" and not raw_keys:
+            loss = _add_up_on_device(results, tally, loaded.steps.compiler_options)
         else:
             loss = _add_up_on_host(_fetched(results, source), tally, slice_by, group_by)
-    reading.report(finished=True)
-    result = {**tally.result(), "loss": loss, "global_step": int(session.state.step)}
+    encoded.report(finished=True)
+    result = {**tally.result(), "loss": loss, "global_step": loaded.step}
     return result | ({"slices": tally.sliced()} if slice_by else {})
 
 
@@ -74,62 +71,39 @@ def _add_up_on_device(results: Results, tally: Tally, compiler_options: Any) -> 
     return losses.result()["loss"]
 
 
-@watchdog.needing_others()
 def predict(
-    session: Session, source: Input, keys: Sequence[Any] | None = None, keep: Sequence[str] = ()
+    manager: StateManager,
+    source: Input,
+    keys: Sequence[Any] | None = None,
+    keep: Sequence[str] = (),
 ) -> Iterator[Predictions]:
     """Returns an iterator over batches of predictions, in the order of the input."""
-    with session.explaining_memory():
-        session.open(ModeKeys.PREDICT, source)
-    reading = Reading(session.steps.model, source, session.notes, labelled=False, raw_keys=keep)
+    with manager.opened(ModeKeys.PREDICT, source) as loaded:
+        encoded = loaded.encoded(source, labelled=False, raw_keys=keep)
 
     def batches() -> Iterator[Predictions]:
-        results = _results(session, reading, Pass(), session.steps.predict)
-        with session.explaining_memory():
+        results = _results(loaded, encoded, Pass(), loaded.steps.predict)
+        with manager.running():
             for spec, own in _fetched(results, source):
                 size = rows.count(own)
                 found = {key: value[:size] for key, value in spec.predictions.items()}
                 found = spec.head.decode_predictions(found) if spec.head else found
                 yield from shares.own_part(with_kept(select(found, keys), raw_text(own)), own)
-        reading.report(finished=True)
+                forking.check_not_forked()
+        encoded.report(finished=True)
 
     return batches()
 
 
-def select(predictions: Predictions, keys: Sequence[Any] | None) -> Predictions:
-    """Returns the predictions that were asked for, with a warning if the logits are NaN."""
-    logits = predictions.get("logits")
-    if logits is not None and np.isnan(logits).any():
-        warnings.warn(
-            "Some logits are NaN, so their classes mean nothing. Look for NaN or infinity among "
-            "the features.",
-            stacklevel=2,
-        )
-    for key in keys or ():
-        if key not in predictions:
-            raise ConfigError(f"There is no prediction {key!r}. {suggest(key, predictions)}")
-    return predictions if keys is None else {key: predictions[key] for key in keys}
-
-
-def with_kept(predictions: Predictions, kept: Mapping[str, np.ndarray]) -> Predictions:
-    if clash := [key for key in kept if key in predictions]:
-        raise ConfigError(f"The kept field {clash[0]!r} has the name of a prediction. Rename it.")
-    return {**kept, **predictions}
-
-
-def examples(batches: Iterator[Predictions]) -> Iterator[dict[Any, Any]]:
-    for batch in batches:
-        for values in zip(*batch.values(), strict=True):
-            yield dict(zip(batch, values, strict=True))
-
-
-def _results(session: Session, reading: Reading, how: Pass, step: Callable[..., Any]) -> Results:
+def _results(
+    loaded: LoadedModel, encoded: EncodedInput, how: Pass, step: Callable[..., Any]
+) -> Results:
     """Starts the step on each batch, and yields its result on the device, with the batch's rows."""
-    with watchdog.needing_others(), contextlib.closing(iter(session.feed(reading, how))) as feed:
-        for batch, own, _ in feed:
-            result = step(session.state.variables, batch)
-            reading.report()
-            yield result, own
+    with contextlib.closing(iter(loaded.feeder.for_inference(encoded, how))) as feed:
+        for fed in feed:
+            result = loaded.infer(step, fed.batch)
+            encoded.report()
+            yield result, fed.rows
 
 
 def _fetched(results: Results, source: Input) -> Results:

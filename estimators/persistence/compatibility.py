@@ -28,16 +28,18 @@ _ORDERED = ("candidate_columns", "history_columns")
 _LABEL_SETTINGS = ("n_classes", "label_dimension", "label_vocabulary", "label_normalizer")
 
 
-def meaning(model: Model) -> dict[str, Any]:
+def declaration(model: Model) -> dict[str, Any]:
     """Returns, as JSON, all besides their shapes that gives a model's variables their meaning."""
-    params, columns = model.recipe.params, model.recipe.columns
+    params, columns = model.definition.params, model.definition.columns
     settings = {"sparse_combiner": params.get("sparse_combiner")}
-    if str(getattr(model.recipe.model_fn, "__module__", "")).startswith("estimators."):
+    if str(getattr(model.definition.model_fn, "__module__", "")).startswith("estimators."):
         function = activation(given := params.get("activation_fn", "relu"))
         names = [name for name, known in ACTIVATIONS.items() if known is function]
         settings["activation_fn"] = names[0] if names else None if given is None else PYTHON
     declared = {"columns": to_json(columns), "head": _labels(model.head), "settings": settings}
-    if model.recipe.model_fn is din_model_fn:  # Alone among the models, it keeps columns as listed.
+    if (
+        model.definition.model_fn is din_model_fn
+    ):  # Alone among the models, it keeps columns as listed.
         declared["order"] = {key: [c.name for c in params.get(key, ())] for key in _ORDERED}
     return declared
 
@@ -46,9 +48,9 @@ def check(model: Model, metadata: Mapping[str, Any], where: object) -> None:
     """Compares a model with the metadata of a checkpoint, if that declares one."""
     if "columns" not in metadata:
         return
-    declared = meaning(model)
+    declared = declaration(model)
     problems = [
-        *_column_differences(metadata["columns"], model.recipe.columns),
+        *_column_differences(metadata["columns"], model.definition.columns),
         *_differences(metadata["head"], declared["head"], "the head's "),
         *_differences(metadata["settings"], declared["settings"], ""),
         *_changed_files(model, metadata),
@@ -139,7 +141,7 @@ def _differences(old: Any, new: Any, owner: str, field: str = "") -> Iterator[st
 def _changed_files(model: Model, metadata: Mapping[str, Any]) -> Iterator[str]:
     """The stored words always hold. Naming another file, with other words, asks for a change."""
     stored = learning.topics(from_json(metadata["columns"], need_code=False))
-    for topic, column in learning.topics(model.recipe.columns).items():
+    for topic, column in learning.topics(model.definition.columns).items():
         if not isinstance(column, kinds.VocabularyFileColumn) or topic not in stored:
             continue
         try:

@@ -1,0 +1,46 @@
+"""What a model remembers of its training data, so that it reads later input the same way."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any, Self
+
+from estimators.data.convert import Style
+from estimators.encoding.batch import Layout
+
+
+@dataclasses.dataclass(frozen=True)
+class TrainingData:
+    """How the training data was read and packed.
+
+    Attributes:
+        options: The `options()` of the last `Dataset` that it trained on; empty if there was none.
+        plain: Whether the values came as plain arrays or lists, in which no word means missing.
+        layout: The layout of the last step's batch.
+    """
+
+    options: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    plain: bool = True
+    layout: Layout | None = None
+
+    @classmethod
+    def from_json(cls, stored: Mapping[str, Any]) -> Self:
+        layout = Layout.from_json(stored["layout"]) if "layout" in stored else None
+        return cls(stored.get("dataset", {}), stored.get("plain", "dataset" not in stored), layout)
+
+    def to_json(self) -> dict[str, Any]:
+        dataset = {"dataset": dict(self.options), "plain": self.plain} if self.options else {}
+        return dataset | ({"layout": self.layout.to_json()} if self.layout else {})
+
+    @property
+    def spelling(self) -> dict[str, Any]:
+        """The options of a `Dataset` that later input inherits."""
+        return {k: v for k, v in self.options.items() if k in ("separators", "na_values")}
+
+    def style(self, key: str) -> Style:
+        """Returns the separator and the spellings of a missing value that `key` was read with."""
+        options = self.options
+        return Style(
+            plain=self.plain,
+            na_values=frozenset(options["na_values"]) if "na_values" in options else None,
+            separator=options.get("separators", {}).get(key),
+        )

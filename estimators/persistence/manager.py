@@ -1,0 +1,268 @@
+"""`StateManager`: decides when an estimator's state is created, restored and saved."""
+
+import contextlib
+import copy
+import dataclasses
+import functools
+import os
+import threading
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import Any, TypeVar
+
+import jax
+
+from estimators import forking
+from estimators.checkpoint import Checkpoint, LazyArray, Store, WarmStartSource, open_checkpoint
+from estimators.data import Input
+from estimators.distributed import hosts, watchdog
+from estimators.errors import CheckpointError
+from estimators.feeding.encoded_input import learn
+from estimators.feeding.training_data import TrainingData
+from estimators.heads import ModeKeys
+from estimators.persistence import compatibility, restore, state_arrays, warm_start
+from estimators.persistence.loaded import IN_MEMORY, LoadedModel
+from estimators.persistence.notes import Notes
+from estimators.persistence.steps_cache import StepsCache
+from estimators.pickling import WithCode
+from estimators.step.definition import ModelDefinition
+from estimators.step.model import Model
+from estimators.step.run_config import RunConfig
+from estimators.step.steps import choose_tables
+from estimators.tables import devices
+
+_Result = TypeVar("_Result")
+_BEST = "best"
+
+
+class StateManager:
+    """Loads a model when it is first needed, and again when its folder has a newer checkpoint.
+
+    The state comes from the newest checkpoint in `model_dir`, else from `origin`, else from the
+    warm start, and else, for training alone, from the initializers. Any thread may call it.
+
+    Args:
+        class_name: The name of the estimator's class, which checkpoints record for `load`.
+        origin: A checkpoint to go on from while `model_dir` has none.
+    """
+
+    def __init__(
+        self,
+        definition: ModelDefinition,
+        config: RunConfig,
+        class_name: str,
+        model_dir: str | os.PathLike[str] | None = None,
+        warm_start_from: WarmStartSource | None = None,
+        origin: Checkpoint | None = None,
+    ) -> None:
+        self.definition, self.config, self.origin = definition, config, origin
+        self.model_dir = None if model_dir is None else Path(model_dir).absolute()
+        self._class_name, self._warm_start_from = class_name, warm_start_from
+        self._steps = StepsCache(definition, config)
+        self._lock = threading.RLock()
+        self._loaded: LoadedModel | None = None
+        self._training = False
+        self._best: Mapping[str, Any] = {}
+        # The newest step in the folder that the state in memory is known to include.
+        self._saved_step: int | None = None
+
+    @functools.cached_property
+    def store(self) -> Store | None:
+        keep = self.config.keep_checkpoint_max
+        return Store(self.model_dir, keep, hosts.team()) if self.model_dir else None
+
+    @contextlib.contextmanager
+    def opened(
+        self, mode: ModeKeys, source: Input | None = None, batches: int | None = None
+    ) -> Iterator[LoadedModel]:
+        """Gives a model that serves `mode`. `batches` bounds what it learns from `source`."""
+        with self.running():
+            with self._lock:
+                loaded = self._current(mode) or self._load(mode, source, batches)
+            if hosts.count() > 1:
+                _check_processes_agree(loaded, self.config, mode, source)
+            if source and source.dataset and mode != ModeKeys.PREDICT:
+                compatibility.check_label_mapping(
+                    loaded.notes.data.options,
+                    source.dataset.options(),
+                    training=mode == ModeKeys.TRAIN,
+                )
+            yield loaded
+
+    @contextlib.contextmanager
+    def running(self) -> Iterator[None]:
+        """Marks work on the devices, which may run out of memory or need the other processes."""
+        forking.check_not_forked()
+        explaining = devices.explaining_memory(
+            choose_tables(self.config), self._steps.describe_size
+        )
+        with watchdog.needing_others(), explaining:
+            yield
+
+    @contextlib.contextmanager
+    def training(self) -> Iterator[None]:
+        """Makes the caller the only one that trains this model, and that writes its folder."""
+        forking.check_not_forked()
+        with self._lock:
+            self._check_not_training()
+            self._training = True
+        try:
+            with self.running(), self.store.writing() if self.store else contextlib.nullcontext():
+                yield
+        finally:
+            self._training = False
+
+    @contextlib.contextmanager
+    def arrays(self) -> Iterator[Mapping[str, LazyArray]]:
+        """Gives the variables and slots by name, without loading a model that is not in memory."""
+        forking.check_not_forked()
+        with self._lock:
+            if not self._current(ModeKeys.PREDICT) and (found := self._newest(lambda c: c)):
+                compatibility.check(self._steps.model, found.metadata, found.path)
+                yield found.arrays
+            else:
+                with self.opened(ModeKeys.PREDICT) as loaded:
+                    yield loaded.arrays()
+
+    def at(self, checkpoint: Checkpoint) -> "StateManager":
+        """Returns a manager of one checkpoint, which reuses the compiled steps if it can."""
+        other = StateManager(self.definition, self.config, self._class_name, origin=checkpoint)
+        other._steps = copy.copy(self._steps)
+        return other
+
+    def redefine(self, definition: ModelDefinition) -> None:
+        """Changes how the model trains, keeping its variables and the slots that still apply."""
+        with self._lock:
+            self._check_not_training()
+            if self._loaded and not self._saved_steps():
+                self.origin = self._loaded.as_checkpoint(self._class_name, self.config)
+            self.definition, self._steps = definition, StepsCache(definition, self.config)
+            self.forget()
+
+    def forget(self) -> None:
+        """Drops the state, so that the next call starts from the last checkpoint."""
+        with self._lock:
+            self._loaded, self._saved_step = None, None
+
+    def save(self, loaded: LoadedModel) -> None:
+        if self.store:
+            saved = loaded.as_checkpoint(self._class_name, self.config)
+            self.store.save(saved.step, saved.arrays, saved.metadata)
+            self._saved_step = saved.step
+
+    def keep_best(self, loaded: LoadedModel) -> None:
+        """Keeps a state that has just been saved, in `model_dir/best` or else in memory."""
+        if self.store:
+            self.store.keep_as(loaded.step, _BEST)
+        else:
+            self._best = _copied(loaded.arrays())
+
+    def restore_best(self, loaded: LoadedModel) -> None:
+        best = open_checkpoint(self.model_dir / _BEST).arrays if self.model_dir else self._best
+        arrays = {name: array for name, array in best.items() if name != state_arrays.STEP}
+        loaded.state, _ = state_arrays.overwrite(loaded.steps, loaded.state, arrays)
+
+    def __getstate__(self) -> tuple[Any, ...]:
+        """A copy has the whole state, so that it works where `model_dir` cannot be seen."""
+        forking.check_not_forked()
+        with self._lock:
+            loaded = self._current(ModeKeys.PREDICT)
+            present = loaded.as_checkpoint(self._class_name, self.config) if loaded else None
+            origin = _in_memory(present) if present else self._newest(_in_memory)
+            arguments = (self.definition, self.config, self._class_name, self.model_dir)
+            code = WithCode((*arguments, self._warm_start_from))
+            return code, origin, max(self._saved_steps(), default=None), self._best
+
+    def __setstate__(self, state: tuple[Any, ...]) -> None:
+        StateManager.__init__(self, *state[0])
+        self.origin, self._saved_step, self._best = state[1:]
+
+    def _check_not_training(self) -> None:
+        if self._training:
+            raise CheckpointError("This estimator is already training. Wait for that call to end.")
+
+    def _saved_steps(self) -> list[int]:
+        return self.store.steps() if self.store else []
+
+    def _folder_is_newer(self) -> bool:
+        """Whether the folder has a checkpoint that this has not seen, as from another process."""
+        return self._saved_steps()[-1:] not in ([], [self._saved_step])
+
+    def _current(self, mode: ModeKeys) -> LoadedModel | None:
+        """Returns the model in memory, if it serves `mode` and is up to date."""
+        loaded, training = self._loaded, mode == ModeKeys.TRAIN
+        if not (loaded and loaded.steps.serves(mode)) or (training and loaded.state.slots is None):
+            return None
+        return loaded if (self._training and not training) or not self._folder_is_newer() else None
+
+    def _newest(self, use: Callable[[Checkpoint], _Result]) -> _Result | None:
+        """Returns `use` of the newest sound checkpoint, if there is any."""
+        origin = self.origin
+        if origin and origin.path == IN_MEMORY and not self._folder_is_newer():
+            return use(origin)
+        found = self.store.restore(use) if self.store else None
+        return found or (use(origin) if origin else None)
+
+    def _load(self, mode: ModeKeys, source: Input | None, batches: int | None) -> LoadedModel:
+        self._loaded = None  # Its memory is needed for the next.
+        loaded = self._newest(lambda checkpoint: self._restore(checkpoint, mode, source))
+        if mode == ModeKeys.TRAIN and self.origin and self.origin.path == IN_MEMORY:
+            self.origin = None  # The model now has all of it.
+        self._loaded = loaded or self._create(mode, source, batches)
+        return self._loaded
+
+    def _create(self, mode: ModeKeys, source: Input | None, batches: int | None) -> LoadedModel:
+        if mode != ModeKeys.TRAIN and self._warm_start_from is None:
+            folder = self.model_dir
+            where = f"{folder} holds no checkpoint" if folder else "it has no `model_dir`"
+            raise CheckpointError(
+                f"The model has not been trained, and {where}. Call `train` first, or give "
+                "`model_dir` or `warm_start_from` a trained model."
+            )
+        learned = warm_start.inherited(self.definition, self._warm_start_from)
+        if mode == ModeKeys.TRAIN and source is not None:
+            learned = learn(Model(self.definition, learned, self.config.precision), source, batches)
+        steps, feeder, sample = self._steps.get(learned, mode, source, TrainingData())
+        key = jax.random.key(self.config.seed)
+        state = warm_start.start(steps, key, sample, self._warm_start_from)
+        return LoadedModel(steps, state, Notes(), feeder, self._lock)
+
+    def _restore(self, checkpoint: Checkpoint, mode: ModeKeys, source: Input | None) -> LoadedModel:
+        if checkpoint.format != "estimators":
+            raise CheckpointError(
+                f"{checkpoint.path} is TensorFlow's checkpoint. Give it as `warm_start_from`."
+            )
+        metadata, training = checkpoint.metadata, mode == ModeKeys.TRAIN
+        compatibility.check(self._steps.model, metadata, checkpoint.path)
+        notes = Notes.from_metadata(metadata)
+        steps, feeder, _ = self._steps.get(metadata.get("learned", {}), mode, source, notes.data)
+        key = jax.random.key(self.config.seed)
+        state = restore.restore(steps, checkpoint, key, training=training)
+        if checkpoint.path != IN_MEMORY:
+            self._saved_step = checkpoint.step
+        return LoadedModel(
+            steps, state, notes, feeder, self._lock, None if training else checkpoint
+        )
+
+
+def _check_processes_agree(
+    loaded: LoadedModel, config: RunConfig, mode: ModeKeys, source: Input | None
+) -> None:
+    hosts.require_same(
+        {
+            "the method that they call": mode.name,
+            "the step that they start from": loaded.step,
+            "their `RunConfig`": repr(config.replace(model_dir=None)),
+            "their variables": repr(loaded.steps.structure.shapes),
+            "their input": source and source.dataset and source.dataset.fingerprint(),
+            "what their columns learned": loaded.steps.model.learned,
+        }
+    )
+
+
+def _copied(arrays: Mapping[str, LazyArray]) -> dict[str, Any]:
+    return {name: array[...] for name, array in arrays.items()}
+
+
+def _in_memory(checkpoint: Checkpoint) -> Checkpoint:
+    return dataclasses.replace(checkpoint, arrays=_copied(checkpoint.arrays), path=IN_MEMORY)
