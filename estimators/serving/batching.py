@@ -4,9 +4,9 @@ import asyncio
 import collections
 from typing import NamedTuple
 
+from estimators.inference.predictions import Predictions
 from estimators.serving.requests import Request
 from estimators.serving.servable import Servable
-from estimators.training.inference import Predictions
 
 
 class _Waiting(NamedTuple):
