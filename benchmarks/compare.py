@@ -92,7 +92,6 @@ def main():
     parser.add_argument(
         "--cases", nargs="*", default=list(CASES), choices=CASES, metavar="CASE", help=listed
     )
-    parser.add_argument("--chart", type=Path, help="where to draw an SVG")
     options = parser.parse_args()
 
     size, work = options.batch_size, options.work.resolve()
@@ -121,8 +120,6 @@ def main():
         )
         (work / "results.json").write_text(json.dumps(rounds, indent=1))
     print(results.report(rounds, size))
-    if options.chart:
-        options.chart.write_text(results.chart(rounds))
     if failed := {run for own in rounds for run, figures in own.items() if figures is None}:
         sys.exit(f"These runs failed, as printed above: {'; '.join(sorted(failed))}.")
 

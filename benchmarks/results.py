@@ -1,4 +1,4 @@
-"""Turns the rounds of `compare` into tables and a chart."""
+"""Turns the rounds of `compare` into tables."""
 
 import os
 import platform
@@ -28,16 +28,6 @@ _COMPARISONS = {
     "ours: step, 10x buckets": ["ours: step"],
     "ours: step, Adam, 10x buckets": ["ours: step, Adam"],
     "ours: step, 10x columns": ["ours: step"],
-}
-_BARS = {
-    "ours: floor": "The network alone, no tables",
-    "ours: step": "jax-estimators, encoded batches",
-    "ours: csv": "jax-estimators, from CSV",
-    "pytorch: FBGEMM": "FBGEMM, prepared batches",
-    "pytorch: EmbeddingBag": "PyTorch, prepared batches",
-    "tf_estimator: cached": "tf.estimator, cached",
-    "tf_estimator: csv": "tf.estimator, from CSV",
-    "ours: plain dense": "Plain flax and optax",
 }
 
 
@@ -103,24 +93,3 @@ def report(rounds, size):
             ratios = [ratio for own in rounds if (ratio := _ratio(own, run, other))]
             lines += [f"| {run} | {other} | {_spread(ratios, '#.3g')} |"] if ratios else []
     return "\n".join(lines)
-
-
-def chart(rounds):
-    """Returns an SVG bar chart of the median training speeds."""
-    speeds = {label: _values(rounds, run, "speed") for run, label in _BARS.items()}
-    medians = {label: statistics.median(own) for label, own in speeds.items() if own}
-    height, scale = 44 + 28 * len(medians), 400 / max(medians.values())
-    parts = [
-        f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 720 {height}" '
-        'font-family="sans-serif" font-size="14" fill="#222">',
-        f'<rect width="720" height="{height}" fill="white"/>',
-        '<text x="240" y="22" font-weight="bold">Training examples a second</text>',
-    ]
-    for i, (label, speed) in enumerate(sorted(medians.items(), key=lambda item: -item[1])):
-        y, colour = 36 + 28 * i, "#2563eb" if label.startswith("jax-") else "#9ca3af"
-        parts += [
-            f'<text x="232" y="{y + 15}" text-anchor="end">{label}</text>',
-            f'<rect x="240" y="{y}" width="{speed * scale:.0f}" height="20" fill="{colour}"/>',
-            f'<text x="{246 + speed * scale:.0f}" y="{y + 15}">{speed:,.0f}</text>',
-        ]
-    return "\n".join([*parts, "</svg>", ""])

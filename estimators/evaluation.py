@@ -1,6 +1,7 @@
 """`train_and_evaluate`: training with evaluations along the way."""
 
 import dataclasses
+import logging
 import math
 import time
 from collections.abc import Sequence
@@ -13,6 +14,9 @@ from estimators.heads import ModeKeys
 from estimators.summaries.logs import evaluation_folder
 from estimators.training.hooks import Hook
 from estimators.training.run import Run, TrainingRun
+
+_logger = logging.getLogger(__name__)
+_LOGGED = ("accuracy", "auc", "average_loss")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -101,7 +105,10 @@ class _Evaluator(Hook):
     def _evaluate(self) -> None:
         self._due = time.monotonic() + self._spec.throttle_secs
         self._run.check_losses()
-        self._run.notify("after_evaluation", self.metrics())
+        metrics = self.metrics()
+        shown = [f"{k} {v:.5g}" for k, v in metrics.items() if k.partition("/")[0] in _LOGGED]
+        _logger.info("Evaluated step %d: %s.", self._run.step, ", ".join(shown) or "done")
+        self._run.notify("after_evaluation", metrics)
 
     def metrics(self) -> dict[str, Any]:
         """Returns the metrics of the present variables, evaluating them unless that is done."""

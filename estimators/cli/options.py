@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from estimators.cli.results_alone import divert_native_output
+from estimators.cli.native_output import divert_native_output
 
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
 ReadingSettings = Annotated[

@@ -3,8 +3,7 @@
 import contextlib
 import logging
 import time
-from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from collections.abc import Callable, Iterator
 
 from rich import progress
 from rich.console import Console
@@ -14,8 +13,7 @@ from estimators.training.hooks import Hook, LoggingHook
 from estimators.training.run import Run
 
 _logger = logging.getLogger(__name__)
-_SECONDS_BETWEEN_LOOKS = 0.25
-_HEADLINE = ("accuracy", "auc", "average_loss")
+_REFRESH_SECONDS = 0.25
 
 
 @contextlib.contextmanager
@@ -50,16 +48,12 @@ class _Announcer(Hook):
         if run.first_step:
             _logger.info("The model is at step %d.", run.first_step)
 
-    def after_evaluation(self, run: Run, metrics: Mapping[str, Any]) -> None:
-        shown = [f"{k} {v:.5g}" for k, v in metrics.items() if k.partition("/")[0] in _HEADLINE]
-        _logger.info("Evaluated step %d: %s.", run.step, ", ".join(shown) or "done")
-
     def end(self, run: Run) -> None:
         if steps := run.step - run.first_step:
             seconds = time.perf_counter() - self._began
             _logger.info("Took %d steps over %d examples in %.1f s.", steps, run.examples, seconds)
         else:
-            _logger.info("The run had ended, at the config's total or by stopping early.")
+            _logger.info("There is nothing left to train: the run had finished or stopped early.")
 
 
 class _Bar(Hook):
@@ -70,7 +64,7 @@ class _Bar(Hook):
             progress.TextColumn("{task.description}"),
             progress.TimeRemainingColumn(elapsed_when_finished=True),
             console=console,
-            refresh_per_second=1 / _SECONDS_BETWEEN_LOOKS,
+            refresh_per_second=1 / _REFRESH_SECONDS,
             redirect_stdout=False,
             transient=True,
         )
@@ -81,15 +75,15 @@ class _Bar(Hook):
         total = run.last_step and run.last_step - run.first_step
         self._task = self._progress.add_task("compiling", total=total, step=run.step)
         self._progress.start()
-        self._looked, self._examples = time.perf_counter(), 0
+        self._refreshed, self._examples = time.perf_counter(), 0
 
     def after_step(self, run: Run) -> None:
         # Reading the loss waits for the device.
-        if time.perf_counter() - self._looked < _SECONDS_BETWEEN_LOOKS:
+        if time.perf_counter() - self._refreshed < _REFRESH_SECONDS:
             return
         loss, now = run.loss, time.perf_counter()
-        speed = (run.examples - self._examples) / (now - self._looked)
-        self._looked, self._examples = now, run.examples
+        speed = (run.examples - self._examples) / (now - self._refreshed)
+        self._refreshed, self._examples = now, run.examples
         self._progress.update(
             self._task,
             completed=run.step - run.first_step,

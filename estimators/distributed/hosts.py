@@ -1,4 +1,4 @@
-"""The processes of a run, and the messages that they trade. Alone, a process trades nothing."""
+"""The processes of a run, and the messages between them. A single process sends none."""
 
 import contextlib
 import hashlib
@@ -15,7 +15,7 @@ from estimators.errors import ConfigError
 
 _LENGTH_BYTES = 8
 _BARRIER_MILLISECONDS = 24 * 3600 * 1000
-"""A barrier outwaits any disk. Noticing a dead process is the watchdog's job."""
+"""A barrier must wait for the slowest disk. The watchdog notices if a process has died."""
 
 
 def count() -> int:
@@ -40,7 +40,7 @@ class Channel:
     def __init__(self) -> None:
         self._capacity = 1024
 
-    def trade(self, header: Any, body: bytes = b"") -> list[tuple[Any, bytes]]:
+    def exchange(self, header: Any, body: bytes = b"") -> list[tuple[Any, bytes]]:
         """Returns what each process gave: JSON, and bytes."""
         messages = self._gather(json.dumps(header).encode() + b"\n" + body)
         parts = (message.partition(b"\n") for message in messages)
@@ -60,8 +60,8 @@ class Channel:
 
 
 def anywhere(flag: bool) -> bool:
-    """Whether any process says so. Clocks differ, and all must act at the same step."""
-    return flag if count() == 1 else any(said for said, _ in Channel().trade(flag))
+    """Whether the flag is set in any process, so that all can act at the same step."""
+    return flag if count() == 1 else any(received for received, _ in Channel().exchange(flag))
 
 
 @contextlib.contextmanager
@@ -74,7 +74,7 @@ def sharing(*kinds: type[Exception]) -> Iterator[None]:
         own = error
     if count() > 1:
         found = next((i for i, kind in enumerate(kinds) if isinstance(own, kind)), None)
-        for (kind, message), _ in Channel().trade([found, str(own)]):
+        for (kind, message), _ in Channel().exchange([found, str(own)]):
             if kind is not None:
                 raise kinds[kind](message) from own
     if own:
@@ -89,10 +89,10 @@ def require_same(facts: dict[str, Any]) -> None:
         name: hashlib.sha256(json.dumps(fact, sort_keys=True).encode()).hexdigest()[:16]
         for name, fact in facts.items()
     }
-    first, *others = (said for said, _ in Channel().trade(digests))
-    for other, said in enumerate(others, 1):
+    first, *others = (received for received, _ in Channel().exchange(digests))
+    for other, received in enumerate(others, 1):
         for name in first:
-            if said.get(name) != first[name]:
+            if received.get(name) != first[name]:
                 raise ConfigError(
                     f"Processes 0 and {other} differ in {name}. All must make the same calls with "
                     "the same settings, and see the same files and `model_dir`."

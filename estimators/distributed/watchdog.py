@@ -18,8 +18,8 @@ from typing import Any, NoReturn
 import jax
 
 EXIT_STATUS = 3
-_FOLDER, _ENDED = "estimators/pulse/", "ended"
-_LOOKS_PER_TIMEOUT = 10
+_FOLDER, _ENDED = "estimators/heartbeat/", "ended"
+_CHECKS_PER_TIMEOUT = 10
 _COORDINATOR_GONE = "Process 0, which coordinates the cluster, no longer answers"
 
 _calls_in_progress: list[None] = []
@@ -28,7 +28,7 @@ _exiting = threading.Lock()
 
 @contextlib.contextmanager
 def needing_others() -> Iterator[None]:
-    """Marks a block that a process which has ended in good order would leave waiting."""
+    """Marks a block that needs all processes, so that even one's normal exit is a failure."""
     _calls_in_progress.append(None)
     try:
         yield
@@ -59,7 +59,7 @@ class _Watchdog(threading.Thread):
     def __init__(self, client: Any, index: int, count: int, timeout: float) -> None:
         super().__init__(name="estimators-watchdog", daemon=True)
         self._client, self._index, self._timeout = client, index, timeout
-        self._heard = {i: ("", time.monotonic()) for i in range(count) if i != index}
+        self._last_seen = {i: ("", time.monotonic()) for i in range(count) if i != index}
         self._leaving = threading.Event()
         self._abort_handler = ctypes.CFUNCTYPE(None, ctypes.c_int)(self._on_abort)
         if index and os.name == "posix":
@@ -75,30 +75,32 @@ class _Watchdog(threading.Thread):
     def run(self) -> None:
         for beat in itertools.count():
             leaving = self._leaving.is_set()
-            pulses = self._trade(f"{_ENDED} {beat}" if leaving else str(beat))
-            if leaving and all(pulses.get(i, "").startswith(_ENDED) for i in self._heard):
+            heartbeats = self._exchange(f"{_ENDED} {beat}" if leaving else str(beat))
+            if leaving and all(heartbeats.get(i, "").startswith(_ENDED) for i in self._last_seen):
                 return
-            for other in self._heard:
-                self._check(other, pulses.get(other, ""))
-            pause = min(self._timeout / _LOOKS_PER_TIMEOUT, 1)
+            for other in self._last_seen:
+                self._check(other, heartbeats.get(other, ""))
+            pause = min(self._timeout / _CHECKS_PER_TIMEOUT, 1)
             (time.sleep if leaving else self._leaving.wait)(pause)
 
-    def _trade(self, pulse: str) -> dict[int, str]:
-        """Returns every process's pulse, after giving this one's."""
+    def _exchange(self, heartbeat: str) -> dict[int, str]:
+        """Returns every process's heartbeat, after giving this one's."""
         # The call has no deadline of its own, and a coordinator may be frozen or cut off.
         with deadline(self._timeout, self._message(_COORDINATOR_GONE)):
             try:
-                self._client.key_value_set(f"{_FOLDER}{self._index}", pulse, allow_overwrite=True)
+                self._client.key_value_set(
+                    f"{_FOLDER}{self._index}", heartbeat, allow_overwrite=True
+                )
                 found = self._client.key_value_dir_get(_FOLDER)
             except jax.errors.JaxRuntimeError:
                 _exit(self._message(_COORDINATOR_GONE))
         return {int(key.rpartition("/")[2]): value for key, value in found}
 
-    def _check(self, other: int, pulse: str) -> None:
-        last, since = self._heard[other]
-        missed = pulse.startswith(_ENDED) and bool(_calls_in_progress)
-        if pulse != last and not missed:
-            self._heard[other] = (pulse, time.monotonic())
+    def _check(self, other: int, heartbeat: str) -> None:
+        last, since = self._last_seen[other]
+        missed = heartbeat.startswith(_ENDED) and bool(_calls_in_progress)
+        if heartbeat != last and not missed:
+            self._last_seen[other] = (heartbeat, time.monotonic())
         elif time.monotonic() - since >= self._timeout:
             silent = f"has been silent for {self._timeout:g} seconds"
             fate = "has ended while this one still needs it" if missed else silent
@@ -106,7 +108,7 @@ class _Watchdog(threading.Thread):
 
     def _on_abort(self, _: int) -> None:
         """JAX aborts as soon as it loses the coordinator, before Python's handlers could run."""
-        self._trade("aborted")
+        self._exchange("aborted")
 
     def _message(self, reason: str) -> str:
         return (

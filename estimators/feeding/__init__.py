@@ -1,1 +1,1 @@
-"""Turns any input into batches on the devices."""
+"""Feeds the steps: encodes any input into batches, and sends them to the devices ahead of time."""

@@ -83,7 +83,7 @@ class Feed:
     timing, and a run that resumes takes the very steps of one that never stopped.
 
     Args:
-        reading: The input, and how to encode it.
+        encoded: The input, and how to encode it.
         steps: Say where batches go, and which sequences must be equally long.
         packer: This feed's own.
         how: What to read. In a cluster, each process reads its share of that.
@@ -92,20 +92,20 @@ class Feed:
 
     def __init__(
         self,
-        reading: EncodedInput,
+        encoded: EncodedInput,
         steps: Steps,
         packer: Packer,
         how: Pass,
         starts: Sequence[Position] = (),
         control: Control | None = None,
     ) -> None:
-        self._reading, self._packer, self._control = reading, packer, control or Control()
+        self._encoded, self._packer, self._control = encoded, packer, control or Control()
         self._tables, self._groups = steps.tables, steps.structure.sequence_groups
         self._starts = starts or [how.start] * hosts.count()
         # To predict, each process reads all of a `Dataset`, which keeps its order.
-        self._shared = hosts.count() > 1 and (reading.labelled or not reading.source.dataset)
+        self._shared = hosts.count() > 1 and (encoded.labelled or not encoded.source.dataset)
         # Text to slice by is needed on every process, and predictions are padded as a whole.
-        self._pools = self._shared and (bool(reading.raw_keys) or not reading.labelled)
+        self._pools = self._shared and (bool(encoded.raw_keys) or not encoded.labelled)
         share = (hosts.index(), hosts.count()) if self._shared else (0, 1)
         blocks = _BLOCKS_FOR_A_DEVICE if self._tables.routing == "device" else 1
         start = self._starts[hosts.index()]
@@ -124,14 +124,14 @@ class Feed:
             yield FedBatch(item.placed, item.rows, item.position or Position())
 
     def _items(self) -> Generator[_Item, None, None]:
-        source, shared = self._reading.source, self._shared
-        encoded = self._reading.rows(self._how)
+        source, shared = self._encoded.source, self._shared
+        batches = self._encoded.rows(self._how)
         items = (
             _Item(own, rows.count(own) if shared else self._size(own), position)
-            for own, position in encoded
+            for own, position in batches
         )
         if source.single or (shared and not source.dataset and not self._how.training):
-            with contextlib.closing(encoded):
+            with contextlib.closing(batches):
                 yield from items
             return
         burst, depth = 1, _STREAM_AHEAD
@@ -140,7 +140,7 @@ class Feed:
             depth = max(threads.count() - 2, 0)
 
         def tasks(pool: Executor) -> Generator[Future[list[_Item]], None, None]:
-            with contextlib.closing(encoded):
+            with contextlib.closing(batches):
                 yield from (pool.submit(self._pack_all, own) for own in _bursts(items, burst))
 
         with threads.pool() as pool:
@@ -152,7 +152,7 @@ class Feed:
     def _size(self, own: Rows) -> int:
         """Copies of a real row pad predictions to a power of two, which spares compiles."""
         count = rows.count(own)
-        if self._reading.labelled:
+        if self._encoded.labelled:
             return count
         self._padded_size = max(self._padded_size, 1 << (count - 1).bit_length())
         return self._padded_size
@@ -210,7 +210,7 @@ class Feed:
                 while len(offered) > 1:
                     self._packer.layout = Layout.holding(offered)
                     item = self._settle(item)
-                    said = layouts.trade(self._packer.layout.to_json())
+                    received = layouts.exchange(self._packer.layout.to_json())
                     offered = {Layout.from_json(header) for header, _ in said}
             else:
                 self._packer.layout = Layout.holding(offered)

@@ -69,8 +69,8 @@ def rounds(
             ended = item is None
         share, header, position = item or (None, None, None)
         message = [header, vars(position or positions[me]), flags(), _describe(error), ended]
-        said = (message for message, _ in channel.trade(message))
-        headers, places, raised, failures, ends = zip(*said, strict=True)
+        received = (message for message, _ in channel.exchange(message))
+        headers, places, raised, failures, ends = zip(*received, strict=True)
         positions = [Position(**place) for place in places]
         reading = {i for i, end in enumerate(ends) if not end}
         given += any(headers)
@@ -82,8 +82,8 @@ def rounds(
 
 def pool(own: Rows | None, channel: hosts.Channel) -> Rows:
     """Returns the rows of all processes, in their order."""
-    said = channel.trade(*(_flatten(own) if own else (None, b"")))
-    parts = {i: _unflatten(layout, body) for i, (layout, body) in enumerate(said) if layout}
+    received = channel.exchange(*(_flatten(own) if own else (None, b"")))
+    parts = {i: _unflatten(layout, body) for i, (layout, body) in enumerate(received) if layout}
     owners = np.repeat(list(parts), [rows.count(part) for part in parts.values()])
     return {**rows.concatenate(list(parts.values())), _OWN: owners == hosts.index()}
 
@@ -116,12 +116,12 @@ def _pool_records(own: Iterator[Records], fields: Sequence[Field]) -> Iterator[R
     for number in itertools.count():
         records, error = _draw(own)
         header = [_describe(error), records and sorted(records.sparse)]
-        said = channel.trade(header, b"" if records is None else _to_arrow(records, fields))
-        if failure := _first([failure for (failure, _), _ in said], error):
+        received = channel.exchange(header, b"" if records is None else _to_arrow(records, fields))
+        if failure := _first([failure for (failure, _), _ in received], error):
             raise failure
-        if not any(body for _, body in said):
+        if not any(body for _, body in received):
             return
-        for process, ((_, sparse), body) in enumerate(said):
+        for process, ((_, sparse), body) in enumerate(received):
             if body:
                 batch = pa.ipc.open_stream(body).read_next_batch()
                 columns = dict(zip(fields, batch.columns, strict=True))

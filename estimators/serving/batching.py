@@ -16,7 +16,7 @@ class _Waiting(NamedTuple):
 
 
 class Batcher:
-    """No request waits for company: one that finds the model idle runs at once."""
+    """Adds no delay: a request that finds the model idle runs at once."""
 
     def __init__(self, max_batch_size: int) -> None:
         self._most = max_batch_size

@@ -17,7 +17,7 @@ from estimators.inference.predictions import Predictions
 from estimators.serving.requests import Column, Request
 
 _DTYPES = {"float": "float32", "integer": "int64"}
-_USUAL_TYPES: dict[str, set[type]] = {
+_PLAIN_TYPES: dict[str, set[type]] = {
     "float": {float, int},
     "integer": {int},
     "string": {str, bytes, int},
@@ -45,8 +45,8 @@ class Servable:
             field.key: (_DTYPES.get(field.kind, "string"), shapes.get(field.key, (-1,)))
             for field in encoder.fields
         }
-        self._usual = [
-            (field.key, {type(None), *_USUAL_TYPES["any" if field.text_only else field.kind]})
+        self._plain_types = [
+            (field.key, {type(None), *_PLAIN_TYPES["any" if field.text_only else field.kind]})
             for field in encoder.fields
         ]
         self._predictor.compile(max_batch_size)
@@ -71,7 +71,7 @@ class Servable:
 
     def answer(self, requests: Sequence[Request]) -> list[Predictions | Exception]:
         """Returns for each request what it would get alone: its predictions, or its error."""
-        if len(requests) == 1 or all(map(self._is_usual, requests)):
+        if len(requests) == 1 or all(map(self._can_share_batch, requests)):
             try:
                 found = self._predict(self._records(requests))
             except Exception as error:
@@ -90,7 +90,7 @@ class Servable:
         """
         encoded = self._encoder.encode(records)
         found = self._predictor(encoded)
-        for row in _spoiled_rows(found):
+        for row in _non_finite_rows(found):
             for key, numbers in self._numbers(encoded, row):
                 if not np.isfinite(numbers).all():
                     raise DataError(
@@ -107,10 +107,12 @@ class Servable:
             steps = encoded[f"steps/{i}"]
             yield column.key, steps.values[steps.offsets[row] : steps.offsets[row + 1]]
 
-    def _is_usual(self, request: Request) -> bool:
-        """Whether its values read the same beside any others. Arrow gives a mixture one type."""
+    def _can_share_batch(self, request: Request) -> bool:
+        """Whether its values read the same beside those of others, since Arrow unifies types."""
         columns = request.columns
-        return all(types.issuperset(map(type, columns[key].values)) for key, types in self._usual)
+        return all(
+            types.issuperset(map(type, columns[key].values)) for key, types in self._plain_types
+        )
 
     def _records(self, requests: Sequence[Request]) -> Records:
         where = f"{requests[0].form}[{{}}]".format
@@ -126,7 +128,7 @@ class Servable:
         return convert(array, field, self._styles[field], where)
 
     def _compile_encoder(self) -> None:
-        """Made-up requests bring in the host's kernels. They need not be valid to do so."""
+        """Answers made-up requests, so that the first real one need not load Numba's kernels."""
         for count, word in itertools.product((1, 2), ("0", "a word")):
             columns = {
                 key: Column([word if dtype == "string" else 0] * n, [n])
@@ -136,11 +138,11 @@ class Servable:
             self.answer([Request("instances", "", 1, columns)] * 2)
 
 
-def _spoiled_rows(found: Predictions) -> list[int]:
+def _non_finite_rows(found: Predictions) -> list[int]:
     """Returns the examples with a prediction that is not finite."""
-    spoiled: set[int] = set()
+    bad: set[int] = set()
     for values in found.values():
         # NumPy does not count `bfloat16` among its floats.
         if values.dtype.kind in "fV" and not (finite := np.isfinite(values)).all():
-            spoiled.update(np.nonzero(~finite)[0].tolist())
-    return sorted(spoiled)
+            bad.update(np.nonzero(~finite)[0].tolist())
+    return sorted(bad)

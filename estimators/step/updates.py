@@ -80,7 +80,7 @@ class Updates:
         self.slots = name_leaves(self.abstract, self.trainable)
         for name, optimizer in {"the model": definition.optimizer, **self.table_optimizers}.items():
             if isinstance(optimizer, Declared):
-                _logger.info("The optimizer of %s is %s.", name, optimizer.config)
+                _logger.info("The optimizer of %s is %s.", name, _as_text(optimizer.config))
 
     def kinds(self) -> dict[str, Hashable]:
         """Returns a value for each table with sparse updates. One update serves all of a value."""
@@ -130,6 +130,20 @@ class Updates:
                 reasons,
             )
         return verdict.dense
+
+
+def _as_text(config: Any) -> str:
+    """Writes an optimizer's config as a call.
+
+    >>> _as_text({"type": "adam", "learning_rate": {"type": "constant_schedule", "value": 0.1}})
+    'adam(learning_rate=constant_schedule(value=0.1))'
+    """
+    if isinstance(config, list):
+        return f"[{', '.join(map(_as_text, config))}]"
+    if not isinstance(config, dict):
+        return str(config)
+    arguments = (f"{key}={_as_text(value)}" for key, value in config.items() if key != "type")
+    return f"{config.get('type', '')}({', '.join(arguments)})"
 
 
 def _identity(multiplier: Any) -> Hashable:

@@ -56,7 +56,7 @@ def main(folder, name, address, processes, me):
     arrays.BLOCK_BYTES = writer.BLOCK_BYTES = BLOCK_BYTES
     count(Encoder, "encode", "rows encoded", lambda _, records: records.size)
     count(Packer, "pack", "rows packed", lambda _, own, *__: rows.count(own))
-    count(hosts.Channel, "trade", "rows sent", lambda _, header, body=b"": len(body))
+    count(hosts.Channel, "exchange", "rows sent", lambda _, header, body=b"": len(body))
     count(parts, "write_part", "bytes written", lambda _, __, content: content.size)
     count(reader, "_read_block", "bytes read", lambda *arguments: arguments[-1].size)
     data = es.Dataset(folder / "rows.parquet", "y", batch_size=processes * SHARE)
