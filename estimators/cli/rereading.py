@@ -14,8 +14,8 @@ from pathlib import Path
 from typing import Any
 
 from estimators.data import Dataset, Field
-from estimators.data.parts import fold
-from estimators.data.streams import streams_of
+from estimators.data.formats.streams import streams_of
+from estimators.data.fragments import fold
 from estimators.errors import DataError
 
 _logger = logging.getLogger(__name__)
@@ -147,12 +147,12 @@ def _tells_its_encoding(file: Path, stored: str) -> bool:
         return True
     for stream in streams_of(file):
         decoder = codecs.getincrementaldecoder("utf-8")()
-        for chunk in stream.chunks():
-            if b"\0" in chunk[:1024]:
+        for data in stream.iter_bytes():
+            if b"\0" in data[:1024]:
                 return True
-            if not chunk.isascii():
+            if not data.isascii():
                 with contextlib.suppress(UnicodeDecodeError):
-                    decoder.decode(chunk)
+                    decoder.decode(data)
                     return True
                 return False
     return False
@@ -162,5 +162,5 @@ def _decimal(dataset: Dataset, doubted: Options) -> Options:
     """Keeps the stored decimal mark, unless the file's numbers show another beyond doubt."""
     if "decimal" not in doubted:
         return {}
-    part = dataset._open().parts[0]
+    part = dataset._open().fragments[0]
     return {"decimal": part.style(part.keys()[0]).decimal or doubted["decimal"]}

@@ -8,12 +8,11 @@ from typing import Any
 
 import numpy as np
 
+from estimators import registry
 from estimators.data import arrays, source
-from estimators.data.parts import Settings
-from estimators.data.reader import Rules
+from estimators.data.fragments import FileOptions
+from estimators.data.reader import ValueOptions
 from estimators.errors import ConfigError, suggest
-
-_FORMATS = ("csv", "tsv", "parquet", "tfrecord")
 
 
 def require(holds: object, name: str, expected: str, value: Any) -> None:
@@ -40,15 +39,15 @@ def check(dataset: Any) -> None:
         require(isinstance(value, bool | np.bool_), name, "True or False", value)
 
 
-def settings(dataset: Any) -> Settings:
-    if dataset.format is not None and dataset.format not in _FORMATS:
-        advice = suggest(dataset.format, _FORMATS)
-        raise ConfigError(f"Dataset: there is no format {dataset.format!r}. {advice}")
+def settings(dataset: Any) -> FileOptions:
+    if dataset.format is not None:
+        require(isinstance(dataset.format, str), "format", "a name, such as 'csv'", dataset.format)
+        registry.find("format", dataset.format)
     require(dataset.decimal in (None, ".", ","), "decimal", "'.' or ','", dataset.decimal)
     names = None if dataset.names is None else _keys("names", dataset.names)
     require(names != () and not isinstance(dataset.names, str), "names", "a list", dataset.names)
     window = dataset.shuffle_buffer
-    return Settings(
+    return FileOptions(
         format=dataset.format,
         names=names,
         labels=_keys("label", dataset.label),
@@ -62,14 +61,14 @@ def settings(dataset: Any) -> Settings:
     )
 
 
-def rules(dataset: Any) -> Rules:
+def rules(dataset: Any) -> ValueOptions:
     labels = _keys("label", dataset.label)
     maps, thresholds = _label_maps(dataset.label_map, labels), _thresholds(dataset, labels)
     if both := maps.keys() & thresholds.keys():
         raise ConfigError(
             f"Dataset: {min(both)!r} has both a `label_map` and a `label_threshold`. Keep one."
         )
-    return Rules(
+    return ValueOptions(
         labels=labels,
         na_values=_na_values(dataset.na_values),
         separators=_separators(dataset.separators),

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from estimators.data import plan, rows, threads
-from estimators.data.plan import Piece, Task
+from estimators.data.plan import Chunk, Task
 from estimators.data.reader import Reader
 from estimators.data.records import Records
 from estimators.data.rows import Rows
@@ -42,7 +42,7 @@ class Position:
 
 
 _Prepared = dict[tuple[int, int], tuple[Rows, list[int]]]
-"""Prepared rows and how many each piece gave, by where their first and last piece begin."""
+"""Prepared rows and how many each chunk gave, by where their first and last chunk begin."""
 
 
 class _Shelf(_Prepared):
@@ -69,9 +69,9 @@ class Cache:
             return self._shelf
 
     def keep(self, shelf: _Shelf, block: _Prepared) -> None:
-        # The pieces of a block are views of the same arrays, so all are kept or none.
+        # The chunks of a block are views of the same arrays, so all are kept or none.
         size = sum(
-            rows.nbytes(piece) + _ARRAY_OVERHEAD_BYTES * len(piece) for piece, _ in block.values()
+            rows.nbytes(chunk) + _ARRAY_OVERHEAD_BYTES * len(chunk) for chunk, _ in block.values()
         )
         with self._lock:
             if shelf.nbytes + size <= self.budget_bytes:
@@ -83,30 +83,30 @@ def read_blocks(reader: Reader, tally: Tally) -> Iterator[Records]:
     """Yields all selected rows in order."""
 
     def read(task: Task) -> tuple[int, list[Records]]:
-        return _selected(task.pieces), [records for records, _ in reader.read(task)]
+        return _selected(task.chunks), [records for records, _ in reader.read(task)]
 
     with threads.pool() as pool:
-        tasks = plan.tasks(plan.in_order(reader.source.parts, reader.keys, reader.selection))
+        tasks = plan.tasks(plan.in_order(reader.source.fragments, reader.keys, reader.selection))
         for future in threads.ahead((pool.submit(read, task) for task in tasks), threads.count()):
             selected, blocks = future.result()
             tally(selected, sum(records.size for records in blocks))
             yield from (records for records in blocks if records.size)
 
 
-def _selected(pieces: Iterable[Piece]) -> int:
-    return sum(piece.selected for piece in pieces)
+def _selected(chunks: Iterable[Chunk]) -> int:
+    return sum(chunk.selected for chunk in chunks)
 
 
 class _Window(NamedTuple):
     """Rows that are on their way: a shuffle window, or without shuffling one task.
 
     Attributes:
-        pieces: In order, each with its `Position.window` in `numbers`.
+        chunks: In order, each with its `Position.window` in `numbers`.
         cached: The rows that need no work.
         futures: The others.
     """
 
-    pieces: list[Piece]
+    chunks: list[Chunk]
     numbers: list[int]
     cached: _Prepared
     futures: list[Future[_Prepared]]
@@ -138,7 +138,7 @@ class Batcher:
         for window in self._windows(start):
             prepared, sizes = self._collect(window)
             size, ends = sum(sizes), list(itertools.accumulate(sizes))
-            tally(_selected(window.pieces), size)
+            tally(_selected(window.chunks), size)
             shuffled = self._seed and size
             order = (
                 self._rng(start.epoch, window.numbers[0]).permutation(size) if shuffled else None
@@ -165,7 +165,7 @@ class Batcher:
         return np.random.default_rng([window + 1, epoch, *(self._seed or ())])
 
     def _windows(self, start: Position) -> Iterator[_Window]:
-        source = (self._reader.source.parts, self._reader.keys, self._reader.selection)
+        source = (self._reader.source.fragments, self._reader.keys, self._reader.selection)
         windows: Iterator[_Window]
         if self._seed:
             dealt = plan.windows(*source, self._rng(start.epoch), start.window)
@@ -178,33 +178,33 @@ class Batcher:
         )
 
     def _submit_in_order(self, task: Task) -> _Window:
-        if (key := _key(task.pieces)) in self._shelf:
-            return _Window(task.pieces, task.blocks, {key: self._shelf[key]}, [])
-        return _Window(task.pieces, task.blocks, {}, [self._pool.submit(self._work, task)])
+        if (key := _key(task.chunks)) in self._shelf:
+            return _Window(task.chunks, task.blocks, {key: self._shelf[key]}, [])
+        return _Window(task.chunks, task.blocks, {}, [self._pool.submit(self._work, task)])
 
-    def _submit_shuffled(self, number: int, pieces: list[Piece]) -> _Window:
-        cached = {key: self._shelf[key] for p in pieces if (key := _key([p])) in self._shelf}
-        tasks = plan.tasks(piece for piece in pieces if _key([piece]) not in cached)
-        futures = [self._pool.submit(self._work_by_piece, task) for task in tasks]
-        return _Window(pieces, [number] * len(pieces), cached, futures)
+    def _submit_shuffled(self, number: int, chunks: list[Chunk]) -> _Window:
+        cached = {key: self._shelf[key] for p in chunks if (key := _key([p])) in self._shelf}
+        tasks = plan.tasks(chunk for chunk in chunks if _key([chunk]) not in cached)
+        futures = [self._pool.submit(self._work_by_chunk, task) for task in tasks]
+        return _Window(chunks, [number] * len(chunks), cached, futures)
 
     def _work(self, task: Task) -> _Prepared:
         read = list(self._reader.read(task))
         parts = [self._prepare(records) for records, _ in read if records.size]
         sizes = [size for _, own in read for size in own.tolist()]
-        return {_key(task.pieces): (rows.concatenate(parts) if parts else {}, sizes)}
+        return {_key(task.chunks): (rows.concatenate(parts) if parts else {}, sizes)}
 
-    def _work_by_piece(self, task: Task) -> _Prepared:
-        """Each epoch deals the pieces into other windows, so they are cached one by one."""
+    def _work_by_chunk(self, task: Task) -> _Prepared:
+        """Each epoch deals the chunks into other windows, so they are cached one by one."""
         [(whole, sizes)] = self._work(task).values()
         ends = itertools.accumulate(sizes)
         return {
-            _key([piece]): (rows.take(whole, slice(end - size, end)), [size])
-            for piece, size, end in zip(task.pieces, sizes, ends, strict=True)
+            _key([chunk]): (rows.take(whole, slice(end - size, end)), [size])
+            for chunk, size, end in zip(task.chunks, sizes, ends, strict=True)
         }
 
     def _collect(self, window: _Window) -> tuple[Rows, list[int]]:
-        """Waits for a window's rows. Returns them, and how many each piece gave."""
+        """Waits for a window's rows. Returns them, and how many each chunk gave."""
         prepared = dict(window.cached)
         while window.futures:
             done = window.futures.pop(0).result()
@@ -216,8 +216,8 @@ class Batcher:
         return rows.Deferred(sum(sizes), functools.partial(rows.concatenate, parts)), sizes
 
 
-def _key(pieces: Sequence[Piece]) -> tuple[int, int]:
-    return pieces[0].first, pieces[-1].first
+def _key(chunks: Sequence[Chunk]) -> tuple[int, int]:
+    return chunks[0].first, chunks[-1].first
 
 
 def _batch(size: int, parts: list[tuple[Rows, Any]]) -> Rows:

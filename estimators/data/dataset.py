@@ -11,11 +11,11 @@ from typing import Any, Literal
 
 from estimators.data import arguments, batching, threads
 from estimators.data.batching import Cache, Position
-from estimators.data.plan import Selection, Split
+from estimators.data.plan import HoldOut, Selection
 from estimators.data.reader import Reader
 from estimators.data.records import Field, Records
 from estimators.data.rows import Rows
-from estimators.data.source import Source, is_paths, open_files, open_table
+from estimators.data.source import OpenedSource, is_paths, open_files, open_table
 from estimators.errors import ConfigError, DataError
 
 _logger = logging.getLogger(__name__)
@@ -27,7 +27,7 @@ _START = Position()
 class _Memory:
     """What a dataset remembers between calls."""
 
-    source: Source | None = None
+    source: OpenedSource | None = None
     counted_aloud: bool = False
 
 
@@ -54,7 +54,7 @@ class Dataset:
             `steps` needs.
         shuffle: Whether to mix the rows anew in each epoch.
         seed: Decides that order.
-        format: `csv`, `tsv`, `parquet` or `tfrecord`. Detected if left out.
+        format: `csv`, `tsv`, `parquet`, `tfrecord` or a plug-in's. Detected if left out.
         names: The keys of the fields, for text files with no header.
         skip_rows: The number of lines to pass over at the top of each text file.
         delimiter: What separates fields. Detected if left out.
@@ -98,7 +98,7 @@ class Dataset:
     quoting: bool = True
     shuffle_buffer: int | None = None
     cache_bytes: int = 96 << 20
-    _splits: tuple[Split, ...] = dataclasses.field(default=(), init=False, repr=False)
+    _splits: tuple[HoldOut, ...] = dataclasses.field(default=(), init=False, repr=False)
 
     def __post_init__(self) -> None:
         arguments.check(self)
@@ -118,11 +118,11 @@ class Dataset:
         holds = isinstance(fraction, float) and 1e-6 <= fraction <= 1 - 1e-6
         arguments.require(holds, "fraction", "between 0 and 1", fraction)
         return (
-            self._with_splits((*self._splits, Split(fraction, held_out=False))),
-            self._with_splits((*self._splits, Split(fraction, held_out=True))),
+            self._with_splits((*self._splits, HoldOut(fraction, held_out=False))),
+            self._with_splits((*self._splits, HoldOut(fraction, held_out=True))),
         )
 
-    def _with_splits(self, splits: tuple[Split, ...], **changes: Any) -> "Dataset":
+    def _with_splits(self, splits: tuple[HoldOut, ...], **changes: Any) -> "Dataset":
         copy = dataclasses.replace(self, **changes)
         object.__setattr__(copy, "_splits", splits)
         if copy.source is self.source and arguments.settings(copy) == arguments.settings(self):
@@ -155,7 +155,7 @@ class Dataset:
     def from_options(cls, source: Any, options: Mapping[str, Any]) -> "Dataset":
         """Returns a dataset that reads `source` by another's `options()`."""
         given = dict(options)
-        splits = tuple(Split(**split) for split in given.pop("split", None) or ())
+        splits = tuple(HoldOut(**split) for split in given.pop("split", None) or ())
         return cls(source, **given)._with_splits(splits)
 
     def fingerprint(self) -> str:
@@ -167,11 +167,11 @@ class Dataset:
 
     def keys(self) -> list[str]:
         """Returns the names of the fields, labels included, as the first file has them."""
-        return list(self._open().parts[0].keys())
+        return list(self._open().fragments[0].keys())
 
     def estimated_rows(self) -> int | None:
         """Returns about how many rows an epoch has, without reading them."""
-        rows = sum(part.estimated_rows() for part in self._open().parts)
+        rows = sum(fragment.estimated_rows() for fragment in self._open().fragments)
         return int(Selection(self._splits).before(rows)) or None
 
     def blocks(self, fields: Sequence[Field]) -> Generator[Records, None, None]:
@@ -247,7 +247,7 @@ class Dataset:
                         self._check_not_empty(reader, tally)
                     return
 
-    def _open(self) -> Source:
+    def _open(self) -> OpenedSource:
         memory = self._memory
         if is_paths(self.source):
             memory.source = open_files(self.source, arguments.settings(self))
@@ -257,7 +257,7 @@ class Dataset:
 
     def _reader(self, fields: Sequence[Field], share: tuple[int, int] = (0, 1)) -> Reader:
         source = self._open()
-        selection = Selection(self._splits).shared(source.parts, *share)
+        selection = Selection(self._splits).shared(source.fragments, *share)
         return Reader(source, fields, arguments.rules(self), selection)
 
     def _check_not_empty(self, reader: Reader, tally: _Tally) -> None:
@@ -265,7 +265,7 @@ class Dataset:
             return
         if tally.selected:
             problem = f"has no row with a label: all {tally.selected:,} were skipped"
-        elif any(part.estimated_rows() for part in reader.source.parts):
+        elif any(fragment.estimated_rows() for fragment in reader.source.fragments):
             problem = "has too few rows to leave any on this side of the split"
         else:
             problem = "has a header but no rows"

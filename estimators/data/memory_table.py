@@ -10,17 +10,17 @@ import pyarrow as pa
 
 from estimators.data import arrays, buffers
 from estimators.data.convert import Style, simplify
-from estimators.data.parts import Keys, Load, Part, Settings, even_counts, loaded
+from estimators.data.fragments import FileOptions, Fragment, Keys, Load, even_counts, loaded
 from estimators.errors import DataError
 
 _DIGEST_BYTES = 1 << 19
 
 
-class MemoryTable(Part):
+class MemoryTable(Fragment):
     name = "The table"
     layout = "memory"
 
-    def __init__(self, table: Any, settings: Settings) -> None:
+    def __init__(self, table: Any, settings: FileOptions) -> None:
         super().__init__(settings)
         self._values = {str(key): value for key, value in arrays.as_columns(table).items()}
         self._columns: dict[str, pa.Array] = {}
@@ -58,7 +58,7 @@ class MemoryTable(Part):
         return self._rows
 
     def counts(self, *, shuffling: bool = False) -> np.ndarray:
-        return even_counts(self._rows, self.piece_rows)
+        return even_counts(self._rows, self.chunk_rows)
 
     def where(self, row: int) -> str:
         return f"row {row}"
@@ -66,14 +66,14 @@ class MemoryTable(Part):
     def locate(self, number: int, keys: Keys) -> Load:
         for key in keys:
             self._column(key)
-        return loaded(number * self.piece_rows)
+        return loaded(number * self.chunk_rows)
 
-    def decode(self, pieces: Sequence[int], rows: int, keys: Keys) -> Mapping[str, pa.Array]:
-        size = self.piece_rows
-        if pieces[-1] - pieces[0] == (len(pieces) - 1) * size:
-            pieces, size = pieces[:1], rows
+    def decode(self, chunks: Sequence[int], rows: int, keys: Keys) -> Mapping[str, pa.Array]:
+        size = self.chunk_rows
+        if chunks[-1] - chunks[0] == (len(chunks) - 1) * size:
+            chunks, size = chunks[:1], rows
         return {
-            key: pa.concat_arrays([simplify(self._columns[key].slice(at, size)) for at in pieces])
+            key: pa.concat_arrays([simplify(self._columns[key].slice(at, size)) for at in chunks])
             for key in keys
         }
 
@@ -83,7 +83,7 @@ class MemoryTable(Part):
         stride = int(self._rows * self.row_bytes / _DIGEST_BYTES) + 1
         sample = buffers.wrap(np.arange(0, self._rows, stride))
         for key in sorted(self._values):
-            # A column that cannot be read is no part of the input.
+            # A column that cannot be read is no fragment of the input.
             with contextlib.suppress(ValueError, OverflowError, pa.ArrowException):
                 digest.update(repr(self._column(key).take(sample).to_pylist()).encode())
         return digest.digest()

@@ -8,20 +8,20 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from estimators.data.parts import Keys, Load, Part
+from estimators.data.fragments import Fragment, Keys, Load
 
-_BLOCK_ROWS, _BLOCK_BYTES, _BLOCK_PIECES = 16384, 4 << 20, 24
+_BLOCK_ROWS, _BLOCK_BYTES, _BLOCK_CHUNKS = 16384, 4 << 20, 24
 """Stored positions count blocks, so these cannot change."""
 
 
-class Piece(NamedTuple):
-    """Consecutive rows, which start at `row` in their part and at `first` in the source.
+class Chunk(NamedTuple):
+    """Consecutive rows, which start at `row` in their fragment and at `first` in the source.
 
-    Of its `rows`, so many are `selected`. `locate` must be called, if at all, before the next piece
+    Of its `rows`, so many are `selected`. `locate` must be called, if at all, before the next chunk
     is asked for.
     """
 
-    part: Part
+    fragment: Fragment
     row: int
     first: int
     rows: int
@@ -29,7 +29,7 @@ class Piece(NamedTuple):
     locate: Callable[[], Load]
 
 
-class Split(NamedTuple):
+class HoldOut(NamedTuple):
     fraction: float
     held_out: bool
 
@@ -38,7 +38,7 @@ class Split(NamedTuple):
 class Selection:
     """The rows that remain after each of `splits`, and of those the ones from `low` to `high`."""
 
-    splits: tuple[Split, ...] = ()
+    splits: tuple[HoldOut, ...] = ()
     low: int = 0
     high: int = 1 << 62
 
@@ -52,14 +52,14 @@ class Selection:
             return min(max(row, self.low), self.high) - self.low
         return np.clip(row, self.low, self.high) - self.low
 
-    def mask(self, piece: Piece) -> np.ndarray:
-        return np.diff(self.before(np.arange(piece.first, piece.first + piece.rows + 1))) > 0
+    def mask(self, chunk: Chunk) -> np.ndarray:
+        return np.diff(self.before(np.arange(chunk.first, chunk.first + chunk.rows + 1))) > 0
 
-    def shared(self, parts: Sequence[Part], host: int, hosts: int) -> "Selection":
+    def shared(self, fragments: Sequence[Fragment], host: int, hosts: int) -> "Selection":
         """Narrows to one host's consecutive run of rows."""
         if hosts == 1:
             return self
-        total = int(self.before(sum(int(part.counts().sum()) for part in parts)))
+        total = int(self.before(sum(int(fragment.counts().sum()) for fragment in fragments)))
         return Selection(self.splits, -(-total * host // hosts), -(-total * (host + 1) // hosts))
 
 
@@ -69,85 +69,93 @@ def _ratio(fraction: float) -> tuple[int, int]:
 
 
 def in_order(
-    parts: Sequence[Part], keys: Callable[[Part], Keys], selection: Selection, blocks: int = 1
-) -> Iterator[Piece]:
-    """Yields the pieces that hold selected rows, for tasks of so many `blocks`."""
+    fragments: Sequence[Fragment],
+    keys: Callable[[Fragment], Keys],
+    selection: Selection,
+    blocks: int = 1,
+) -> Iterator[Chunk]:
+    """Yields the chunks that hold selected rows, for tasks of so many `blocks`."""
     first = before = 0
-    for part in parts:
-        row, together = 0, max(int(blocks / _fullness(part.piece_rows, part)), 1)
-        for rows, locate in part.walk(keys(part), together):
+    for fragment in fragments:
+        row, together = 0, max(int(blocks / _fullness(fragment.chunk_rows, fragment)), 1)
+        for rows, locate in fragment.walk(keys(fragment), together):
             after = selection.before(first + row + rows)
             if after > before:
-                yield Piece(part, row, first + row, rows, after - before, locate)
+                yield Chunk(fragment, row, first + row, rows, after - before, locate)
             row, before = row + rows, after
         first += row
 
 
-def _fullness(rows: int, part: Part) -> float:
-    """Returns how much of a block a piece fills."""
-    return max(rows / _BLOCK_ROWS, rows * part.row_bytes / _BLOCK_BYTES, 1 / _BLOCK_PIECES)
+def _fullness(rows: int, fragment: Fragment) -> float:
+    """Returns how much of a block a chunk fills."""
+    return max(rows / _BLOCK_ROWS, rows * fragment.row_bytes / _BLOCK_BYTES, 1 / _BLOCK_CHUNKS)
 
 
 class Task(NamedTuple):
-    """Pieces that one thread decodes at once, each with its `Load` and the number of its block."""
+    """Chunks that one thread decodes at once, each with its `Load` and the number of its block."""
 
-    pieces: list[Piece]
+    chunks: list[Chunk]
     loads: list[Load]
     blocks: list[int]
 
 
-def tasks(pieces: Iterable[Piece], blocks: int = 1, start: int = 0) -> Iterator[Task]:
-    """Groups pieces into tasks of up to so many `blocks`, from the block `start` on.
+def tasks(chunks: Iterable[Chunk], blocks: int = 1, start: int = 0) -> Iterator[Task]:
+    """Groups chunks into tasks of up to so many `blocks`, from the block `start` on.
 
-    A task that has a block's worth ends with its part, so that one row group is one task.
+    A task that has a block's worth ends with its fragment, so that one row group is one task.
     """
     task, number, in_block, in_task = Task([], [], []), 0, 0.0, 0.0
-    for piece in pieces:
-        share = _fullness(piece.rows, piece.part)
+    for chunk in chunks:
+        share = _fullness(chunk.rows, chunk.fragment)
         if in_block and in_block + share > 1:
             number, in_block = number + 1, 0.0
         in_block += share
         if number < start:
             continue
-        if in_task and in_task + share > (blocks if piece.row else 1):
+        if in_task and in_task + share > (blocks if chunk.row else 1):
             yield task
             task, in_task = Task([], [], []), 0.0
         in_task += share
-        task.pieces.append(piece)
-        task.loads.append(piece.locate())
+        task.chunks.append(chunk)
+        task.loads.append(chunk.locate())
         task.blocks.append(number)
-    if task.pieces:
+    if task.chunks:
         yield task
 
 
 def windows(
-    parts: Sequence[Part],
-    keys: Callable[[Part], Keys],
+    fragments: Sequence[Fragment],
+    keys: Callable[[Fragment], Keys],
     selection: Selection,
     rng: np.random.Generator,
     start: int,
-) -> Iterator[tuple[int, list[Piece]]]:
-    """Deals the pieces into windows, and yields those from `start` on.
+) -> Iterator[tuple[int, list[Chunk]]]:
+    """Deals the chunks into windows, and yields those from `start` on.
 
-    Each run of as many pieces as there are windows gives one piece to each window. So every
+    Each run of as many chunks as there are windows gives one chunk to each window. So every
     window samples the whole source evenly, however that is sorted.
     """
-    counts = [part.counts(shuffling=selection == Selection(selection.splits)) for part in parts]
-    part_starts = np.cumsum([0, *map(len, counts)])
+    counts = [
+        fragment.counts(shuffling=selection == Selection(selection.splits))
+        for fragment in fragments
+    ]
+    fragment_starts = np.cumsum([0, *map(len, counts)])
     firsts = np.concatenate([[0], np.cumsum(np.concatenate(counts))]).astype(np.int64)
     selected = np.diff(selection.before(firsts))
     wanted = np.flatnonzero(selected)
     rows = int(np.diff(firsts)[wanted].sum())
-    count = max(1, -(-rows // min(part.window_rows for part in parts)))
+    count = max(1, -(-rows // min(fragment.window_rows for fragment in fragments)))
     runs = np.append(wanted, np.full(-len(wanted) % count, -1)).reshape(-1, count)
     dealt = rng.permuted(runs, axis=1)
 
-    def piece(index: int) -> Piece:
-        owner = int(np.searchsorted(part_starts, index, side="right")) - 1
-        part, first, origin = parts[owner], int(firsts[index]), int(part_starts[owner])
-        locate = functools.partial(part.locate, index - origin, keys(part))
+    def chunk(index: int) -> Chunk:
+        owner = int(np.searchsorted(fragment_starts, index, side="right")) - 1
+        fragment, first, origin = fragments[owner], int(firsts[index]), int(fragment_starts[owner])
+        locate = functools.partial(fragment.locate, index - origin, keys(fragment))
         size = int(firsts[index + 1]) - first
-        return Piece(part, first - int(firsts[origin]), first, size, int(selected[index]), locate)
+        return Chunk(
+            fragment, first - int(firsts[origin]), first, size, int(selected[index]), locate
+        )
 
     for number in range(start, count):
-        yield number, [piece(index) for index in dealt[:, number].tolist() if index >= 0]
+        yield number, [chunk(index) for index in dealt[:, number].tolist() if index >= 0]

@@ -1,4 +1,4 @@
-"""Decodes pieces into the fields that were asked for."""
+"""Decodes chunks into the fields that were asked for."""
 
 import dataclasses
 import functools
@@ -12,16 +12,16 @@ import pyarrow as pa
 
 from estimators.data import buffers, labels
 from estimators.data.convert import Style, convert, describe, missing
-from estimators.data.parts import Keys, Part, load_all
-from estimators.data.plan import Piece, Selection, Task
+from estimators.data.fragments import Fragment, Keys, load_all
+from estimators.data.plan import Chunk, Selection, Task
 from estimators.data.records import SOLE_LABEL, Field, Records
-from estimators.data.source import Source
+from estimators.data.source import OpenedSource
 from estimators.data.text import BadValue
 from estimators.errors import DataError, suggest
 
 
 @dataclasses.dataclass(frozen=True)
-class Rules:
+class ValueOptions:
     """The arguments of `Dataset` that decide what a stored value means, by key."""
 
     labels: tuple[str, ...]
@@ -36,21 +36,27 @@ class Reader:
     """Reads `fields` from the selected rows of a source. Any thread may call `read`."""
 
     def __init__(
-        self, source: Source, fields: Sequence[Field], rules: Rules, selection: Selection
+        self,
+        source: OpenedSource,
+        fields: Sequence[Field],
+        rules: ValueOptions,
+        selection: Selection,
     ) -> None:
         self.source, self.fields, self.rules, self.selection = source, fields, rules, selection
         self._keys = {field: self._key(field) for field in fields}
-        self._stored: dict[Part, dict[Field, str]] = {}
+        self._stored: dict[Fragment, dict[Field, str]] = {}
         previous = None
-        for part in source.parts:
-            alike = previous is not None and previous.layout == part.layout
-            self._stored[part] = self._stored[previous] if previous and alike else self._find(part)
-            previous = part
-        self._check_separators(source.parts[0])
+        for fragment in source.fragments:
+            alike = previous is not None and previous.layout == fragment.layout
+            self._stored[fragment] = (
+                self._stored[previous] if previous and alike else self._find(fragment)
+            )
+            previous = fragment
+        self._check_separators(source.fragments[0])
 
-    def keys(self, part: Part) -> Keys:
-        """Returns the names under which a part stores the fields."""
-        return tuple(sorted(set(self._stored[part].values())))
+    def keys(self, fragment: Fragment) -> Keys:
+        """Returns the names under which a fragment stores the fields."""
+        return tuple(sorted(set(self._stored[fragment].values())))
 
     def _key(self, field: Field) -> str | None:
         known = self.rules.labels
@@ -66,42 +72,44 @@ class Reader:
             raise DataError(f"The model takes one label, but `label` lists {list(known)}.")
         raise DataError(f"The model needs the label {field.key!r}, but `label` is {list(known)}.")
 
-    def _check_separators(self, part: Part) -> None:
-        known = {*self._keys.values(), *self.rules.labels, *part.keys()}
+    def _check_separators(self, fragment: Fragment) -> None:
+        known = {*self._keys.values(), *self.rules.labels, *fragment.keys()}
         for key in self.rules.separators.keys() - known:
             warnings.warn(
-                f"`separators` names {key!r}, which is no field. {suggest(key, part.keys())}",
+                f"`separators` names {key!r}, which is no field. {suggest(key, fragment.keys())}",
                 stacklevel=2,
             )
 
-    def _find(self, part: Part) -> dict[Field, str]:
+    def _find(self, fragment: Fragment) -> dict[Field, str]:
         stored = {}
         for field, key in self._keys.items():
-            name = None if key is None else part.find(key)
+            name = None if key is None else fragment.find(key)
             if name is not None:
                 stored[field] = name
-            if field.optional or name in part.keys():  # noqa: SIM118
+            if field.optional or name in fragment.keys():  # noqa: SIM118
                 continue
-            advice = suggest(key, part.keys())
-            if not part.open_ended:
-                raise DataError(f"{part.name} has no field {key!r}. {advice}{_header_advice(part)}")
-            if part.keys():
+            advice = suggest(key, fragment.keys())
+            if not fragment.open_ended:
+                raise DataError(
+                    f"{fragment.name} has no field {key!r}. {advice}{_header_advice(fragment)}"
+                )
+            if fragment.keys():
                 warnings.warn(
-                    f"The first records of {part.name} have no {key!r}. {advice}", stacklevel=2
+                    f"The first records of {fragment.name} have no {key!r}. {advice}", stacklevel=2
                 )
         return stored
 
     def read(self, task: Task) -> Iterator[tuple[Records, np.ndarray]]:
-        """Yields the records of each run of pieces of one layout, and how many each piece gave."""
-        located = zip(task.pieces, task.loads, strict=True)
-        for _, run in itertools.groupby(located, lambda item: item[0].part.layout):
-            pieces, loads = zip(*run, strict=True)
-            yield self._read(pieces, load_all(loads))
+        """Yields the records of each run of chunks of one layout, and how many each chunk gave."""
+        located = zip(task.chunks, task.loads, strict=True)
+        for _, run in itertools.groupby(located, lambda item: item[0].fragment.layout):
+            chunks, loads = zip(*run, strict=True)
+            yield self._read(chunks, load_all(loads))
 
-    def _read(self, pieces: Sequence[Piece], contents: list[Any]) -> tuple[Records, np.ndarray]:
-        part = pieces[0].part
-        starts = np.cumsum([0, *(piece.rows for piece in pieces)])
-        places = [(piece.part, piece.row) for piece in pieces]
+    def _read(self, chunks: Sequence[Chunk], contents: list[Any]) -> tuple[Records, np.ndarray]:
+        fragment = chunks[0].fragment
+        starts = np.cumsum([0, *(chunk.rows for chunk in chunks)])
+        places = [(chunk.fragment, chunk.row) for chunk in chunks]
 
         def where(rows: np.ndarray, index: int) -> str:
             number = int(np.searchsorted(starts, rows[index], side="right")) - 1
@@ -110,16 +118,16 @@ class Reader:
 
         rows = np.arange(starts[-1])
         try:
-            raw = part.decode(contents, len(rows), self.keys(part))
+            raw = fragment.decode(contents, len(rows), self.keys(fragment))
         except BadValue as bad:
             raise DataError(f"{where(rows, bad.index)}: {bad.problem}") from None
-        if any(piece.selected < piece.rows for piece in pieces):
-            rows = rows[np.concatenate([self.selection.mask(piece) for piece in pieces])]
+        if any(chunk.selected < chunk.rows for chunk in chunks):
+            rows = rows[np.concatenate([self.selection.mask(chunk) for chunk in chunks])]
 
         def read(label: bool) -> dict[Field, pa.Array]:
             located = functools.partial(where, rows)
             return {
-                field: self._column(part, field, raw, rows, located)
+                field: self._column(fragment, field, raw, rows, located)
                 for field in self.fields
                 if field.label == label
             }
@@ -130,23 +138,25 @@ class Reader:
             rows, kept = rows[~unlabelled], buffers.wrap(np.flatnonzero(~unlabelled))
             columns = {field: column.take(kept) for field, column in columns.items()}
         columns |= read(label=False)
-        sparse = frozenset(f.key for f, name in self._stored[part].items() if name in part.sparse)
+        sparse = frozenset(
+            f.key for f, name in self._stored[fragment].items() if name in fragment.sparse
+        )
         records = Records(columns, len(rows), functools.partial(where, rows), sparse)
         return records, np.diff(np.searchsorted(rows, starts))
 
     def _column(
         self,
-        part: Part,
+        fragment: Fragment,
         field: Field,
         raw: Mapping[str, pa.Array],
         rows: np.ndarray,
         where: Callable[[int], str],
     ) -> pa.Array:
-        name, key, rules = self._stored[part].get(field), str(self._keys[field]), self.rules
+        name, key, rules = self._stored[fragment].get(field), str(self._keys[field]), self.rules
         if name is None:
             return missing(field, len(rows))
         array = raw[name] if len(raw[name]) == len(rows) else raw[name].take(buffers.wrap(rows))
-        style = self._style(part.style(name), field, key)
+        style = self._style(fragment.style(name), field, key)
         read = None
         if field.label and key in rules.label_maps:
             read = functools.partial(
@@ -187,12 +197,12 @@ class Reader:
         return flagged
 
 
-def _header_advice(part: Part) -> str:
-    names = part.keys()
-    if not part.style(names[0]).untyped:
+def _header_advice(fragment: Fragment) -> str:
+    names = fragment.keys()
+    if not fragment.style(names[0]).untyped:
         return ""
-    if part.settings.names:
-        fewer = len(names) < len(part.settings.names)
+    if fragment.settings.names:
+        fewer = len(names) < len(fragment.settings.names)
         return f" It has {len(names)} fields, fewer than `names` lists." if fewer else ""
     if len(names) == 1:
         return " Its lines read as one field each: is `delimiter=` needed?"

@@ -16,7 +16,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from estimators.data import Dataset, Field, Records
-from estimators.data.plan import Selection, Split
+from estimators.data.plan import HoldOut, Selection
 from estimators.data.records import Kind
 from estimators.encoding.values import flatten
 from estimators.errors import DataError
@@ -135,7 +135,7 @@ def _read(data: Dataset, fields: Sequence[Field], label: str, problems: dict[Fie
     labels, reservoir, infinite = Labels(), _Reservoir(fields), set()
     for records in data.blocks(fields):
         rows = np.arange(labels.rows, labels.rows + records.size + 1)
-        training = np.diff(Selection((Split(HELD_OUT, held_out=False),)).before(rows)) > 0
+        training = np.diff(Selection((HoldOut(HELD_OUT, held_out=False),)).before(rows)) > 0
         labels.add(records.columns[target])
         reservoir.add(records, training & (_present(records.columns[target])[0] > 0))
         infinite |= {f.key for f in fields if f.kind == "float" and _overflows(records.columns[f])}

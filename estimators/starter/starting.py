@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from estimators.data import Dataset
-from estimators.data.parts import fold
+from estimators.data.fragments import fold
 from estimators.errors import ConfigError, DataError, suggest
 from estimators.feature_column._numeric import check_date_format
 from estimators.starter import dates, training, yaml_text

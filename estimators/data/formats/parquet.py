@@ -8,14 +8,26 @@ import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.parquet as pq
 
-from estimators.data.convert import simplify
-from estimators.data.parts import Keys, Load, Part, Settings, Span, Spill, even_counts, loaded
+from estimators.data.formats.base import IndexedFormat
+from estimators.data.formats.streams import Stream
+from estimators.data.fragments import (
+    FileOptions,
+    Fragment,
+    Keys,
+    Load,
+    Span,
+    TempStore,
+    columns_of,
+    even_counts,
+    loaded,
+)
 from estimators.errors import DataError
+from estimators.registry import register
 
 # Arrow needs some three times a read's size while it decodes. Smaller reads are slower, which
 # matters little when unpacking, since that is done once for all epochs.
@@ -23,41 +35,59 @@ _READ_BYTES, _UNPACK_BYTES = 8 << 20, 4 << 20
 _BYTES_BY_DICTIONARY, _MANY_ROWS = 8, 20_000
 
 
-def open_parquet(path: Path, settings: Settings, spill: Spill) -> list["RowGroup"]:
-    with _reporting_damage(path), pq.ParquetFile(path) as file:
-        groups, first, schema = [], 0, file.schema_arrow
-        for number in range(file.num_row_groups):
-            if rows := file.metadata.row_group(number).num_rows:
-                groups.append(RowGroup(path, file.metadata, schema, number, first, settings, spill))
-                first += rows
-        return groups
+@register("format", "parquet")
+class Parquet(IndexedFormat):
+    """Apache Parquet."""
+
+    def recognizes(self, name: str, head: bytes) -> bool:
+        # Binary data follows the magic word, where text would if it began a CSV header.
+        return head.startswith(b"PAR1") and any(byte < 9 or 13 < byte < 32 for byte in head[4:8])
+
+    def fragments(
+        self, stream: Stream, settings: FileOptions, store: TempStore
+    ) -> list["RowGroup"]:
+        if stream.compression:
+            raise DataError(f"{stream.name} is Parquet inside {stream.compression}. Unpack it.")
+        with _open(stream.path) as file:
+            metadata, schema = file.metadata, file.schema_arrow
+            sizes = [metadata.row_group(number).num_rows for number in range(file.num_row_groups)]
+            return [
+                RowGroup(
+                    stream.path, metadata, schema, number, end - sizes[number], settings, store
+                )
+                for number, end in enumerate(itertools.accumulate(sizes))
+                if sizes[number]
+            ]
 
 
 @contextlib.contextmanager
-def _reporting_damage(path: Path) -> Iterator[None]:
+def _open(path: Path, **options: Any) -> Iterator[Any]:
+    from pyarrow import parquet  # It is slow to import, and other formats do not need it.
+
     try:
-        yield
+        with parquet.ParquetFile(path, **options) as file:
+            yield file
     except (pa.ArrowException, OSError, UnicodeError) as error:
         raise DataError(f"{path}: the Parquet file is cut off or damaged ({error}).") from None
 
 
-class RowGroup(Part):
+class RowGroup(Fragment):
     """A row group can only be read from its start, so shuffling unpacks the fields in use."""
 
     def __init__(
         self,
         path: Path,
-        metadata: pq.FileMetaData,
+        metadata: Any,
         schema: pa.Schema,
         number: int,
         first: int,
-        settings: Settings,
-        spill: Spill,
+        settings: FileOptions,
+        store: TempStore,
     ) -> None:
         super().__init__(settings)
         self.name, self.layout = str(path), schema
         self._path, self._metadata, self._number, self._first = path, metadata, number, first
-        self._names, self._spill, self._lock = schema.names, spill, threading.Lock()
+        self._names, self._store, self._lock = schema.names, store, threading.Lock()
         self._places: dict[Keys, np.ndarray] = {}
         group = metadata.row_group(number)
         self._rows = group.num_rows
@@ -80,33 +110,31 @@ class RowGroup(Part):
         return self._rows
 
     def counts(self, *, shuffling: bool = False) -> np.ndarray:
-        return even_counts(self._rows, self.piece_rows)
+        return even_counts(self._rows, self.chunk_rows)
 
     def where(self, row: int) -> str:
         return f"{self.name}, row {self._first + row}"
 
     def walk(self, keys: Keys, together: int) -> Iterator[tuple[int, Callable[[], Load]]]:
-        at_once = self._rows_in(_READ_BYTES, together * self.piece_rows)
+        at_once = self._rows_in(_READ_BYTES, together * self.chunk_rows)
         # Each task hashes a whole dictionary, which pays only if it has many rows.
-        coded = self._coded.intersection(keys) if together * self.piece_rows >= _MANY_ROWS else ()
+        coded = self._coded.intersection(keys) if together * self.chunk_rows >= _MANY_ROWS else ()
         reads = _Reads(self._batches(keys, at_once, sorted(coded)))
         for first in range(0, self._rows, at_once):
             read, rows = reads.add(), min(at_once, self._rows - first)
-            for start in range(0, rows, self.piece_rows):
-                span = Span(read, start, min(self.piece_rows, rows - start))
+            for start in range(0, rows, self.chunk_rows):
+                span = Span(read, start, min(self.chunk_rows, rows - start))
                 yield span.size, loaded(span)
 
     def locate(self, number: int, keys: Keys) -> Load:
-        if self._rows <= self.piece_rows:
+        if self._rows <= self.chunk_rows:
             return lambda: next(self._batches(keys, self._rows))
         return functools.partial(self._unpack, number, keys)
 
     def decode(
-        self, pieces: Sequence[pa.RecordBatch], rows: int, keys: Keys
+        self, chunks: Sequence[pa.RecordBatch], rows: int, keys: Keys
     ) -> Mapping[str, pa.Array]:
-        if len(pieces) > 1 and keys:
-            pieces = [pa.concat_batches([_plain(piece) for piece in pieces])]
-        return dict(zip(pieces[0].schema.names, pieces[0].columns, strict=True))
+        return columns_of(chunks, keys)
 
     def _rows_in(self, size: int, multiple: int) -> int:
         """Returns how many rows to read at once, for about `size` bytes."""
@@ -115,17 +143,14 @@ class RowGroup(Part):
     def _batches(
         self, keys: Keys, at_once: int, dictionaries: Sequence[str] = ()
     ) -> Iterator[pa.RecordBatch]:
-        with (
-            _reporting_damage(self._path),
-            pq.ParquetFile(
-                self._path,
-                metadata=self._metadata,
-                read_dictionary=dictionaries,
-                buffer_size=1 << 16,
-                pre_buffer=False,
-                page_checksum_verification=True,
-            ) as file,
-        ):
+        with _open(
+            self._path,
+            metadata=self._metadata,
+            read_dictionary=dictionaries,
+            buffer_size=1 << 16,
+            pre_buffer=False,
+            page_checksum_verification=True,
+        ) as file:
             left, threads = self._rows, at_once < self._rows and pa.cpu_count() > 2
             for batch in file.iter_batches(at_once, [self._number], list(keys), threads):
                 if len(batch) != min(left, at_once):
@@ -138,12 +163,9 @@ class RowGroup(Part):
     def _unpack(self, number: int, keys: Keys) -> pa.RecordBatch:
         with self._lock:
             if keys not in self._places:
-                size = self.piece_rows
-                batches = map(_plain, self._batches(keys, self._rows_in(_UNPACK_BYTES, size)))
-                pieces = (own.slice(at, size) for own in batches for at in range(0, len(own), size))
-                self._places[keys] = np.array([self._spill.put(_pack(piece)) for piece in pieces])
-        packed = self._spill.get(*self._places[keys][number].tolist())
-        return pa.ipc.open_stream(packed).read_next_batch()
+                batches = self._batches(keys, self._rows_in(_UNPACK_BYTES, self.chunk_rows))
+                self._places[keys] = self._store.put_batches(batches, self.chunk_rows)
+        return self._store.get_batch(self._places[keys][number])
 
 
 class _Reads:
@@ -168,15 +190,3 @@ class _Reads:
                     first.set_exception(error)
                     self._batches = map(Future.result, itertools.repeat(first))
         return future.result().slice(start, size)
-
-
-def _plain(batch: pa.RecordBatch) -> pa.RecordBatch:
-    columns = [simplify(column) for column in batch.columns]
-    return pa.record_batch(columns, batch.schema.names) if columns else batch
-
-
-def _pack(piece: pa.RecordBatch) -> pa.Buffer:
-    sink = pa.BufferOutputStream()
-    with pa.ipc.new_stream(sink, piece.schema) as writer:
-        writer.write_batch(piece)
-    return sink.getvalue()

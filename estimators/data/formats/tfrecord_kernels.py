@@ -56,10 +56,10 @@ def _checksum_follows(data: np.ndarray, i: int, stop: int) -> bool:
 
 @kernel
 def cut(
-    data: np.ndarray, final: bool, piece_rows: int, piece_bytes: int, limit: int, pieces: np.ndarray
+    data: np.ndarray, final: bool, chunk_rows: int, chunk_bytes: int, limit: int, chunks: np.ndarray
 ) -> tuple[int, int]:
-    """Writes the end and row count of each whole piece; returns their number and a verdict."""
-    found, rows, piece_start, i = 0, 0, 0, 0
+    """Writes the end and row count of each whole chunk; returns their number and a verdict."""
+    found, rows, chunk_start, i = 0, 0, 0, 0
     while i + HEADER <= len(data):
         if not _checksum_follows(data, i, i + 8):
             return found, BAD_LENGTH
@@ -69,9 +69,9 @@ def cut(
         if end > len(data):
             break
         i, rows = end, rows + 1
-        if rows == piece_rows or i - piece_start >= piece_bytes or (final and i == len(data)):
-            pieces[found, 0], pieces[found, 1] = i, rows
-            found, rows, piece_start = found + 1, 0, i
+        if rows == chunk_rows or i - chunk_start >= chunk_bytes or (final and i == len(data)):
+            chunks[found, 0], chunks[found, 1] = i, rows
+            found, rows, chunk_start = found + 1, 0, i
     return found, CUT_OFF if final and i < len(data) else FINE
 
 

@@ -11,9 +11,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from estimators.data import buffers, csv_kernels, limits
-from estimators.data.parts import Settings, fold
-from estimators.data.streams import Stream
+from estimators.data import buffers, limits
+from estimators.data.formats import csv_kernels
+from estimators.data.formats.streams import Stream
+from estimators.data.fragments import FileOptions, fold
 from estimators.data.text import CURRENCIES
 from estimators.errors import DataError
 
@@ -60,13 +61,15 @@ def detect_encoding(stream: Stream, encoding: str | None) -> Stream:
             return dataclasses.replace(stream, encoding=name)
     if head.count(0) > 2:
         raise DataError(
-            f"{stream.name} is not text, Parquet or TFRecord, or its first bytes are damaged. "
-            "If it is one of these, pass `format=` or `encoding=`."
+            f"{stream.name} is not text, nor in another known format, or its first bytes are "
+            "damaged. If it is text, pass `encoding=`. Otherwise name its `format=`."
         )
     return stream
 
 
-def sniff(head: bytes, whole: bool, name: str, settings: Settings) -> tuple[Dialect, int] | None:
+def sniff(
+    head: bytes, whole: bool, name: str, settings: FileOptions, default_delimiter: str | None
+) -> tuple[Dialect, int] | None:
     """Returns the dialect and the offset of the first row, or `None` if `head` has no record."""
     start = len(codecs.BOM_UTF8) if head.startswith(codecs.BOM_UTF8) else 0
     for _, line in zip(range(settings.skip_rows), re.finditer(rb"\r\n?|\n|\Z", head), strict=False):
@@ -74,8 +77,9 @@ def sniff(head: bytes, whole: bool, name: str, settings: Settings) -> tuple[Dial
     delimiter = settings.delimiter
     if announced := re.compile(rb'"?sep=([ -~\t])"?(?=[\r\n])').match(head, start):
         delimiter, start = delimiter or announced[1].decode(), announced.end()
+    delimiter = delimiter or default_delimiter
     if delimiter is None:
-        likely = "\t" if settings.format == "tsv" or ".tsv" in name.lower() else ","
+        likely = "\t" if ".tsv" in name.lower() else ","
         delimiter = _best_delimiter(head, start, whole, likely, settings)
     records = _records(head, start, whole, delimiter, settings.quoting)
     if not records:
@@ -125,13 +129,15 @@ def _usual_width(records: Sequence[_Record]) -> int:
     return max(widths, key=lambda width: (widths[width], width), default=0)
 
 
-def _best_delimiter(head: bytes, start: int, whole: bool, likely: str, settings: Settings) -> str:
+def _best_delimiter(
+    head: bytes, start: int, whole: bool, likely: str, settings: FileOptions
+) -> str:
     present = [
         mark
         for mark in _DELIMITERS
         if mark == likely or (mark.encode() in head and mark not in settings.separators)
     ]
-    if len(present) == 1 or settings.format == "tsv" or len(settings.names or "..") == 1:
+    if len(present) == 1 or len(settings.names or "..") == 1:
         return likely
 
     def merit(delimiter: str) -> tuple:
@@ -155,7 +161,7 @@ def _is_number(cell: str) -> bool:
     return re.fullmatch(r"[+-]?\d+([.,]\d*)?", cell) is not None
 
 
-def _without_title(records: list[_Record], name: str, settings: Settings) -> list[_Record]:
+def _without_title(records: list[_Record], name: str, settings: FileOptions) -> list[_Record]:
     """Drops leading lines that are much narrower than the table."""
     width = _usual_width(records)
 
@@ -179,7 +185,9 @@ def _without_title(records: list[_Record], name: str, settings: Settings) -> lis
     return records[count:]
 
 
-def _names(records: list[_Record], name: str, settings: Settings) -> tuple[tuple[str, ...], bool]:
+def _names(
+    records: list[_Record], name: str, settings: FileOptions
+) -> tuple[tuple[str, ...], bool]:
     """Returns the names of the fields, and whether the first record is a header."""
     first = records[0].cells
     if settings.names is None:

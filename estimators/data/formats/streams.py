@@ -18,7 +18,7 @@ import pyarrow as pa
 from estimators.data import paths
 from estimators.errors import DataError
 
-_CHUNK_BYTES = 1 << 20
+_READ_BYTES = 1 << 20
 _SIGNATURES = {
     "gzip": rb"\x1f\x8b",
     "bz2": rb"BZh[1-9](1AY&SY|\x17rE8P)",
@@ -58,11 +58,11 @@ class Stream:
     def seekable(self) -> bool:
         return self.compression is None and self.encoding is None
 
-    def chunks(self, size: int = _CHUNK_BYTES) -> Iterator[bytes]:
+    def iter_bytes(self, size: int = _READ_BYTES) -> Iterator[bytes]:
         """Yields all that can be read, and then raises `BrokenStream` if that is not all."""
         try:
-            chunks = self._decompressed(size)
-            yield from _transcode(chunks, self.encoding) if self.encoding else chunks
+            reads = self._decompressed(size)
+            yield from _transcode(reads, self.encoding) if self.encoding else reads
         except UnicodeError:
             problem = f"the text is not valid {self.encoding}. Pass the right `encoding=`."
             raise BrokenStream(self.name, problem) from None
@@ -76,18 +76,18 @@ class Stream:
 
     def head(self, size: int) -> tuple[bytes, bool]:
         """Returns up to `size` bytes, and whether that is all. Later damage is for the scan."""
-        chunks, length = [], 0
+        reads, length = [], 0
         try:
-            for chunk in self.chunks(min(size, _CHUNK_BYTES)):
-                chunks.append(chunk)
-                length += len(chunk)
+            for data in self.iter_bytes(min(size, _READ_BYTES)):
+                reads.append(data)
+                length += len(data)
                 if length >= size:
-                    return b"".join(chunks)[:size], False
+                    return b"".join(reads)[:size], False
         except BrokenStream:
             if not length:
                 raise
-            return b"".join(chunks), False
-        return b"".join(chunks), True
+            return b"".join(reads), False
+        return b"".join(reads), True
 
     def read(self, offset: int, size: int) -> bytes:
         """Reads from the middle of a seekable file."""
@@ -102,7 +102,7 @@ class Stream:
         return data
 
     def estimated_size(self, head: bytes) -> float:
-        """Guesses how many bytes `chunks` yields, from how its first ones would be stored."""
+        """Guesses how many bytes `iter_bytes` yields, from how its first ones would be stored."""
         stored = head
         if self.encoding:
             stored = head.decode(errors="ignore").encode(self.encoding, errors="ignore")
@@ -114,11 +114,12 @@ class Stream:
         return self.path.stat().st_size * len(head) / len(stored)
 
     def _decompressed(self, size: int) -> Iterator[bytes]:
-        with self._open() as file:
+        with self.open() as file:
             # `read1` hands over what precedes any damage, which `read` would discard.
             yield from iter(functools.partial(getattr(file, "read1", file.read), size), b"")
 
-    def _open(self) -> Any:
+    def open(self) -> Any:
+        """Returns a binary file that is decompressed, but not transcoded."""
         match self.compression:
             case "gzip":
                 return gzip.open(self.path)
@@ -177,14 +178,14 @@ def _is_zlib(head: bytes) -> bool:
     return True
 
 
-def _transcode(chunks: Iterator[bytes], encoding: str) -> Iterator[bytes]:
+def _transcode(reads: Iterator[bytes], encoding: str) -> Iterator[bytes]:
     decoder = codecs.getincrementaldecoder(encoding)()
-    for chunk in chunks:
+    for data in reads:
         state = decoder.getstate()
         try:
-            yield decoder.decode(chunk).encode()
+            yield decoder.decode(data).encode()
         except UnicodeDecodeError as error:
             decoder.setstate(state)
-            yield decoder.decode(chunk[: max(0, error.start - len(state[0]))]).encode()
+            yield decoder.decode(data[: max(0, error.start - len(state[0]))]).encode()
             raise
     yield decoder.decode(b"", final=True).encode()

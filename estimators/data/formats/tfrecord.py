@@ -7,12 +7,14 @@ import numpy as np
 import pyarrow as pa
 
 from estimators.data import buffers, limits
-from estimators.data import tfrecord_kernels as kernels
 from estimators.data.compiled import PADDING
-from estimators.data.parts import Keys, Settings, Spill
-from estimators.data.record_file import HEAD_BYTES, PIECE_BYTES, RecordFile, join_pieces
-from estimators.data.streams import Stream
+from estimators.data.formats import tfrecord_kernels as kernels
+from estimators.data.formats.base import IndexedFormat
+from estimators.data.formats.record_file import CHUNK_BYTES, HEAD_BYTES, RecordFile, join_chunks
+from estimators.data.formats.streams import Stream, is_tfrecord
+from estimators.data.fragments import FileOptions, Keys, TempStore
 from estimators.data.text import BadValue
+from estimators.registry import register
 
 _SAMPLE_RECORDS = 500
 _SMALLEST_ENTRY_BYTES = 5
@@ -26,12 +28,26 @@ _PROBLEMS = {
 }
 
 
+@register("format", "tfrecord")
+class TFRecord(IndexedFormat):
+    """TensorFlow's records, each a `tf.Example` or a `tf.SequenceExample`."""
+
+    def recognizes(self, name: str, head: bytes) -> bool:
+        # The name tells a file whose first checksum is damaged, so that the error says so.
+        return is_tfrecord(head) or ("tfrecord" in name.lower() and 0 in head[:8])
+
+    def fragments(
+        self, stream: Stream, settings: FileOptions, store: TempStore
+    ) -> list["TFRecordFile"]:
+        return [TFRecordFile(stream, settings, store)]
+
+
 class TFRecordFile(RecordFile):
     layout = "tfrecord"
     open_ended = True
 
-    def __init__(self, stream: Stream, settings: Settings, spill: Spill) -> None:
-        super().__init__(stream, settings, spill)
+    def __init__(self, stream: Stream, settings: FileOptions, store: TempStore) -> None:
+        super().__init__(stream, settings, store)
         self._measure(*stream.head(HEAD_BYTES))
 
     def keys(self) -> list[str]:
@@ -45,8 +61,8 @@ class TFRecordFile(RecordFile):
 
     @functools.cached_property
     def _first_keys(self) -> list[str]:
-        _, piece, _ = next(self._pieces(), (0, b"", None))
-        sample = bytes(piece)
+        _, chunk, _ = next(self._chunks(), (0, b"", None))
+        sample = bytes(chunk)
         data, found = buffers.read_only(sample), _room_for_entries(len(sample))
         keys, start = set(), 0
         for end in self._cut(sample, True, 1)[0][:_SAMPLE_RECORDS, 0].tolist():
@@ -55,15 +71,15 @@ class TFRecordFile(RecordFile):
             start = end
         return sorted(key.decode(errors="replace") for key in keys)
 
-    def _cut(self, data: bytes, final: bool, piece_rows: int) -> tuple[np.ndarray, str | None]:
-        pieces = np.empty((len(data) // (kernels.HEADER + kernels.FOOTER) + 1, 2), np.int64)
+    def _cut(self, data: bytes, final: bool, chunk_rows: int) -> tuple[np.ndarray, str | None]:
+        chunks = np.empty((len(data) // (kernels.HEADER + kernels.FOOTER) + 1, 2), np.int64)
         found, verdict = kernels.cut(
-            buffers.read_only(data), final, piece_rows, PIECE_BYTES, limits.RECORD_BYTES, pieces
+            buffers.read_only(data), final, chunk_rows, CHUNK_BYTES, limits.RECORD_BYTES, chunks
         )
-        return pieces[:found], _PROBLEMS.get(verdict)
+        return chunks[:found], _PROBLEMS.get(verdict)
 
-    def decode(self, pieces: Sequence[bytes], rows: int, keys: Keys) -> Mapping[str, pa.Array]:
-        data, encoded = (join_pieces(pieces, b""), [key.encode() for key in keys])
+    def decode(self, chunks: Sequence[bytes], rows: int, keys: Keys) -> Mapping[str, pa.Array]:
+        data, encoded = (join_chunks(chunks, b""), [key.encode() for key in keys])
         spans = np.zeros((rows, len(keys), 3), np.int32)
         good, verdict = kernels.find_features(
             data,

@@ -58,12 +58,12 @@ def cut(
     classes: np.ndarray,
     delimiter: np.ndarray,
     final: bool,
-    piece_rows: int,
-    piece_bytes: int,
-    pieces: np.ndarray,
+    chunk_rows: int,
+    chunk_bytes: int,
+    chunks: np.ndarray,
 ) -> int:
-    """Writes the end and the row count of each whole piece, and returns their number."""
-    size, found, rows, piece_start, i = len(data), 0, 0, 0, int64(0)
+    """Writes the end and the row count of each whole chunk, and returns their number."""
+    size, found, rows, chunk_start, i = len(data), 0, 0, 0, int64(0)
     while True:
         i = start = next_record(data, i, classes)
         while i < size:
@@ -81,9 +81,9 @@ def cut(
             return found
         i = min(i, size)
         rows += start < size
-        if rows == piece_rows or i - piece_start >= piece_bytes or (i == size and rows):
-            pieces[found, 0], pieces[found, 1] = i, rows
-            found, rows, piece_start = found + 1, 0, i
+        if rows == chunk_rows or i - chunk_start >= chunk_bytes or (i == size and rows):
+            chunks[found, 0], chunks[found, 1] = i, rows
+            found, rows, chunk_start = found + 1, 0, i
         if i == size:
             return found
 

@@ -1,60 +1,82 @@
 """Reads CSV and TSV files."""
 
 import itertools
+import re
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 import pyarrow as pa
 
-from estimators.data import buffers, csv_dialect, csv_kernels, limits, text, threads
+from estimators.data import buffers, limits, text, threads
 from estimators.data.compiled import PADDING
 from estimators.data.convert import Style
-from estimators.data.parts import Keys, Load, Settings, Span, Spill
-from estimators.data.record_file import HEAD_BYTES, PIECE_BYTES, TOO_LONG, RecordFile, join_pieces
-from estimators.data.streams import Stream
+from estimators.data.formats import csv_dialect, csv_kernels
+from estimators.data.formats.base import IndexedFormat
+from estimators.data.formats.record_file import (
+    CHUNK_BYTES,
+    HEAD_BYTES,
+    TOO_LONG,
+    RecordFile,
+    join_chunks,
+)
+from estimators.data.formats.streams import Stream
+from estimators.data.fragments import FileOptions, Keys, Load, Span, TempStore
 from estimators.data.text import BadValue
 from estimators.errors import DataError
+from estimators.registry import register
 
 _SCAN_BYTES = 4 << 20
 
 
-def open_csv(stream: Stream, settings: Settings, spill: Spill) -> list["CsvFile"]:
-    """Returns the file as a part, or no part if it holds only blank lines."""
-    stream = csv_dialect.detect_encoding(stream, settings.encoding)
-    size = HEAD_BYTES
-    while True:
-        head, whole = stream.head(size)
-        # A few lines are needed to tell a title from a header, however long they are.
-        exhausted = len(head) < size or size > limits.RECORD_BYTES
-        if exhausted or _count_lines(head) > settings.skip_rows + 8:
-            if found := csv_dialect.sniff(head, whole, stream.name, settings):
-                return [CsvFile(stream, settings, spill, *found, head, whole)]
-            if whole:
-                return []
-        if len(head) < size:
-            for _ in stream.chunks():  # Raises what cut the head short.
-                pass
-        if exhausted:
-            raise DataError(
-                f"{stream.name}: the first row is longer than the limit of "
-                f"{limits.RECORD_BYTES >> 20} MB. Look for a quote that is never closed."
-            )
-        size = min(size * 8, limits.RECORD_BYTES + 1)
+@register("format", "csv")
+class Csv(IndexedFormat):
+    """Delimited text. Its delimiter is detected, unless the user or a subclass names one."""
+
+    delimiter: str | None = None
+
+    def recognizes(self, name: str, head: bytes) -> bool:
+        return re.search(r"\.[ct]sv(\.\w+)?$", name.lower()) is not None
+
+    def fragments(self, stream: Stream, settings: FileOptions, store: TempStore) -> list["CsvFile"]:
+        stream = csv_dialect.detect_encoding(stream, settings.encoding)
+        size = HEAD_BYTES
+        while True:
+            head, whole = stream.head(size)
+            # A few lines are needed to tell a title from a header, however long they are.
+            exhausted = len(head) < size or size > limits.RECORD_BYTES
+            if exhausted or _count_lines(head) > settings.skip_rows + 8:
+                if found := csv_dialect.sniff(head, whole, stream.name, settings, self.delimiter):
+                    return [CsvFile(stream, settings, store, *found, head, whole)]
+                if whole:
+                    return []
+            if len(head) < size:
+                for _ in stream.iter_bytes():  # Raises the error that cut the head short.
+                    pass
+            if exhausted:
+                raise DataError(f"{stream.name}, first row: {TOO_LONG}")
+            size = min(size * 8, limits.RECORD_BYTES + 1)
+
+
+@register("format", "tsv")
+class Tsv(Csv):
+    """Text that is delimited by tabs."""
+
+    delimiter = "\t"
 
 
 class CsvFile(RecordFile):
     def __init__(
         self,
         stream: Stream,
-        settings: Settings,
-        spill: Spill,
+        settings: FileOptions,
+        store: TempStore,
         dialect: csv_dialect.Dialect,
         start: int,
         head: bytes,
         whole: bool,
     ) -> None:
-        super().__init__(stream, settings, spill, start)
+        super().__init__(stream, settings, store, start)
         self.layout = self._dialect = dialect
         self._grammar = csv_kernels.grammar(dialect.delimiter, settings.quoting)
         self._first_line = 1 + _count_lines(head[:start])
@@ -67,35 +89,35 @@ class CsvFile(RecordFile):
     def style(self, key: str) -> Style:
         return Style(untyped=True, decimal=self._dialect.decimal)
 
-    def _cut(self, data: bytes, final: bool, piece_rows: int) -> tuple[np.ndarray, str | None]:
-        pieces = np.empty(
-            (len(data) // piece_rows // 2 + len(data) // PIECE_BYTES + 2, 2), np.int64
+    def _cut(self, data: bytes, final: bool, chunk_rows: int) -> tuple[np.ndarray, str | None]:
+        chunks = np.empty(
+            (len(data) // chunk_rows // 2 + len(data) // CHUNK_BYTES + 2, 2), np.int64
         )
         found = csv_kernels.cut(
-            buffers.read_only(data), *self._grammar, final, piece_rows, PIECE_BYTES, pieces
+            buffers.read_only(data), *self._grammar, final, chunk_rows, CHUNK_BYTES, chunks
         )
-        return pieces[:found], None
+        return chunks[:found], None
 
-    def _find_pieces(self) -> Iterator[tuple[int, int, Load, str | None]]:
-        """Cuts a large plain file into the pieces that `_cut` would, but with every core."""
+    def _find_chunks(self) -> Iterator[tuple[int, int, Load, str | None]]:
+        """Cuts a large plain file into the chunks that `_cut` would, but with every core."""
         size = self._stream.path.stat().st_size
         if not self._stream.seekable or size < 2 * _SCAN_BYTES:
-            yield from super()._find_pieces()
+            yield from super()._find_chunks()
             return
-        start, ends, most = self._start, np.zeros(0, np.int64), self.piece_rows
+        start, ends, most = self._start, np.zeros(0, np.int64), self.chunk_rows
         for high, found in self._record_ends(size):
             ends = np.concatenate([ends, found])
             while len(ends):
                 rows = most
-                if len(ends) < most or ends[most - 1] - start > PIECE_BYTES:
-                    rows = min(most, int(ends.searchsorted(start + PIECE_BYTES)) + 1)
+                if len(ends) < most or ends[most - 1] - start > CHUNK_BYTES:
+                    rows = min(most, int(ends.searchsorted(start + CHUNK_BYTES)) + 1)
                 if rows > len(ends) and high < size:
                     break
                 own, ends = ends[:rows], ends[rows:]
                 span = Span(self._stream.read, start, int(own[-1]) - start)
                 yield len(own), span.size, span, None
                 start += span.size
-            if high - start > limits.RECORD_BYTES + PIECE_BYTES:
+            if high - start > limits.RECORD_BYTES + CHUNK_BYTES:
                 yield len(ends), 0, bytes, None
                 yield 0, 0, bytes, TOO_LONG
 
@@ -127,8 +149,8 @@ class CsvFile(RecordFile):
 
     def where(self, row: int) -> str:
         line = self._first_line
-        for rows, piece, problem in self._pieces():
-            data = bytes(piece)
+        for rows, chunk, problem in self._chunks():
+            data = bytes(chunk)
             if row < rows or problem:
                 end = self._cut(data, True, 1)[0][row - 1, 0] if row else 0
                 start = csv_kernels.next_record(buffers.read_only(data), end, self._grammar[0])
@@ -136,8 +158,8 @@ class CsvFile(RecordFile):
             line, row = line + _count_lines(data), row - rows
         return self.name
 
-    def decode(self, pieces: Sequence[bytes], rows: int, keys: Keys) -> Mapping[str, pa.Array]:
-        data, names = join_pieces(pieces, b"\n"), self._dialect.names
+    def decode(self, chunks: Sequence[bytes], rows: int, keys: Keys) -> Mapping[str, pa.Array]:
+        data, names = join_chunks(chunks, b"\n"), self._dialect.names
         slots = np.full(len(names), -1)
         slots[[names.index(key) for key in keys]] = np.arange(len(keys))
         spans, sizes = np.empty((rows, len(keys), 2), np.int32), np.full(len(keys), PADDING)
@@ -173,7 +195,7 @@ class CsvFile(RecordFile):
             column.cast(pa.string())
             return column
         except pa.ArrowInvalid:
-            row = text.first_failure(lambda part: part.cast(pa.string()), column)
+            row = text.first_failure(lambda some: some.cast(pa.string()), column)
         if self.settings.encoding:
             raise BadValue(row, f"{key!r} is not valid UTF-8. Pass the right `encoding=`.")
         if not self._warned:

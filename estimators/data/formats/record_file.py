@@ -9,48 +9,59 @@ import numpy as np
 
 from estimators.data import buffers, limits
 from estimators.data.compiled import PADDING
-from estimators.data.parts import Keys, Load, Part, Settings, Span, Spill, loaded, walk_forward
-from estimators.data.streams import BrokenStream, Stream
+from estimators.data.formats.streams import BrokenStream, Stream
+from estimators.data.fragments import (
+    FileOptions,
+    Fragment,
+    Keys,
+    Load,
+    Span,
+    TempStore,
+    loaded,
+    walk_forward,
+)
 from estimators.data.text import BadValue
 from estimators.errors import DataError
 
 HEAD_BYTES = 1 << 17
-PIECE_BYTES = 1 << 20
+CHUNK_BYTES = 1 << 20
 TOO_LONG = (
     f"the row is longer than the limit of {limits.RECORD_BYTES >> 20} MB. "
     "Look for a quote that is never closed."
 )
 
 
-def join_pieces(pieces: Sequence[bytes], between: bytes) -> np.ndarray:
-    """Returns pieces as the kernels take them, whose offsets are `int32`."""
-    if sum(map(len, pieces)) >= 2**31 - PIECE_BYTES:
+def join_chunks(chunks: Sequence[bytes], between: bytes) -> np.ndarray:
+    """Returns chunks as the kernels take them, whose offsets are `int32`."""
+    if sum(map(len, chunks)) >= 2**31 - CHUNK_BYTES:
         raise BadValue(
             0, "the rows from here on are far longer than the first. Lower `batch_size`."
         )
-    return buffers.read_only(between.join([*pieces, bytes(PADDING)]))
+    return buffers.read_only(between.join([*chunks, bytes(PADDING)]))
 
 
-class RecordFile(Part):
+class RecordFile(Fragment):
     """The base of CSV and TFRecord files. Records begin at the byte `start` of the stream."""
 
-    def __init__(self, stream: Stream, settings: Settings, spill: Spill, start: int = 0) -> None:
+    def __init__(
+        self, stream: Stream, settings: FileOptions, store: TempStore, start: int = 0
+    ) -> None:
         super().__init__(settings)
         self.name = stream.name
-        self._stream, self._spill, self._start = stream, spill, start
+        self._stream, self._store, self._start = stream, store, start
         self._counts: np.ndarray | None = None
         self._places: np.ndarray | None = None
         self._lock = threading.Lock()
 
     @abc.abstractmethod
-    def _cut(self, data: bytes, final: bool, piece_rows: int) -> tuple[np.ndarray, str | None]:
-        """Returns the end and row count of each whole piece, and what is wrong after them."""
+    def _cut(self, data: bytes, final: bool, chunk_rows: int) -> tuple[np.ndarray, str | None]:
+        """Returns the end and row count of each whole chunk, and what is wrong after them."""
 
     def _measure(self, head: bytes, whole: bool) -> None:
         """Sets `row_bytes` from the first bytes of the stream."""
-        pieces, _ = self._cut(head[self._start :], whole, 1)
-        self.row_bytes = pieces[-1, 0] / len(pieces) if len(pieces) else len(head)
-        self._known_rows = len(pieces) if whole else None
+        chunks, _ = self._cut(head[self._start :], whole, 1)
+        self.row_bytes = chunks[-1, 0] / len(chunks) if len(chunks) else len(head)
+        self._known_rows = len(chunks) if whole else None
 
     def estimated_rows(self) -> int:
         if self._counts is not None:
@@ -65,7 +76,7 @@ class RecordFile(Part):
             if shuffling and self._places is None and not self._stream.seekable:
                 places = array.array("q")
                 for _, load in self._scan():
-                    places.extend(self._spill.put(load()))
+                    places.extend(self._store.put(load()))
                 self._places = np.array(places).reshape(-1, 2)
             if self._counts is None:
                 for _ in self._scan():
@@ -77,7 +88,7 @@ class RecordFile(Part):
         if self._places is None:
             self.counts(shuffling=True)
         assert self._places is not None
-        read = self._stream.read if self._stream.seekable else self._spill.get
+        read = self._stream.read if self._stream.seekable else self._store.get
         return Span(read, *self._places[number].tolist())
 
     def walk(self, keys: Keys, together: int) -> Iterator[tuple[int, Callable[[], Load]]]:
@@ -88,9 +99,9 @@ class RecordFile(Part):
         return ((rows, loaded(load)) for rows, load in self._scan())
 
     def _scan(self) -> Iterator[tuple[int, Load]]:
-        """Yields each piece's size and `Load`, and keeps the index if it gets to the end."""
+        """Yields each chunk's size and `Load`, and keeps the index if it gets to the end."""
         counts, sizes = array.array("q"), array.array("q")
-        for rows, size, load, problem in self._find_pieces():
+        for rows, size, load, problem in self._find_chunks():
             if problem:
                 raise DataError(f"{self.where(sum(counts))}: {problem}")
             counts.append(rows)
@@ -100,23 +111,23 @@ class RecordFile(Part):
             self._places = np.stack([self._start + np.cumsum(sizes) - sizes, sizes], axis=1)
         self._counts = np.array(counts)
 
-    def _find_pieces(self) -> Iterator[tuple[int, int, Load, str | None]]:
-        """Yields each piece's rows, bytes and `Load`, or at last what is wrong with the file."""
-        return ((rows, len(own), loaded(own), problem) for rows, own, problem in self._pieces())
+    def _find_chunks(self) -> Iterator[tuple[int, int, Load, str | None]]:
+        """Yields each chunk's rows, bytes and `Load`, or at last what is wrong with the file."""
+        return ((rows, len(own), loaded(own), problem) for rows, own, problem in self._chunks())
 
-    def _pieces(self) -> Iterator[tuple[int, memoryview, str | None]]:
-        """Yields pieces, and last, if the file is damaged, the unread rest and the problem."""
+    def _chunks(self) -> Iterator[tuple[int, memoryview, str | None]]:
+        """Yields chunks, and last, if the file is damaged, the unread rest and the problem."""
         rest, skip = b"", self._start
-        for chunks, final, damage in self._gathered():
-            data = b"".join([rest, *chunks])
+        for reads, final, damage in self._gathered():
+            data = b"".join([rest, *reads])
             data, skip = data[skip:], max(0, skip - len(data))
-            pieces, problem = self._cut(data, final, self.piece_rows)
+            chunks, problem = self._cut(data, final, self.chunk_rows)
             start = 0
-            for end, rows in pieces.tolist():
+            for end, rows in chunks.tolist():
                 yield rows, memoryview(data)[start:end], None
                 start = end
             rest = data[start:]
-            if len(rest) > limits.RECORD_BYTES + PIECE_BYTES:
+            if len(rest) > limits.RECORD_BYTES + CHUNK_BYTES:
                 problem = TOO_LONG
             if problem or damage:
                 records, _ = self._cut(rest, False, 1)
@@ -127,15 +138,15 @@ class RecordFile(Part):
 
     def _gathered(self) -> Iterator[tuple[list[bytes], bool, str | None]]:
         """Yields a few megabytes at a time, whether they are the last, and any damage."""
-        chunks, size = [], 0
+        reads, size = [], 0
         try:
-            for chunk in self._stream.chunks():
-                chunks.append(chunk)
-                size += len(chunk)
-                if size >= 4 * PIECE_BYTES:
-                    yield chunks, False, None
-                    chunks, size = [], 0
+            for data in self._stream.iter_bytes():
+                reads.append(data)
+                size += len(data)
+                if size >= 4 * CHUNK_BYTES:
+                    yield reads, False, None
+                    reads, size = [], 0
         except BrokenStream as broken:
-            yield chunks, False, broken.problem
+            yield reads, False, broken.problem
         else:
-            yield chunks, True, None
+            yield reads, True, None
