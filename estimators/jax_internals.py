@@ -30,7 +30,7 @@ def thread_local_option(name: str, value: Any) -> Iterator[None]:
             option: Any = jax.config._value_holders[name]
             stack.enter_context(option(value))
         except (AttributeError, KeyError, TypeError):
-            _warn(f"`{name}` is set for all threads while the model is exported")
+            warn_of_change("JAX", f"`{name}` is set for all threads while the model is exported")
             stack.callback(jax.config.update, name, getattr(jax.config, name))
             jax.config.update(name, value)
         yield
@@ -56,7 +56,7 @@ def bind_gloo_to(host: str) -> None:
         from jax._src.xla_bridge import make_cpu_client, register_backend_factory
         from jaxlib._jax import make_gloo_tcp_collectives
     except ImportError:
-        _warn(f"the processes listen at the machine's name, and not only at {host}")
+        warn_of_change("JAX", f"the processes listen at the machine's name, and not only at {host}")
         return
 
     def make_client() -> object:
@@ -65,9 +65,10 @@ def bind_gloo_to(host: str) -> None:
     register_backend_factory("cpu", make_client, priority=0, fail_quietly=False)
 
 
-def _warn(consequence: str) -> None:
+def warn_of_change(library: str, consequence: str) -> None:
+    """Warns that a private interface of JAX or Numba has changed, and says what follows."""
     warnings.warn(
-        f"This version of JAX has changed an interface that jax-estimators uses, so {consequence}. "
-        "A newer jax-estimators may know it.",
+        f"This version of {library} has changed an interface that jax-estimators uses, so "
+        f"{consequence}. A newer jax-estimators may know it.",
         stacklevel=2,
     )

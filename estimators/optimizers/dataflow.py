@@ -5,20 +5,10 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, jaxprs_in_params
 
-from estimators.optimizers import primitives
+from estimators.optimizers import jaxprs, primitives
 from estimators.optimizers.primitives import NotRowWiseError, Value
 
-_CALLS = {
-    "checkpoint",
-    "closed_call",
-    "custom_jvp_call",
-    "custom_vjp_call",
-    "jit",
-    "pjit",
-    "remat2",
-}
 _SIZES = {"new_sizes", "shape"}
 
 
@@ -26,38 +16,24 @@ class Dataflow:
     """Interprets jaxprs over `Value`s.
 
     Attributes:
-        faults: For each table that met an operation that is not row by row, the first reason.
+        reasons: For each table that met an operation that is not row by row, the first reason.
         statistics: The `terms` of each value that was used as it stands, not added to others.
     """
 
     def __init__(self) -> None:
-        self.faults: dict[str, str] = {}
+        self.reasons: dict[str, str] = {}
         self.statistics: set[tuple[tuple[str, int], ...]] = set()
 
-    def run(self, program: ClosedJaxpr | Jaxpr, inputs: Sequence[Value]) -> list[Value]:
+    def run(self, program: Any, inputs: Sequence[Value]) -> list[Value]:
         """Returns what is known of the outputs of `program`."""
-        return self._use(self._call(program, inputs))
+        return self._use(jaxprs.interpret(program, inputs, _constant, self._step))
 
     def _use(self, values: list[Value]) -> list[Value]:
         self.statistics |= {value.terms for value in values if value.terms}
         return [value._replace(terms=()) if value.terms else value for value in values]
 
-    def _call(self, program: ClosedJaxpr | Jaxpr, inputs: Sequence[Value]) -> list[Value]:
-        jaxpr = getattr(program, "jaxpr", program)
-        constants = map(_constant, getattr(program, "consts", ()))
-        known = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*constants, *inputs], strict=True))
-
-        def read(variables: Sequence[Any]) -> list[Value]:
-            return [_constant(v.val) if isinstance(v, Literal) else known[v] for v in variables]
-
-        for eqn in jaxpr.eqns:
-            known.update(zip(eqn.outvars, self._step(eqn, read(eqn.invars)), strict=True))
-        return read(jaxpr.outvars)
-
-    def _step(self, eqn: JaxprEqn, inputs: list[Value]) -> list[Value]:
-        name, params = eqn.primitive.name, eqn.params
-        if name in _CALLS:
-            return self._call(params.get("jaxpr") or params["call_jaxpr"], inputs)
+    def _step(self, eqn: Any, inputs: list[Value]) -> list[Value]:
+        name = eqn.primitive.name
         formula = _formula(eqn, inputs)
         if name == "add" and not any(value.rows for value in inputs):
             result = primitives.apply(eqn, inputs, formula)
@@ -72,19 +48,19 @@ class Dataflow:
                 return self._while(eqn, inputs, formula)
             result = primitives.apply(eqn, inputs, formula)
         except NotRowWiseError as error:
-            self._blame(inputs, str(error))
+            self._mark_dense(inputs, str(error))
             result = Value(formula)
         results = [
             result._replace(formula=hash((result.formula, i))) for i in range(len(eqn.outvars))
         ]
         return results if name in ("reduce_sum", "dot_general") else self._use(results)
 
-    def _blame(self, values: Sequence[Value], reason: str) -> None:
+    def _mark_dense(self, values: Sequence[Value], reason: str) -> None:
         for value in values:
             if value.rows:
-                self.faults.setdefault(value.rows.table, reason)
+                self.reasons.setdefault(value.rows.table, reason)
 
-    def _cond(self, eqn: JaxprEqn, inputs: list[Value]) -> list[Value]:
+    def _cond(self, eqn: Any, inputs: list[Value]) -> list[Value]:
         which, *operands = inputs
         results = [self.run(branch, operands) for branch in eqn.params["branches"]]
         return [
@@ -92,28 +68,34 @@ class Dataflow:
             for options in zip(*results, strict=True)
         ]
 
-    def _scan(self, eqn: JaxprEqn, inputs: list[Value], formula: int) -> list[Value]:
-        first, size = eqn.params["num_consts"], eqn.params["num_carry"]
-        fixed, carry, scanned = inputs[:first], inputs[first : first + size], inputs[first + size :]
-        self._blame(scanned, primitives.MIXES)
+    def _scan(self, eqn: Any, inputs: list[Value], formula: int) -> list[Value]:
+        # JAX's versions differ in how they list the operands, but in all of them an array that is
+        # scanned over, or stacked as a result, has one more axis outside the loop than inside.
+        body = eqn.params["jaxpr"]
+        end = _count_same_rank(eqn.invars, body.in_avals)
+        size = _count_same_rank(eqn.outvars, body.out_avals)
+        fixed, carry, scanned = inputs[: end - size], inputs[end - size : end], inputs[end:]
+        self._mark_dense(scanned, primitives.MIXES)
         scanned = [Value(value.formula) for value in scanned]
-        results = _settle(
-            lambda now: self.run(eqn.params["jaxpr"], [*fixed, *now, *scanned]), carry
-        )
-        self._blame(results[size:], primitives.MIXES)
+        results = _fixed_point(lambda now: self.run(body, [*fixed, *now, *scanned]), carry)
+        self._mark_dense(results[size:], primitives.MIXES)
         return _after_loop(results, formula)
 
-    def _while(self, eqn: JaxprEqn, inputs: list[Value], formula: int) -> list[Value]:
+    def _while(self, eqn: Any, inputs: list[Value], formula: int) -> list[Value]:
         first = eqn.params["cond_nconsts"]
         last = first + eqn.params["body_nconsts"]
         body, fixed = eqn.params["body_jaxpr"], inputs[first:last]
-        carry = _settle(lambda now: self.run(body, [*fixed, *now]), inputs[last:])
+        carry = _fixed_point(lambda now: self.run(body, [*fixed, *now]), inputs[last:])
         goes_on = self.run(eqn.params["cond_jaxpr"], [*inputs[:first], *carry])
-        self._blame(goes_on, primitives.MIXES)
+        self._mark_dense(goes_on, primitives.MIXES)
         return _after_loop(carry, hash((formula, _combine(goes_on))))
 
 
-def _settle(body: Callable[[list[Value]], list[Value]], carry: list[Value]) -> list[Value]:
+def _count_same_rank(outside: Sequence[Any], inside: Sequence[Any]) -> int:
+    return sum(var.aval.ndim == aval.ndim for var, aval in zip(outside, inside, strict=True))
+
+
+def _fixed_point(body: Callable[[list[Value]], list[Value]], carry: list[Value]) -> list[Value]:
     """Runs a loop's body until rows reach no more of its carry; returns carry, then the rest."""
     carry = [Value(value.formula, value.rows) for value in carry]
     while True:
@@ -135,7 +117,7 @@ def _combine(values: Sequence[Value]) -> int:
     return hash(tuple(value.formula for value in values))
 
 
-def _formula(eqn: JaxprEqn, inputs: Sequence[Value]) -> int:
+def _formula(eqn: Any, inputs: Sequence[Value]) -> int:
     settings = [
         (key, value)
         for key, value in eqn.params.items()
@@ -143,7 +125,7 @@ def _formula(eqn: JaxprEqn, inputs: Sequence[Value]) -> int:
     ]
     # Only a loop's body is followed: an unknown primitive's is compared as text.
     opaque = eqn.primitive.name not in {"cond", "scan", "while"}
-    bodies = tuple(map(str, jaxprs_in_params(eqn.params))) if opaque else ()
+    bodies = tuple(map(str, jaxprs.bodies(eqn))) if opaque else ()
     text = "" if eqn.primitive.name == "cond" else repr(settings)
     return hash((eqn.primitive.name, text, bodies, _combine(inputs)))
 
@@ -153,4 +135,4 @@ def _constant(constant: Any) -> Value:
         constant = jax.random.key_data(constant)
     array = np.asarray(constant)
     is_number = array.ndim == 0 and array.dtype.kind != "c"
-    return Value(hash(array.tobytes()), idle=float(array) if is_number else None)
+    return Value(hash(array.tobytes()), padding=float(array) if is_number else None)

@@ -1,11 +1,12 @@
 """What each JAX primitive does to the rows of a table."""
 
-import functools
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-from jax.extend.core import JaxprEqn
+
+from estimators.optimizers.jaxprs import ELEMENTWISE
 
 FLAT = -1
 """The row axis of a table that was flattened to a vector."""
@@ -22,28 +23,37 @@ class Rows(NamedTuple):
 
 
 class Value(NamedTuple):
-    """What is known of one array in a traced update."""
+    """What is known of one array in a traced update.
 
-    formula: int  # A hash of how it is computed; the same for any number of rows, if all is well.
+    Attributes:
+        formula: A hash of how it is computed, which leaves out the number of rows.
+        rows: The table whose rows it follows, if any.
+        padding: The number that it holds for a row outside the batch, if that is known.
+        nonnegative: Whether it is a square or an absolute value.
+        gradient_of: The variable whose gradient it may be, perhaps clipped but never scaled.
+        terms: If it adds up sums over whole tables, the table and the formula of each sum.
+    """
+
+    formula: int
     rows: Rows | None = None
-    idle: float | None = None  # What it holds for a row outside the batch, if that is known.
+    padding: float | None = None
     nonnegative: bool = False
-    gradient_of: str | None = None  # Whose gradient it may be: perhaps clipped, but never scaled.
-    terms: tuple[tuple[str, int], ...] = ()  # The table and formula of each sum that it adds up.
+    gradient_of: str | None = None
+    terms: tuple[tuple[str, int], ...] = ()
 
 
 class NotRowWiseError(Exception):
     """An operation gives another result on a batch's rows than on the whole table."""
 
 
-def apply(eqn: JaxprEqn, inputs: Sequence[Value], formula: int) -> Value:
+def apply(eqn: Any, inputs: Sequence[Value], formula: int) -> Value:
     """Returns what is known of a primitive's result, or raises `NotRowWiseError`."""
     name = eqn.primitive.name
-    if name in _FOLDS or name in _OTHER_ELEMENTWISE:
+    if name in ELEMENTWISE:
         return _elementwise(eqn, inputs, formula)
     if name in _MOVES:
         rows = inputs[0].rows
-        moved = rows and Rows(rows.table, _MOVES[name](eqn, rows.axis))
+        moved = rows and Rows(rows.table, _moved_axis(eqn, rows.axis))
         return inputs[0]._replace(formula=formula, rows=moved, terms=())
     if not any(value.rows for value in inputs):
         # Noise, a range or a sum of ones is unrelated to any table, yet may follow one's size.
@@ -54,7 +64,7 @@ def apply(eqn: JaxprEqn, inputs: Sequence[Value], formula: int) -> Value:
     if name == "dot_general" and all(
         _shape(var) == _shape(eqn.invars[0])[:1] for var in eqn.invars
     ):
-        is_sum = _shape(eqn.outvars[0]) == () and all(v.rows and v.idle == 0 for v in inputs)
+        is_sum = _shape(eqn.outvars[0]) == () and all(v.rows and v.padding == 0 for v in inputs)
         if is_sum and shared_rows(inputs):
             return _statistic(inputs[0], formula)
         raise NotRowWiseError(_REDUCES)
@@ -63,11 +73,11 @@ def apply(eqn: JaxprEqn, inputs: Sequence[Value], formula: int) -> Value:
 
 def either(options: Sequence[Value], formula: int) -> Value:
     """Returns what is known of a value that is one of `options`."""
-    idle = {value.idle for value in options}
+    padding = {value.padding for value in options}
     return Value(
         formula,
         shared_rows(options),
-        idle.pop() if len(idle) == 1 else None,
+        padding.pop() if len(padding) == 1 else None,
         gradient_of=_any_gradient(options),
     )
 
@@ -80,7 +90,7 @@ def shared_rows(values: Sequence[Value]) -> Rows | None:
     return next(iter(rows), None)
 
 
-def _elementwise(eqn: JaxprEqn, inputs: Sequence[Value], formula: int) -> Value:
+def _elementwise(eqn: Any, inputs: Sequence[Value], formula: int) -> Value:
     name, rows = eqn.primitive.name, shared_rows(inputs)
     for value, var in zip(inputs, eqn.invars, strict=True):
         axis = value.rows.axis if value.rows else None
@@ -88,30 +98,30 @@ def _elementwise(eqn: JaxprEqn, inputs: Sequence[Value], formula: int) -> Value:
             raise NotRowWiseError(MIXES)  # A table of one row, broadcast.
     if name == "select_n":
         which, *cases = inputs
-        cases = cases if which.idle is None else [cases[int(which.idle)]]
-        idle = either(cases, formula).idle
-        return Value(formula, rows, idle, gradient_of=_any_gradient(inputs[1:]))
+        cases = cases if which.padding is None else [cases[int(which.padding)]]
+        padding = either(cases, formula).padding
+        return Value(formula, rows, padding, gradient_of=_any_gradient(inputs[1:]))
     return Value(
         formula,
         rows,
-        _idle(eqn, inputs),
+        _padding(eqn, inputs),
         nonnegative=name in {"abs", "square"} or eqn.params.get("y", 1) % 2 == 0,
         gradient_of=_any_gradient(inputs) if name in _KEEP_GRADIENT else None,
     )
 
 
-def _idle(eqn: JaxprEqn, inputs: Sequence[Value]) -> float | None:
-    name, known = eqn.primitive.name, [value.idle for value in inputs]
+def _padding(eqn: Any, inputs: Sequence[Value]) -> float | None:
+    name, known = eqn.primitive.name, [value.padding for value in inputs]
     if name == "integer_pow":
         return 0.0 if known == [0] and eqn.params["y"] > 0 else None
     if name == "convert_element_type":
         keeps_value = np.issubdtype(eqn.params["new_dtype"], np.floating) or known[0] in (0, 1)
         return known[0] if keeps_value else None
-    if name in _FOLDS and None not in known:
+    if name in _IN_NUMPY and None not in known:
         with np.errstate(all="ignore"):
-            return float(_FOLDS[name](*known))
+            return float(_IN_NUMPY[name](*known))
     # Zero stays zero under a factor that all rows share. One from a slot may be infinite.
-    if any(value.rows and value.idle is None for value in inputs):
+    if any(value.rows and value.padding is None for value in inputs):
         return None
     return 0.0 if (name == "mul" and 0 in known) or (name == "div" and known[0] == 0) else None
 
@@ -120,14 +130,14 @@ def _any_gradient(values: Sequence[Value]) -> str | None:
     return next((value.gradient_of for value in values if value.gradient_of is not None), None)
 
 
-def _reduce(eqn: JaxprEqn, value: Value, formula: int) -> Value:
+def _reduce(eqn: Any, value: Value, formula: int) -> Value:
     assert value.rows is not None
     name, axes = eqn.primitive.name, eqn.params["axes"]
-    unmoved = value.idle == _NEUTRAL[name] and (name != "reduce_max" or value.nonnegative)
+    unmoved = value.padding == _NEUTRAL[name] and (name != "reduce_max" or value.nonnegative)
     if value.rows.axis != FLAT and value.rows.axis not in axes:
         axis = value.rows.axis - sum(other < value.rows.axis for other in axes)
         formula = hash((formula, *(_shape(eqn.invars[0])[other] for other in axes)))
-        return Value(formula, Rows(value.rows.table, axis), value.idle if unmoved else None)
+        return Value(formula, Rows(value.rows.table, axis), value.padding if unmoved else None)
     if not unmoved:
         raise NotRowWiseError(_REDUCES)
     return _statistic(value, formula)
@@ -143,42 +153,37 @@ def _shape(var: Any) -> tuple[int, ...]:
     return var.aval.shape
 
 
-def _shaped(move: Callable[[JaxprEqn, int], int]) -> Callable[[JaxprEqn, int], int]:
-    """Refuses a move of flattened rows, or one that changes how many there are."""
-
-    @functools.wraps(move)
-    def checked(eqn: JaxprEqn, axis: int) -> int:
-        if axis == FLAT:
-            raise NotRowWiseError(MIXES)
-        moved = move(eqn, axis)
-        if moved != FLAT and _shape(eqn.outvars[0])[moved] != _shape(eqn.invars[0])[axis]:
-            raise NotRowWiseError(MIXES)
-        return moved
-
-    return checked
+def _moved_axis(eqn: Any, axis: int) -> int:
+    """Returns the row axis after one of `_MOVES`, which has to keep the number of rows."""
+    if axis == FLAT:
+        raise NotRowWiseError(MIXES)
+    moved = _MOVES[eqn.primitive.name](eqn, axis)
+    if moved != FLAT and _shape(eqn.outvars[0])[moved] != _shape(eqn.invars[0])[axis]:
+        raise NotRowWiseError(MIXES)
+    return moved
 
 
-def _reshape(eqn: JaxprEqn, axis: int) -> int:
+def _reshape(eqn: Any, axis: int) -> int:
     before, after = _shape(eqn.invars[0]), _shape(eqn.outvars[0])
     if axis != 0 or not after or eqn.params["dimensions"] is not None:
         raise NotRowWiseError(MIXES)
     return FLAT if len(after) == 1 and after[0] != before[0] else 0
 
 
-def _squeeze(eqn: JaxprEqn, axis: int) -> int:
+def _squeeze(eqn: Any, axis: int) -> int:
     if axis in eqn.params["dimensions"]:
         raise NotRowWiseError(MIXES)
     return axis - sum(other < axis for other in eqn.params["dimensions"])
 
 
-_MOVES = {
-    "broadcast_in_dim": _shaped(lambda eqn, axis: eqn.params["broadcast_dimensions"][axis]),
-    "reshape": _shaped(_reshape),
-    "squeeze": _shaped(_squeeze),
-    "transpose": _shaped(lambda eqn, axis: eqn.params["permutation"].index(axis)),
+_MOVES: dict[str, Callable[[Any, int], int]] = {
+    "broadcast_in_dim": lambda eqn, axis: eqn.params["broadcast_dimensions"][axis],
+    "reshape": _reshape,
+    "squeeze": _squeeze,
+    "transpose": lambda eqn, axis: eqn.params["permutation"].index(axis),
 }
 
-# What a row may hold without changing a reduction; NaN equals nothing.
+# What the padding must hold to leave a reduction as it is. For a minimum, no number will do.
 _NEUTRAL = {
     "reduce_and": 1.0,
     "reduce_max": 0.0,
@@ -188,35 +193,16 @@ _NEUTRAL = {
     "reduce_sum": 0.0,
 }
 
-_FOLDS: dict[str, Callable[..., Any]] = {
-    "abs": np.abs,
-    "add": np.add,
+# These compute what a row outside the batch holds, from what it holds in the operands.
+_IN_NUMPY: dict[str, Callable[..., Any]] = {
+    **{name: getattr(np, name) for name in ("abs", "add", "sign", "sqrt", "square", "tanh")},
+    **{name: getattr(operator, name) for name in ("eq", "ge", "gt", "le", "lt", "ne")},
+    **{name: getattr(operator, name) for name in ("mul", "neg", "sub")},
+    **dict.fromkeys(("conj", "copy", "real", "stop_gradient"), float),
     "clamp": lambda low, x, high: np.clip(x, low, high),
-    "conj": float,
-    "copy": float,
     "div": np.divide,
-    "eq": np.equal,
-    "ge": np.greater_equal,
-    "gt": np.greater,
     "is_finite": np.isfinite,
-    "le": np.less_equal,
-    "lt": np.less,
     "max": np.maximum,
     "min": np.minimum,
-    "mul": np.multiply,
-    "ne": np.not_equal,
-    "neg": np.negative,
-    "real": float,
-    "sign": np.sign,
-    "sqrt": np.sqrt,
-    "square": np.square,
-    "stop_gradient": float,
-    "sub": np.subtract,
-    "tanh": np.tanh,
-}
-_OTHER_ELEMENTWISE = {
-    *("add_any", "and", "atan", "atan2", "cbrt", "ceil", "convert_element_type", "cos", "erf"),
-    *("exp", "exp2", "expm1", "floor", "integer_pow", "log", "log1p", "logistic", "not", "or"),
-    *("pow", "reduce_precision", "rem", "round", "rsqrt", "select_n", "sin", "xor"),
 }
 _KEEP_GRADIENT = {"add", "clamp", "convert_element_type", "copy", "max", "min", "stop_gradient"}

@@ -1,7 +1,8 @@
 """Optimizers that solve for the next weight, so that L1 gives exact zeros.
 
 Their update is the new weight less the old. Scaling it would lose the zeros, so they take
-multipliers into their step size, through the extra argument `take_multiplier`.
+multipliers into their step size, through the extra argument `take_multiplier`. Nor does the update
+show their rate, so they give it to the extra argument `report_rate`.
 """
 
 import math
@@ -128,6 +129,7 @@ def _proximal(
         multiplier = extra.get("take_multiplier", lambda name: 1.0)
 
         def step(name: str, gradient: Any, weights: Any, *old: Any) -> tuple[Any, ...]:
+            extra.get("report_rate", lambda rate: None)(base)
             rate = jnp.asarray(base * multiplier(name), jnp.result_type(weights))
             moves = rate != 0
             solved, *new = solve(jnp.where(moves, rate, 1), gradient, weights, *old)
@@ -135,8 +137,11 @@ def _proximal(
             return change, *(jnp.where(moves, a, b) for a, b in zip(new, old, strict=True))
 
         results = trees.map_named(step, updates, params, *slots)
-        parts = jax.tree.structure((0,) * len(state))
-        updates, *slots = jax.tree.transpose(jax.tree.structure(updates), parts, results)
+        # `jax.tree.transpose` would fail where a mask leaves this optimizer no variable.
+        updates, *slots = (
+            jax.tree.map(lambda _, result, i=i: result[i], updates, results)
+            for i in range(len(state))
+        )
         return updates, type(state)(optax.safe_increment(count), *slots)
 
     return optax.GradientTransformationExtraArgs(init, update)

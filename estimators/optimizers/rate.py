@@ -1,99 +1,114 @@
-"""The learning rate of an optimizer, for logs.
+"""Finds the learning rate of an optimizer, for logs.
 
-An optax transformation is two closures, and records its rate nowhere else. Trial steps would
-confuse the rate with clipping and preconditioning, so this reads the closures that it knows.
+An optax transformation does not record its rate, and a trial step cannot tell the rate from a
+preconditioner. So this traces the update of one variable, and collects the scalars that multiply
+it after its last nonlinear operation.
 """
 
-import enum
-import inspect
-import math
-from collections.abc import Callable
-from typing import Any
+import contextlib
+import functools
+from collections.abc import Iterable
+from typing import Any, NamedTuple
 
+import jax
+import jax.numpy as jnp
+import numpy as np
 import optax
 
+from estimators.optimizers import jaxprs, trees
+from estimators.optimizers.checks import as_transformation
 from estimators.optimizers.partition import DEFAULT
+from estimators.optimizers.slots import locate_leaves
 
-
-class _Part(enum.Enum):
-    """A part of a chain that is no factor."""
-
-    DECAY = enum.auto()
-    OPAQUE = enum.auto()  # It may hold a rate of its own.
-
-
-# Their transformations only give a direction, but for the few that set their own step size.
-_KNOWN_MODULES = ("optax._src.transform", "optax._src.base", "optax.transforms.", "estimators.")
-_SELF_SCALING = ("scale_by_polyak", "scale_by_rprop", "scale_by_distance_over_gradients")
-_WRAPPERS = {
-    "apply_if_finite": "inner",
-    "as_transformation": "tx",
-    "dynamic_loss_scale": "inner",
-    "masked": "inner",
-    "with_extra_args_support": "tx",
-    "with_lr_multipliers": "inner",
+_HAVE_SCHEDULES = {"Ftrl", "ProximalAdagrad", "ScaleBySchedule", "WrappedSchedule"}
+_KEEP_FACTOR = {"clamp", "convert_element_type", "copy", "max", "min", "select_n"}
+# An optimizer that sets its own step size ends by multiplying by -1, as these do at the rate 1.
+_HAVE_NO_STEP_SIZE = _HAVE_SCHEDULES | {
+    *("ApplyIfFinite", "LossScale", "LrMultipliers", "RowwiseAdagrad", "Trace", "ZeroNans"),
+    *("InjectStatefulHyperparams", "ScaleByAdaDelta", "ScaleByAdam", "ScaleByRms", "ScaleByRss"),
 }
 
 
-def learning_rate(optimizer: optax.GradientTransformation, step: int) -> float | None:
+class _Value(NamedTuple):
+    """An array in the update. Without `sources`, `factor` is the array itself."""
+
+    sources: frozenset[str]  # Which of "gradient", "weights", "momentum" and "state" it depends on.
+    factor: Any = 1.0
+
+
+def learning_rate(
+    optimizer: optax.GradientTransformation, step: int, variables: Iterable[str]
+) -> float | None:
     """Returns the rate of the update that follows `step` others, or None if it cannot be told.
 
     Multipliers are left out. For `per_variable`, it is the default optimizer's rate.
 
-    >>> learning_rate(optax.adam(optax.linear_schedule(1.0, 0.0, 4)), 3)
+    >>> learning_rate(optax.adam(optax.linear_schedule(1.0, 0.0, 4)), 3, ["kernel"])
     0.25
     """
-    try:
-        parts = _factors(optimizer.update)
-    except LookupError:
-        return None
-    factors = [part for part in parts if not isinstance(part, _Part)]
-    only_signs = all(not callable(factor) and abs(factor) == 1 for factor in factors)
-    if not factors or (only_signs and any(part is _Part.OPAQUE for part in parts)):
-        return None  # The rate is somewhere else.
-    if [part for part in parts if part is not _Part.OPAQUE][-1] is _Part.DECAY:
-        return None  # `fromage`, which has folded its decay into the rate.
-    rate = -math.prod(_at(factor, step) for factor in factors)
-    return abs(rate) if rate >= 0 else None
+    rate = np.asarray(_rate(optimizer.init, optimizer.update, tuple(variables), step), np.float32)
+    # Going through text keeps 0.05 from becoming 0.05000000074.
+    return abs(float(str(rate.flat[0]))) if rate.size == 1 and rate >= 0 else None
 
 
-def _factors(update: Callable[..., Any]) -> list[optax.ScalarOrSchedule | _Part]:
-    """Returns what `update` multiplies its direction by, or raises `LookupError`."""
-    if not inspect.isfunction(update):
-        raise LookupError  # `MultiSteps`, whose schedules run on another clock.
-    maker = update.__qualname__.partition(".")[0]
-    held = inspect.getclosurevars(update).nonlocals
-    match maker:
-        case "scale":
-            return [held["step_size"]]
-        case "scale_by_schedule":
-            return [held["step_size_fn"]]
-        case "_proximal":
-            return [-1, held["learning_rate"]]
-        case "inject_hyperparams":
-            return [-1, _injected(held)]
-        case "chain":
-            return [factor for part in held["update_fns"] for factor in _factors(part)]
-        case "named_chain":
-            return [factor for _, part in held["transforms"] for factor in _factors(part.update)]
-        case "partition":
-            return _factors(held["transforms"][DEFAULT].update)
-        case "add_decayed_weights":
-            return [_Part.DECAY]
-        case "reduce_on_plateau":
-            raise LookupError
-    if maker in _WRAPPERS:
-        return _factors(held[_WRAPPERS[maker]].update)
-    known = update.__module__.startswith(_KNOWN_MODULES) and maker not in _SELF_SCALING
-    return [] if known else [_Part.OPAQUE]
+@functools.partial(jax.jit, static_argnums=(0, 1, 2))
+def _rate(init: Any, update: Any, names: tuple[str, ...], step: jax.Array) -> Any:
+    # No pattern or multiplier claims a variable with no name, but a mask that is a dict refuses it.
+    for name in ("", *names[:1]):
+        variables = dict.fromkeys(names, optax.MaskedNode()) | {name: jnp.ones((2, 2))}
+        with contextlib.suppress(Exception):  # A log can do without the rate.
+            optimizer = optax.GradientTransformationExtraArgs(init, update)
+            return _trace_rate(as_transformation(optimizer), variables, name, step)
+    return jnp.nan
 
 
-def _injected(held: Any) -> optax.ScalarOrSchedule:
-    schedule = getattr(held["sched_hps"].get("learning_rate"), "schedule_fn", None)
-    if schedule is None:
-        raise LookupError  # A constant lives in the state, where anyone may change it.
-    return schedule
+def _trace_rate(optimizer: Any, variables: dict[str, Any], name: str, step: jax.Array) -> Any:
+    state = jax.eval_shape(optimizer.init, variables)
+    if any(DEFAULT not in s.inner_states for s in trees.find_states(state, optax.PartitionState)):
+        return jnp.nan
+
+    def update(gradients: Any, variables: Any, loss: Any, state: Any) -> list[Any]:
+        reported: list[Any] = []
+        extra = {"value": loss, "report_rate": reported.append}
+        return [optimizer.update(gradients, state, variables, **extra)[0][name], *reported[:1]]
+
+    leaves = locate_leaves(state, variables)
+    inputs = [_Value(frozenset([source])) for source in ("gradient", "weights", "state")]
+    for leaf in leaves:
+        if leaf.owner in _HAVE_SCHEDULES and leaf.field == ("count",):
+            inputs.append(_Value(frozenset(), step.astype(jnp.int32)))
+        else:
+            inputs.append(_Value(frozenset(["momentum" if leaf.owner == "Trace" else "state"])))
+    change, *reported = _run(jax.make_jaxpr(update)(variables, variables, 0.0, state), inputs)
+    if reported:
+        return jnp.nan if reported[0].sources else reported[0].factor
+    if "gradient" not in change.sources:
+        return jnp.nan
+    if all(leaf.owner in _HAVE_NO_STEP_SIZE for leaf in leaves):
+        return -change.factor
+    return jnp.where(change.factor == -1, jnp.nan, -change.factor)
 
 
-def _at(factor: optax.ScalarOrSchedule, step: int) -> float:
-    return float(factor(step) if callable(factor) else factor)
+def _run(program: Any, inputs: list[_Value]) -> list[_Value]:
+    return jaxprs.interpret(program, inputs, functools.partial(_Value, frozenset()), _apply)
+
+
+def _apply(eqn: Any, inputs: list[_Value]) -> list[_Value]:
+    name = eqn.primitive.name
+    sources = frozenset().union(*(value.sources for value in inputs))
+    if not sources:
+        return [_Value(sources, x) for x in jaxprs.evaluate(eqn, [v.factor for v in inputs])]
+    if name == "cond" and "gradient" in sources:  # The last branch is that of an ordinary step.
+        return _run(jaxprs.bodies(eqn)[-1], inputs[1:])
+    scaled = [value for value in inputs if "gradient" in value.sources]
+    others = [value for value in inputs if "gradient" not in value.sources]
+    factor = 1.0
+    if scaled and name in _KEEP_FACTOR:
+        factor = scaled[-1].factor
+    elif scaled and name == "neg":
+        factor = -scaled[0].factor
+    elif scaled and name == "add" and "momentum" in inputs[1].sources:
+        factor = scaled[0].factor
+    elif scaled and others and name == "mul" and others[0].sources <= {"weights"}:
+        factor = scaled[0].factor * others[0].factor
+    return [_Value(sources, factor)] * len(eqn.outvars)

@@ -15,15 +15,16 @@ import jax.numpy as jnp
 import optax
 
 from estimators.errors import ConfigError, EstimatorsError
+from estimators.jax_internals import warn_of_change
 from estimators.optimizers.checks import as_transformation
 from estimators.optimizers.dataflow import Dataflow
 from estimators.optimizers.loss_scale import LossScaled
 from estimators.optimizers.primitives import MIXES, Rows, Value
-from estimators.optimizers.slots import Place, locate_leaves
+from estimators.optimizers.slots import LeafLocation, locate_leaves
 
 Shapes = Mapping[str, jax.ShapeDtypeStruct]
 
-# Their arithmetic is row by row, but they owe a row a move at steps where the batch lacks it.
+# Their arithmetic is row by row, but they also move a row at steps whose batch does not name it.
 _DEFERRING = {
     "ApplyEvery": "`apply_every` moves rows of earlier batches",
     "Ema": "`ema` moves rows of earlier batches",
@@ -34,7 +35,7 @@ _DEFERRING = {
 _SIZE = "its update depends on the number or position of rows, or adds noise"
 
 
-class Verdict(NamedTuple):
+class Analysis(NamedTuple):
     """What an optimizer does to the variables.
 
     Attributes:
@@ -47,10 +48,10 @@ class Verdict(NamedTuple):
     untouched: list[str]
 
 
-def examine(
+def analyze(
     optimizer: optax.GradientTransformation, shapes: Shapes, tables: Collection[str]
-) -> Verdict:
-    """Judges an optimizer for variables of these shapes, of which `tables` may run sparse.
+) -> Analysis:
+    """Finds what an optimizer does to variables of these shapes, of which some are `tables`.
 
     Pass the optimizer that `assemble` takes. What `assemble` adds makes no table dense, and its
     scaling would hide untouched variables.
@@ -60,18 +61,22 @@ def examine(
 
     Example:
         >>> shapes = {"table": jax.ShapeDtypeStruct((100, 8), jnp.float32)}
-        >>> examine(optax.adam(0.1), shapes, ["table"])
-        Verdict(dense={}, untouched=[])
-        >>> examine(optax.lamb(0.1), shapes, ["table"]).dense
+        >>> analyze(optax.adam(0.1), shapes, ["table"])
+        Analysis(dense={}, untouched=[])
+        >>> analyze(optax.lamb(0.1), shapes, ["table"]).dense
         {'table': 'its update needs a statistic of the whole table'}
     """
     try:
-        update = _Update(_unscaled(optimizer), shapes, tables)
-        outputs, dense = update.follow({})
+        update = _Update(optimizer, shapes, tables)
     except EstimatorsError:
         raise
     except (AttributeError, KeyError, TypeError, ValueError) as error:
         raise ConfigError(_explain(error, shapes)) from error
+    try:
+        outputs, dense = update.follow(update.jaxpr)
+    except Exception as error:
+        warn_of_change("JAX", f"every table gets dense updates ({error!r})")
+        return Analysis(dict.fromkeys(tables, "its update could not be analyzed"), [])
     for place in update.places:
         if place.variable in tables and place.owner in _DEFERRING:
             dense[str(place.variable)] = _DEFERRING[place.owner]
@@ -80,13 +85,13 @@ def examine(
     raw = [
         name for name, out in zip(update.names, outputs, strict=False) if out.gradient_of == name
     ]
-    return Verdict({name: dense[name] for name in tables if name in dense}, raw)
+    return Analysis({name: dense[name] for name in tables if name in dense}, raw)
 
 
 def signatures(
     optimizer: optax.GradientTransformation, shapes: Shapes, tables: Collection[str]
 ) -> dict[str, Hashable]:
-    """Returns a value for each of `tables`, which `examine` has found to run sparse.
+    """Returns a value for each of `tables`, which `analyze` has found to run sparse.
 
     Tables with equal values can be put end to end and given to the optimizer as one of them: their
     slots start alike, their rows move by the same formula, and any statistic sums over all of them.
@@ -97,11 +102,15 @@ def signatures(
     >>> [len(set(signatures(tx, shapes, shapes).values())) for tx in (clipped, by_table)]
     [1, 2]
     """
-    update = _Update(_unscaled(optimizer), shapes, tables)
-    roles, owners = update.roles(), [*update.names, *(place.variable for place in update.places)]
-    flow, count = Dataflow(), len(update.names)
+    if not tables:
+        return {}
+    update = _Update(optimizer, shapes, tables)
+    roles = update.roles()
+    owners = [*update.names, *(place.variable for place in update.places)]
+    flow = Dataflow()
+    count = len(update.names)
     inputs = update.inputs(roles)
-    outputs = flow.run(update.trace(update.leaves), inputs)
+    outputs = flow.run(update.jaxpr, inputs)
     start = jax.make_jaxpr(update.tx.init)(update.variables)
     starts = [*outputs[:count], *flow.run(start, inputs[len(roles) : -1])]
     return {
@@ -120,44 +129,39 @@ def signatures(
     }
 
 
-def _unscaled(optimizer: optax.GradientTransformation) -> Any:
-    return as_transformation(optimizer.inner if isinstance(optimizer, LossScaled) else optimizer)
-
-
 class _Update:
     """An optimizer's update, as a function from gradients, state and variables to flat outputs."""
 
     def __init__(self, tx: Any, shapes: Shapes, tables: Collection[str]) -> None:
-        self.tx, self.names = tx, sorted(shapes)
+        self.tx = as_transformation(tx.inner if isinstance(tx, LossScaled) else tx)
+        self.names = sorted(shapes)
         self.variables = {n: jax.ShapeDtypeStruct(s.shape, s.dtype) for n, s in shapes.items()}
-        self.state = jax.eval_shape(tx.init, self.variables)
+        self.state = jax.eval_shape(self.tx.init, self.variables)
         self.places = locate_leaves(self.state, self.names)
         # An output is a variable's update or a leaf of the state; an input likewise, or a variable.
         self.leaves = jax.tree.leaves((self.variables, self.state))
-        places = [Place(name) for name in self.names] + self.places
+        places = [LeafLocation(name) for name in self.names] + self.places
         self.tables = [
             place.variable
             if place.variable in tables and leaf.shape[:1] == shapes[str(place.variable)].shape[:1]
             else None
             for place, leaf in zip(places, self.leaves, strict=True)
         ]
+        self.jaxpr = self.trace({})
 
-    def follow(self, rows: Mapping[str, int]) -> tuple[list[Value], dict[str, str]]:
-        """Returns the outputs and the faults when some tables have another number of `rows`."""
-        leaves = [
-            leaf.update(shape=(rows[table], *leaf.shape[1:])) if table and table in rows else leaf
-            for table, leaf in zip(self.tables, self.leaves, strict=True)
-        ]
-        flow, inputs = Dataflow(), self.inputs(range(len(leaves)))
-        outputs = flow.run(self.trace(leaves), inputs)
-        wanted = [value.rows for value in inputs[: len(leaves)]]
+    def follow(self, jaxpr: Any) -> tuple[list[Value], dict[str, str]]:
+        """Returns what is known of the outputs, and why some tables cannot go row by row."""
+        flow = Dataflow()
+        inputs = self.inputs(range(len(self.leaves)))
+        outputs = flow.run(jaxpr, inputs)
+        wanted = [value.rows for value in inputs[: len(self.leaves)]]
         for output, row in zip(outputs, wanted, strict=True):
             if output.rows not in (None, row):
-                flow.faults |= {r.table: MIXES for r in (output.rows, row) if r is not None}
-        return outputs, flow.faults
+                flow.reasons |= {r.table: MIXES for r in (output.rows, row) if r is not None}
+        return outputs, flow.reasons
 
     def roles(self) -> list[Hashable]:
-        """Tells the leaves apart, but for the rows of tables that lie side by side in one dict."""
+        """Returns a key for each leaf. The same slot of two tables of one width has one key."""
         paths = [path for path, _ in jax.tree.leaves_with_path((self.variables, self.state))]
         return [
             (path[:-1], leaf.shape[1:], leaf.dtype)
@@ -181,17 +185,21 @@ class _Update:
         """Returns those of `tables` whose number of rows may matter to `outputs`."""
         if not tables:
             return set()
+        rows = {name: 3 if self.variables[name].shape[0] == 2 else 2 for name in tables}
         try:
-            resized, faults = self.follow(
-                {name: 3 if self.variables[name].shape[0] == 2 else 2 for name in tables}
-            )
+            resized, reasons = self.follow(self.trace(rows))
         except Exception:  # Whatever fails on two rows would fail on a batch's.
             return tables
         compared = zip(self.tables, outputs, resized, strict=True)
         changed = {table for table, a, b in compared if a.formula != b.formula}
-        return tables & (changed | faults.keys()) or (tables if changed else set())
+        return tables & (changed | reasons.keys()) or (tables if changed else set())
 
-    def trace(self, leaves: list[jax.ShapeDtypeStruct]) -> Any:
+    def trace(self, rows: Mapping[str, int]) -> Any:
+        """Returns the jaxpr of the update, when some tables have another number of `rows`."""
+        leaves = [
+            leaf.update(shape=(rows[table], *leaf.shape[1:])) if table and table in rows else leaf
+            for table, leaf in zip(self.tables, self.leaves, strict=True)
+        ]
         structure = jax.tree.structure((self.variables, self.state))
         variables, state = jax.tree.unflatten(structure, leaves)
 

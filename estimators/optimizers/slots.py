@@ -28,7 +28,7 @@ class Slot(NamedTuple):
     name: str
 
 
-class Place(NamedTuple):
+class LeafLocation(NamedTuple):
     """Where a leaf lies in an optimizer's state."""
 
     variable: str | None = None
@@ -66,17 +66,17 @@ def counts(slots: Iterable[Slot]) -> list[Slot]:
     return [slot for slot in slots if slot.variable is None and _STEP_COUNT.fullmatch(slot.name)]
 
 
-def locate_leaves(opt_state: optax.OptState, variable_names: Collection[str]) -> list[Place]:
-    """Returns the `Place` of each of `jax.tree.leaves(opt_state)`."""
-    return list(_walk(opt_state, Place(), frozenset(variable_names)))
+def locate_leaves(opt_state: optax.OptState, variable_names: Collection[str]) -> list[LeafLocation]:
+    """Returns the `LeafLocation` of each of `jax.tree.leaves(opt_state)`."""
+    return list(_walk(opt_state, LeafLocation(), frozenset(variable_names)))
 
 
-def _plain_name(place: Place) -> str:
+def _plain_name(place: LeafLocation) -> str:
     field = "/".join(place.field) or "state"
     return f"{place.owner}/{field}" if place.variable is None and place.owner else field
 
 
-def _walk(node: Any, place: Place, variables: frozenset[str]) -> Iterator[Place]:
+def _walk(node: Any, place: LeafLocation, variables: frozenset[str]) -> Iterator[LeafLocation]:
     children = jax.tree.leaves_with_path(node, is_leaf=lambda child: child is not node)
     for path, child in children:
         if path:
@@ -85,19 +85,19 @@ def _walk(node: Any, place: Place, variables: frozenset[str]) -> Iterator[Place]
             yield place
 
 
-def _enter(place: Place, node: Any, key: Any, variables: frozenset[str]) -> Place:
+def _enter(place: LeafLocation, node: Any, key: Any, variables: frozenset[str]) -> LeafLocation:
     """Returns the place of the child `key` of `node`."""
     step = jax.tree_util.keystr((key,), simple=True)
     if place.variable is not None:
         return place._replace(field=(*place.field, step))
     if isinstance(key, jax.tree_util.GetAttrKey):
         if step in {"inner_state", "inner_opt_state"}:  # A wrapper leaves no trace in the name.
-            return Place(labels=place.labels)
+            return LeafLocation(labels=place.labels)
         return place._replace(owner=type(node).__name__.removesuffix("State"), field=(step,))
     if isinstance(key, jax.tree_util.SequenceKey) or isinstance(node, collections.OrderedDict):
         return place  # A position in a chain, or in a named chain.
     if place.owner == "Partition" or place.field == ("hyperparams_states",):
-        return Place(labels=place.labels if step == DEFAULT else (*place.labels, step))
+        return LeafLocation(labels=place.labels if step == DEFAULT else (*place.labels, step))
     if step in variables and place.field != ("hyperparams",):
         return place._replace(variable=step)
     return place._replace(field=(*place.field, step))

@@ -2,24 +2,23 @@
 
 import logging
 import math
-from collections.abc import Collection, Hashable, Iterator, Mapping
+from collections.abc import Collection, Hashable, Mapping
 from typing import Any
 
 import jax
-from jax.extend.core import Jaxpr, JaxprEqn, jaxprs_in_params
 
 from estimators.errors import ConfigError
-from estimators.optimizers import per_variable
+from estimators.optimizers import jaxprs, per_variable
 from estimators.optimizers.assemble import assemble
 from estimators.optimizers.multipliers import frozen_variables
-from estimators.optimizers.row_wise import examine, signatures
+from estimators.optimizers.row_wise import analyze, signatures
 from estimators.optimizers.slots import name_leaves
 from estimators.step.definition import Declared, ModelDefinition, find_variable, unwrap
 from estimators.step.model import Structure
 
 _logger = logging.getLogger(__name__)
 _ON_ONE_DEVICE = {"geqrf", "qr", "sort", "svd", "top_k"}
-"""XLA gathers the operands of these."""
+"""XLA cannot split these operations over devices, so it brings their operands together."""
 
 
 class Updates:
@@ -55,7 +54,8 @@ class Updates:
             for name, shape in structure.shapes.items()
             if structure.is_trainable(name) and name not in frozen
         }
-        self.trainable, self._shapes = list(shapes), shapes
+        self.trainable = list(shapes)
+        self._shapes = shapes
         self._tables = [name for name in structure.spaces if name in shapes]
 
         def in_use(settings: Mapping[str, Any]) -> dict[str, Any]:
@@ -83,7 +83,7 @@ class Updates:
                 _logger.info("The optimizer of %s is %s.", name, _as_text(optimizer.config))
 
     def kinds(self) -> dict[str, Hashable]:
-        """Returns a value for each table with sparse updates. One update serves all of a value."""
+        """Returns a key for each table with sparse updates. Equal keys can share one update."""
         sparse = [name for name in self._tables if name not in self.dense]
         multipliers = (self.lr_multipliers, self._gradient_multipliers)
         return {
@@ -95,9 +95,10 @@ class Updates:
         """Returns those of some dense tables whose update cannot be split, each with a reason."""
         if not tables:
             return {}
-        shapes, reasons = self._shapes, {}
+        shapes = self._shapes
+        reasons = {}
         trace = jax.make_jaxpr(self.tx.update)(shapes, self.abstract, shapes, value=0.0)
-        gathering = [e for e in _equations(trace.jaxpr) if e.primitive.name in _ON_ONE_DEVICE]
+        gathering = [e for e in jaxprs.equations(trace) if e.primitive.name in _ON_ONE_DEVICE]
         for table in tables:
             like = shapes[table]
             for eqn in gathering:
@@ -112,24 +113,24 @@ class Updates:
     def _find_dense(
         self, definition: ModelDefinition, shapes: Any, tables: list[str]
     ) -> dict[str, str]:
-        verdict = examine(self.optimizer, shapes, tables if definition.sparse_updates else ())
-        if verdict.untouched:
+        analysis = analyze(self.optimizer, shapes, tables if definition.sparse_updates else ())
+        if analysis.untouched:
             raise ConfigError(
-                f"The optimizer would add the raw gradient to {verdict.untouched}, which climbs "
+                f"The optimizer would add the raw gradient to {analysis.untouched}, which climbs "
                 "the loss. `optax.masked` does that to the variables that it skips. Give each "
                 "variable an optimizer with `optax.partition` or `table_optimizers`, or freeze a "
                 "table with an `embedding_lr_multipliers` of 0."
             )
         if not definition.sparse_updates:
             return dict.fromkeys(tables, "`sparse_updates` is off")
-        if verdict.dense:
-            reasons = "; ".join(dict.fromkeys(verdict.dense.values()))
+        if analysis.dense:
+            reasons = "; ".join(dict.fromkeys(analysis.dense.values()))
             _logger.warning(
                 "These tables get dense updates, which move every row at each step: %s. Why: %s.",
-                ", ".join(verdict.dense),
+                ", ".join(analysis.dense),
                 reasons,
             )
-        return verdict.dense
+        return analysis.dense
 
 
 def _as_text(config: Any) -> str:
@@ -148,13 +149,6 @@ def _as_text(config: Any) -> str:
 
 def _identity(multiplier: Any) -> Hashable:
     return ("schedule", id(multiplier)) if callable(multiplier) else float(multiplier)
-
-
-def _equations(jaxpr: Jaxpr) -> Iterator[JaxprEqn]:
-    for eqn in jaxpr.eqns:
-        yield eqn
-        for inner in jaxprs_in_params(eqn.params):
-            yield from _equations(inner)
 
 
 def _unwrapped(settings: Mapping[str, Any]) -> dict[str, Any]:

@@ -118,7 +118,7 @@ def _optimizer(steps: Steps, name: str) -> str:
         shapes = {key: steps.structure.shapes[key] for key in steps.updates.trainable}
         methods = _methods(jax.eval_shape(optimizer.init, shapes))
         title = " + ".join(dict.fromkeys(methods)) or "sgd"
-    rate = learning_rate(unwrap(optimizer), 0)
+    rate = learning_rate(unwrap(optimizer), 0, steps.updates.trainable)
     return title if rate is None else f"{title} {rate:.3g}"
 
 

@@ -115,16 +115,16 @@ class _TrainingHook(Hook):
         if self._writes:
             self.check()
             rate = (
-                TrainingRun.of(run).loaded.steps.updates.optimizer,
+                TrainingRun.of(run).loaded.steps.updates,
                 _schedule_step(run),
                 run.rate_scale,
             )
             self._pending.append(self._background.submit(self._write, run.step, values, *rate))
 
     def _write(
-        self, step: int, values: dict[str, float], optimizer: Any, count: int, scale: float
+        self, step: int, values: dict[str, float], updates: Any, count: int, scale: float
     ) -> None:
-        if (rate := learning_rate(optimizer, count - 1)) is not None:
+        if (rate := learning_rate(updates.optimizer, count - 1, updates.trainable)) is not None:
             values["learning_rate"] = rate * scale
         self._recorder.write(step, values)
 

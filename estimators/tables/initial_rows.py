@@ -13,18 +13,12 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal
-from jax.extend.random import threefry2x32_p
 
+from estimators.jax_internals import warn_of_change
+from estimators.optimizers import jaxprs
 from estimators.tables.variables import initial_value
 
-_ELEMENTWISE = {
-    *("abs", "add", "and", "bitcast_convert_type", "ceil", "clamp", "convert_element_type", "copy"),
-    *("cos", "div", "eq", "erf", "erf_inv", "exp", "expm1", "floor", "ge", "gt", "integer_pow"),
-    *("le", "log", "log1p", "logistic", "lt", "max", "min", "mul", "ne", "neg", "nextafter", "not"),
-    *("or", "pow", "rem", "round", "rsqrt", "select_n", "shift_left", "shift_right_logical"),
-    *("sign", "sin", "sqrt", "square", "stop_gradient", "sub", "tan", "tanh", "xor"),
-}
+_ELEMENTWISE = {*jaxprs.ELEMENTWISE, "bitcast_convert_type"}
 
 
 class NeedsWholeTableError(Exception):
@@ -45,49 +39,38 @@ class InitialRows:
     """
 
     def __init__(self, initializer: Any, shape: tuple[int, ...], key_type: Any) -> None:
-        key, ids = jax.ShapeDtypeStruct((), key_type), jax.ShapeDtypeStruct((1,), jnp.uint32)
-        whole = functools.partial(initial_value, initializer, shape)
-        self._shape, self._trace = shape, jax.make_jaxpr(whole)(key)
-        self.tables = [np.asarray(c) for c in self._trace.consts if self._has_rows(c)]
-        jax.eval_shape(self, key, ids, [table[:1] for table in self.tables])
+        key = jax.ShapeDtypeStruct((), key_type)
+        self._shape = shape
+        self._trace = jax.make_jaxpr(functools.partial(initial_value, initializer, shape))(key)
+        try:
+            self.tables = [np.asarray(c) for c in self._trace.consts if self._has_rows(c)]
+            jax.eval_shape(self, key, np.zeros(1, np.uint32), [table[:1] for table in self.tables])
+        except NeedsWholeTableError:
+            raise
+        except Exception as error:
+            warn_of_change("JAX", f"each table is initialized whole ({error!r})")
+            raise NeedsWholeTableError("cannot be analyzed") from error
 
     def __call__(self, key: jax.Array, ids: jax.Array, rows: Sequence[Any]) -> jax.Array:
         """Returns the table at the `uint32` ids, given the `rows` of each of `tables` there."""
         given = iter(rows)
         constants = [next(given) if self._has_rows(c) else c for c in self._trace.consts]
-        return self._run(self._trace, constants, [key], ids)[0]
+        cut = functools.partial(self._cut, ids=ids)
+        apply = functools.partial(self._apply, ids=ids)
+        return jaxprs.interpret(self._trace, [key], cut, apply, constants)[0]
 
     def _has_rows(self, value: Any) -> bool:
         return value.shape[:1] == self._shape[:1]
 
-    def _run(self, trace: ClosedJaxpr, constants: Any, inputs: Any, ids: jax.Array) -> list[Any]:
-        jaxpr = trace.jaxpr
-        known = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*constants, *inputs], strict=True))
-
-        def read(variables: Sequence[Any]) -> list[Any]:
-            return [
-                self._cut(v.val, ids) if isinstance(v, Literal) else known[v] for v in variables
-            ]
-
-        for eqn in jaxpr.eqns:
-            known.update(zip(eqn.outvars, self._apply(eqn, read(eqn.invars), ids), strict=True))
-        return read(jaxpr.outvars)
-
-    def _apply(self, eqn: JaxprEqn, inputs: list[Any], ids: jax.Array) -> list[Any]:
-        name, params = eqn.primitive.name, eqn.params
-        if name in ("jit", "custom_jvp_call"):
-            trace = params.get("jaxpr") or params["call_jaxpr"]
-            return self._run(trace, [self._cut(c, ids) for c in trace.consts], inputs, ids)
-        takes, gives = (
-            any(self._has_rows(v.aval) for v in side) for side in (eqn.invars, eqn.outvars)
-        )
+    def _apply(self, eqn: Any, inputs: list[Any], ids: jax.Array) -> list[Any]:
+        name = eqn.primitive.name
+        takes = any(self._has_rows(var.aval) for var in eqn.invars)
+        gives = any(self._has_rows(var.aval) for var in eqn.outvars)
         if gives and (result := _on_rows(eqn, inputs, ids, takes)) is not None:
             return [result]
         if takes:
             raise NeedsWholeTableError(f"uses `{name}`")
-        results = eqn.primitive.bind(*inputs, **params)
-        results = results if eqn.primitive.multiple_results else [results]
-        return [self._cut(result, ids, f"uses `{name}`") for result in results]
+        return [self._cut(result, ids, f"uses `{name}`") for result in jaxprs.evaluate(eqn, inputs)]
 
     def _cut(self, whole: Any, ids: jax.Array, source: str = "holds a large constant") -> Any:
         """Takes the wanted rows of a value that is made whole, and so has to be small."""
@@ -97,7 +80,7 @@ class InitialRows:
         return jnp.asarray(whole)[ids] if shape[:1] == self._shape[:1] else whole
 
 
-def _on_rows(eqn: JaxprEqn, inputs: list[Any], ids: jax.Array, takes_rows: bool) -> Any:
+def _on_rows(eqn: Any, inputs: list[Any], ids: jax.Array, takes_rows: bool) -> Any:
     """Returns the wanted rows of an operation's result, or `None` if they need other rows."""
     name, params = eqn.primitive.name, eqn.params
     result: Any = eqn.outvars[0].aval
@@ -122,6 +105,8 @@ def _hashes_places(key: jax.Array) -> bool:
 
 def _random_bits(key: jax.Array, ids: jax.Array, shape: tuple[int, ...]) -> jax.Array:
     """Hashes each number's place in the flat table, which takes two words, as `jax.random` does."""
+    from jax.extend.random import threefry2x32_p
+
     width = jnp.uint32(math.prod(shape[1:]))
     starts = (ids * width)[:, None]
     low = starts + jnp.arange(math.prod(shape[1:]), dtype=jnp.uint32)[None]

@@ -2,10 +2,14 @@ import optax
 import pytest
 
 from estimators import optimizers
-from estimators.optimizers.rate import learning_rate
+from estimators.optimizers import rate
 from tests.optimizers import catalog
 
 EVERY = catalog.SPARSE | catalog.DENSE
+
+
+def learning_rate(tx, step):
+    return rate.learning_rate(tx, step, ["embeddings/city", "linear/city"])
 
 
 @pytest.mark.parametrize("name", EVERY)
@@ -21,6 +25,11 @@ def test_the_rate_is_right_or_unknown(name):
         optimizers.ftrl,
         optimizers.rowwise_adagrad,
         optax.inject_hyperparams(optax.adamw),
+        lambda rate: optax.apply_if_finite(optax.adam(rate), 3),
+        lambda rate: optax.adamw(rate, mask={"embeddings/city": True, "linear/city": False}),
+        lambda rate: optax.chain(optax.scale_by_schedule(rate), optax.scale(2), optax.sgd(0.5)),
+        lambda rate: optimizers.with_lr_multipliers(optax.sgd(rate), {"embeddings/city": 3.0}),
+        lambda rate: optimizers.tensorflow_optimizer("SGD", rate, momentum=0.5, nesterov=True),
         lambda rate: optimizers.tensorflow_optimizer("RMSProp", rate, momentum=0.5),
         lambda rate: optimizers.tensorflow_optimizer("Adam", rate),
         lambda rate: optimizers.dynamic_loss_scale(optax.chain(optax.clip(1e-9), optax.sgd(rate))),
@@ -46,11 +55,16 @@ def test_a_constant_1_is_a_rate(tx):
     assert learning_rate(tx, 0) == 1.0
 
 
-def test_a_change_of_sign_after_an_unknown_transformation_is_no_rate():
-    def update(updates, state, params=None):
-        return 0.05 * updates, state
+def test_a_rate_within_a_transformation_of_ones_own_is_found():
+    own = optax.stateless_with_tree_map(lambda gradient, _: 0.05 * gradient)
+    assert learning_rate(optax.chain(own, optax.scale(-1.0)), 0) == 0.05
 
-    own = optax.GradientTransformation(optax.init_empty_state, update)
+
+def test_a_change_of_sign_after_an_unknown_transformation_is_no_rate():
+    def update(updates, step_size, params=None):
+        return optax.tree.scale(step_size, updates), step_size
+
+    own = optax.GradientTransformation(lambda _: 0.05, update)
     assert learning_rate(optax.chain(own, optax.scale(-1.0)), 0) is None
 
 

@@ -13,7 +13,7 @@ from estimators import optimizers
 from estimators.errors import ConfigError
 from estimators.optimizers.assemble import assemble
 from estimators.optimizers.checks import as_transformation
-from estimators.optimizers.row_wise import examine
+from estimators.optimizers.row_wise import analyze
 from tests.optimizers import catalog
 from tests.optimizers.harness import assert_close, dense_step, random_like, sparse_step
 
@@ -66,18 +66,18 @@ def rule(function):
 
 @pytest.mark.parametrize("name", catalog.SPARSE)
 def test_sparse_optimizers_equal_lazy_dense_optax(name):
-    assert examine(catalog.SPARSE[name], SHAPES, TABLES) == ({}, [])
+    assert analyze(catalog.SPARSE[name], SHAPES, TABLES) == ({}, [])
     assert_sparse_equals_lazy(catalog.SPARSE[name])
 
 
 @pytest.mark.parametrize("name", catalog.DENSE)
 def test_other_optimizers_run_dense(name):
     with jax.numpy_rank_promotion("allow"):
-        verdict = examine(catalog.DENSE[name], SHAPES, TABLES)
+        analysis = analyze(catalog.DENSE[name], SHAPES, TABLES)
         tx = assemble(catalog.DENSE[name], clip_norm=1.0)
         state = jax.eval_shape(tx.init, SHAPES)
         updates, _ = jax.eval_shape(tx.update, SHAPES, state, SHAPES, value=1.0, rate_scale=1.0)
-    assert (list(verdict.dense), verdict.untouched) == (TABLES, [])
+    assert (list(analysis.dense), analysis.untouched) == (TABLES, [])
     assert updates == SHAPES
 
 
@@ -91,7 +91,7 @@ def test_the_reference_tells_a_wrong_sparse_step(name):
 def test_optimizers_that_need_more_than_gradients_are_refused(name):
     wanted = {"line_search": "value_fn", "backtracking": "value_fn", "sophia": "obj_fn"}
     with pytest.raises(ConfigError, match=wanted.get(name, "not supported")):
-        examine(catalog.REFUSED[name], SHAPES, TABLES)
+        analyze(catalog.REFUSED[name], SHAPES, TABLES)
 
 
 def test_the_catalog_has_each_of_optax_s_named_optimizers():
@@ -111,7 +111,7 @@ def test_the_assembled_chain_stays_sparse():
         clip_norm=1e-5,
         loss_scaling=True,
     )
-    assert examine(tx, SHAPES, TABLES).dense == {}
+    assert analyze(tx, SHAPES, TABLES).dense == {}
     assert_sparse_equals_lazy(tx)
 
 
@@ -170,30 +170,30 @@ NOT_ROW_WISE = {
 
 @pytest.mark.parametrize("name", ROW_WISE)
 def test_hand_written_rules_that_work_row_by_row(name):
-    assert examine(rule(ROW_WISE[name]), SHAPES, TABLES).dense == {}
+    assert analyze(rule(ROW_WISE[name]), SHAPES, TABLES).dense == {}
     assert_sparse_equals_lazy(rule(ROW_WISE[name]), steps=1)
 
 
 @pytest.mark.parametrize("name", NOT_ROW_WISE)
 def test_only_the_table_under_a_wrong_rule_runs_dense(name):
     tx = optimizers.per_variable(optax.sgd(0.1), {"embeddings/a": rule(NOT_ROW_WISE[name])})
-    assert list(examine(tx, SHAPES, TABLES).dense) == ["embeddings/a"]
+    assert list(analyze(tx, SHAPES, TABLES).dense) == ["embeddings/a"]
 
 
 def test_a_table_whose_size_sets_another_variable_s_step_runs_dense():
     def update(gradients, params):
         return gradients | {"dnn/kernel": -gradients["dnn/kernel"] / len(params["embeddings/a"])}
 
-    assert "embeddings/a" in examine(optax.stateless(update), SHAPES, TABLES).dense
+    assert "embeddings/a" in analyze(optax.stateless(update), SHAPES, TABLES).dense
 
 
 @pytest.mark.parametrize("shape", [(1, 1), (1, 4), (2, 2), (3, 3), (4, 1), (200, 200)])
 def test_the_verdict_holds_for_tiny_and_square_tables(shape):
     shapes = SHAPES | {"embeddings/a": jax.ShapeDtypeStruct(shape, jnp.float32)}
     for name in ("clip_then_adam", "rowwise_adagrad", "l2_then_adagrad", "loss_scale"):
-        assert examine(catalog.SPARSE[name], shapes, TABLES).dense == {}, name
+        assert analyze(catalog.SPARSE[name], shapes, TABLES).dense == {}, name
     with jax.numpy_rank_promotion("allow"):
-        assert list(examine(catalog.DENSE["adafactor"], shapes, TABLES).dense) == TABLES
+        assert list(analyze(catalog.DENSE["adafactor"], shapes, TABLES).dense) == TABLES
 
 
 @pytest.mark.parametrize(
@@ -208,17 +208,17 @@ def test_the_verdict_holds_for_tiny_and_square_tables(shape):
 )
 def test_variables_that_a_mask_leaves_their_raw_gradient_are_found(wrap):
     dense_only = optax.masked(optax.adam(0.1), {name: name not in TABLES for name in SHAPES})
-    assert examine(wrap(dense_only), SHAPES, TABLES).untouched == TABLES
+    assert analyze(wrap(dense_only), SHAPES, TABLES).untouched == TABLES
 
 
 def test_a_part_that_refuses_extra_arguments_is_a_config_error():
     with pytest.raises(ConfigError, match="refuses extra arguments"):
-        examine(optax.chain(optax.clip(1.0), catalog.DENSE["sam"]), SHAPES, TABLES)
+        analyze(optax.chain(optax.clip(1.0), catalog.DENSE["sam"]), SHAPES, TABLES)
 
 
 def test_a_mask_with_other_keys_is_a_config_error():
     with pytest.raises(ConfigError, match="must have a key for each trainable variable"):
-        examine(optax.masked(optax.adam(0.1), {"kernel": True}), SHAPES, TABLES)
+        analyze(optax.masked(optax.adam(0.1), {"kernel": True}), SHAPES, TABLES)
 
 
 @pytest.mark.parametrize(
