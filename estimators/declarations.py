@@ -7,7 +7,7 @@ from typing import Any
 
 from estimators import heads, models
 from estimators.feature_column import Column
-from estimators.feature_column._stored import PYTHON, from_json, python_object, to_json
+from estimators.feature_column.stored import PYTHON, from_json, python_object, to_json
 from estimators.models.parts import ACTIVATIONS
 from estimators.step.definition import Declared
 

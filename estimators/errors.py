@@ -6,7 +6,17 @@ from collections.abc import Iterable
 
 
 class EstimatorsError(ValueError):
-    """A mistake that the user can mend. The message says where it is and what to do."""
+    """A mistake that the user can mend. The message says where it is and what to do.
+
+    Attributes:
+        argument: The argument that is wrong, if one is. A config finds its line by this.
+        value: The name or value that is wrong, such as a field that the data lacks.
+    """
+
+    def __init__(self, *args: object, argument: str | None = None, value: object = None) -> None:
+        super().__init__(*args)
+        self.argument = argument
+        self.value = value if isinstance(value, str) else None
 
 
 class ConfigError(EstimatorsError):

@@ -11,9 +11,13 @@ from estimators.config.entries import FOR_EACH, Entries
 from estimators.config.nodes import Node
 from estimators.config.optimizers import INITIALIZER
 from estimators.config.shapes import ListOf, Schema, Scope, Shape, Then
+from estimators.encoding.column import (
+    CategoricalColumn,
+    Column,
+    ids_of,
+)
 from estimators.errors import suggest
-from estimators.feature_column import CategoricalColumn, Column
-from estimators.feature_column import _kinds as kinds
+from estimators.feature_column.composite import CrossedColumn
 
 _KEYS = ("key", "column_name")
 _MAX_CROSSED = 64
@@ -34,7 +38,7 @@ class _ColumnCall(Call):
             for name in arguments.keys() & {"vocabulary_list", "keys"}:
                 arguments[name] = list(map(str, arguments[name]))
         made = self.call(node, arguments)
-        if isinstance(made, kinds.CrossedColumn) and len(made.keys) > _MAX_CROSSED:
+        if isinstance(made, CrossedColumn) and len(made.keys) > _MAX_CROSSED:
             raise node.error(f"This cross has {len(made.keys)} keys. The limit is {_MAX_CROSSED}.")
         return made if isinstance(made, list) else [made]
 
@@ -116,11 +120,9 @@ def _cross_key(name: str, node: Node, scope: Scope) -> list[Any]:
 
 
 def fields_of(column: Column) -> set[str]:
-    """Returns the fields that a column reads its values from."""
-    parts = list(column.walk())
-    raw = [key for part in parts for key in getattr(part, "keys", ()) if isinstance(key, str)]
-    keyed = [part for part in parts if hasattr(part, "key")]
-    return {*raw, *(getattr(part, "date_field", None) or part.name for part in keyed)}
+    """Returns the fields that a column reads its values from, without those of its weights."""
+    weights = [getattr(part, "weight_field", None) for part in column.walk()]
+    return {field.key for field in column.fields if field not in weights}
 
 
 class _RawKey(Fields):
@@ -147,7 +149,7 @@ def by_variable(shape: Shape) -> Shape:
 def _variables(node: Node, entries: Entries) -> list[Any]:
     name = node.value
     if meanings := entries.meanings(node, entries.scope):
-        tables = [m for m in meanings if any(kinds.ids_of(column) for column in m)]
+        tables = [m for m in meanings if any(ids_of(column) for column in m)]
         named = set(entries.named)
         columns = entries.choose(node, tables or meanings)
         entries.named = named

@@ -14,7 +14,7 @@ from estimators.declarations import PythonCode
 from estimators.errors import CheckpointError
 from estimators.estimator import Estimator, manager_of
 from estimators.feature_column import Column
-from estimators.feature_column._stored import from_json
+from estimators.feature_column.stored import from_json
 from estimators.step.definition import Unavailable
 from estimators.step.run_config import RunConfig
 

@@ -12,9 +12,12 @@ from estimators.config.entries import Entries
 from estimators.config.nodes import Node
 from estimators.config.optimizers import MULTIPLIER, OPTIMIZER
 from estimators.config.shapes import Scope, Shape, Words
+from estimators.encoding.column import (
+    CategoricalColumn,
+    Column,
+)
 from estimators.estimator import Estimator
-from estimators.feature_column import CategoricalColumn, Column
-from estimators.feature_column import _kinds as kinds
+from estimators.feature_column.numeric import BucketizedColumn
 from estimators.models.parts import ACTIVATIONS
 
 _NOT_OPTIONS = ("model_fn", "feature_columns", "params")
@@ -90,7 +93,7 @@ def _default_columns(takes: set[str], given: set[str], entries: Entries) -> dict
 
 
 def _is_bare_ids(column: Column) -> bool:
-    return isinstance(column, CategoricalColumn) and not isinstance(column, kinds.BucketizedColumn)
+    return isinstance(column, CategoricalColumn) and not isinstance(column, BucketizedColumn)
 
 
 _BY_VARIABLE = {

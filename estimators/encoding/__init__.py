@@ -1,1 +1,5 @@
-"""Arrow to `Batch`, on the host: hash, look up, bucketize, cross and de-duplicate."""
+"""Turns blocks of Arrow records into the fixed-shape arrays that a step takes, on the host.
+
+It defines what a column is (`column`), runs the columns' learners (`learning`), has them encode
+(`encoder`), and pads and de-duplicates the result (`packer`). It knows no kind of column.
+"""

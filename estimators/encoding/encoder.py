@@ -12,10 +12,15 @@ from estimators.data.compiled import array_kernel
 from estimators.data.records import Field, Records
 from estimators.data.rows import Ragged, Rows
 from estimators.encoding import values
-from estimators.encoding.ids import MISSING, IdReader, hash_buckets
-from estimators.encoding.numbers import number_field, read_numbers, read_sequence
+from estimators.encoding.column import (
+    CategoricalColumn,
+    Column,
+    DenseColumn,
+    ids_of,
+    read_ids,
+)
+from estimators.encoding.values import MISSING
 from estimators.errors import ConfigError, DataError
-from estimators.feature_column import _kinds as kinds
 
 MAX_BUCKETS = 2**31 - 2**16
 _FEW_ROWS = 256
@@ -41,55 +46,45 @@ class Encoder:
         streams: The distinct categorical columns.
         lookups: The distinct pairs of a stream and an id space.
         lookup_of: The place in `lookups` of each column that has ids.
+        weighted: The field of weights of each stream that has one.
         space_sizes: The number of rows of each id space.
     """
 
-    def __init__(self, columns: Iterable[kinds.Column]) -> None:
-        self.numbers: dict[kinds.NumericColumn, slice] = {}
-        self.number_sequences: list[kinds.NumericColumn] = []
-        self.lookup_of: dict[kinds.Column, int] = {}
+    def __init__(self, columns: Iterable[Column]) -> None:
+        self.numbers: dict[DenseColumn, slice] = {}
+        self.number_sequences: list[DenseColumn] = []
+        self.lookup_of: dict[Column, int] = {}
         self.space_sizes: list[int] = []
         self._width = 0
-        streams: dict[kinds.CategoricalColumn, int] = {}
+        streams: dict[CategoricalColumn, int] = {}
         spaces: dict[object, int] = {}
         lookups: dict[Lookup, int] = {}
         for column in sorted(dict.fromkeys(columns), key=lambda c: (c.name, c.kind)):
-            if (ids := kinds.ids_of(column)) is None:
-                assert isinstance(column, kinds.NumericColumn)
+            if (ids := ids_of(column)) is None:
+                assert isinstance(column, DenseColumn)
                 self._add_numeric(column)
                 continue
             space = spaces.setdefault(getattr(column, "shared_name", None) or ids, len(spaces))
-            self._size_space(space, column, ids.num_buckets or 0)
+            self._size_space(space, column, ids.width)
             lookup = Lookup(streams.setdefault(ids, len(streams)), space)
             self.lookup_of[column] = lookups.setdefault(lookup, len(lookups))
-        self.streams, self.lookups = list(streams), list(lookups)
-        self.readers = [IdReader(stream) for stream in self.streams]
-        self._weighted = {
-            i: Field(stream.weight_feature_key, "float")
-            for i, stream in enumerate(self.streams)
-            if isinstance(stream, kinds.WeightedColumn)
-        }
-        self._hashed = {
-            i: reader.fields[0]
-            for i, reader in enumerate(self.readers)
-            if isinstance(reader.column, kinds.HashedColumn) and reader.column.dtype == "string"
-        }
-        self._hashed_sizes = np.array(
-            [self.streams[i].num_buckets for i in self._hashed], np.uint64
-        )
-        self._number_fields = [number_field(column) for column in self.numbers]
-        fields = self._number_fields + [number_field(column) for column in self.number_sequences]
-        fields += [field for reader in self.readers for field in reader.fields]
-        self.fields = tuple(dict.fromkeys([*fields, *self._weighted.values()]))
+        self.streams = list(streams)
+        self.lookups = list(lookups)
+        self.weighted = _fields_named("weight_field", self.streams)
+        self._hashed = _fields_named("hashed_field", self.streams)
+        self._hashed_sizes = np.array([self.streams[i].width for i in self._hashed], np.uint64)
+        self._plain = list(_fields_named("plain_field", self.numbers).values())
+        readers = (*self.numbers, *self.number_sequences, *self.streams)
+        self.fields = tuple(dict.fromkeys(field for own in readers for field in own.fields))
 
-    def _add_numeric(self, column: kinds.NumericColumn) -> None:
+    def _add_numeric(self, column: DenseColumn) -> None:
         if column.is_sequence:
             self.number_sequences.append(column)
         else:
             self.numbers[column] = slice(self._width, self._width + column.width)
             self._width += column.width
 
-    def _size_space(self, space: int, column: kinds.Column, size: int) -> None:
+    def _size_space(self, space: int, column: Column, size: int) -> None:
         if space == len(self.space_sizes):
             self.space_sizes.append(size)
         if self.space_sizes[space] != size:
@@ -105,17 +100,17 @@ class Encoder:
         of them each stream has; and `weights/<stream>` and `steps/<number sequence>`.
         """
         if max(self.space_sizes, default=0) > MAX_BUCKETS:
-            largest = max(self.streams, key=lambda stream: stream.num_buckets or 0)
+            largest = max(self.streams, key=lambda stream: stream.width)
             raise ConfigError(
                 f"Column {largest.name!r} has {largest.num_buckets:,} ids, and a table holds at "
                 f"most {MAX_BUCKETS:,}. Give it fewer buckets."
             )
         streams = self._read_streams(records)
         rows = {"numbers": self._read_numbers(records), **_interleave(streams, records.size)}
-        for i, field in self._weighted.items():
+        for i, field in self.weighted.items():
             rows[f"weights/{i}"] = _read_weights(self.streams[i], streams[i], field, records)
         for i, column in enumerate(self.number_sequences):
-            rows[f"steps/{i}"] = read_sequence(column, records)
+            rows[f"steps/{i}"] = column.encode(records)
         return rows
 
     def refuse_infinity(self, rows: Rows, records: Records) -> None:
@@ -123,7 +118,7 @@ class Encoder:
         infinite = np.isinf(rows["numbers"])
         if infinite.any():
             row, place = np.argwhere(infinite)[0]
-            key = next(column.key for column, own in self.numbers.items() if place < own.stop)
+            key = next(column.name for column, own in self.numbers.items() if place < own.stop)
             raise DataError(
                 f"{records.where(int(row))}: the number {key!r} is not finite in float32. Mend "
                 "it, or leave it blank."
@@ -131,25 +126,33 @@ class Encoder:
 
     @np.errstate(over="ignore")
     def _read_numbers(self, records: Records) -> np.ndarray:
-        together = _together(records, self._number_fields, pa.DoubleArray)
-        if together is not None and not together.null_count and self._width == len(self.numbers):
+        all_plain = self._width == len(self._plain) == len(self.numbers)
+        together = _together(records, self._plain, pa.DoubleArray) if all_plain else None
+        if together is not None and not together.null_count:
             return buffers.numbers(together).reshape(-1, records.size).T.astype(np.float32, "C")
         numbers = np.empty((records.size, self._width), np.float32)
         for column, place in self.numbers.items():
-            numbers[:, place] = read_numbers(column, records)
+            own = column.encode(records)
+            if np.shape(own) != (records.size, place.stop - place.start):
+                raise ConfigError(
+                    f"Column {column.name!r}: `encode` must give shape "
+                    f"{(records.size, column.width)}, but gave {np.shape(own)}."
+                )
+            numbers[:, place] = own
         return numbers
 
     def _read_streams(self, records: Records) -> list[Ragged]:
         read = {}
         if (words := _together(records, list(self._hashed.values()), pa.BinaryArray)) is not None:
-            ids = hash_buckets(words, self._hashed_sizes.repeat(records.size))
+            ids = values.hash_buckets(words, self._hashed_sizes.repeat(records.size))
             offsets = values.one_each(records.size)
             read = {
                 i: Ragged(own, offsets)
                 for i, own in zip(self._hashed, ids.reshape(-1, records.size), strict=True)
             }
         return [
-            read[i] if i in read else reader.read(records) for i, reader in enumerate(self.readers)
+            read[i] if i in read else read_ids(stream, records)
+            for i, stream in enumerate(self.streams)
         ]
 
     def blank(self) -> Rows:
@@ -159,27 +162,27 @@ class Encoder:
             "numbers": np.zeros((2, self._width), np.float32),
             "ids": ids,
             "counts": np.zeros((2, len(self.streams)), np.uint8),
-            **{f"weights/{i}": numbers for i in self._weighted},
+            **{f"weights/{i}": numbers for i in self.weighted},
             **{f"steps/{i}": numbers for i in range(len(self.number_sequences))},
         }
 
     def ids(self, records: Records) -> dict[str, list[list[int]]]:
         """Returns the ids of each example, by the name of their categorical column."""
         named = {}
-        for stream, reader in zip(self.streams, self.readers, strict=True):
-            ids = reader.read(records)
+        for stream in self.streams:
+            ids = read_ids(stream, records)
             ids = values.keep(ids, ids.values != MISSING)
             named[stream.name] = [row.tolist() for row in np.split(ids.values, ids.offsets[1:-1])]
         return named
 
 
-def check_columns(columns: object, argument: str = "feature_columns") -> tuple[kinds.Column, ...]:
+def check_columns(columns: object, argument: str = "feature_columns") -> tuple[Column, ...]:
     """Returns a user's collection of columns as a tuple, each column once."""
     if isinstance(columns, str | dict) or not isinstance(columns, Iterable):
         raise ConfigError(f"`{argument}` must be a list of columns, not {columns!r:.200}.")
     listed = tuple(columns)
     for column in listed:
-        if not isinstance(column, kinds.Column):
+        if not isinstance(column, Column):
             hint = " Unpack it with `*`." if isinstance(column, list) else ""
             raise ConfigError(
                 f"`{argument}` holds {column!r:.200}, which is not a column of "
@@ -188,7 +191,7 @@ def check_columns(columns: object, argument: str = "feature_columns") -> tuple[k
     return tuple(dict.fromkeys(listed))
 
 
-def check_distinct_names(columns: Iterable[kinds.Column]) -> None:
+def check_distinct_names(columns: Iterable[Column]) -> None:
     for name, times in collections.Counter(column.name for column in columns).items():
         if times > 1:
             raise ConfigError(
@@ -197,8 +200,14 @@ def check_distinct_names(columns: Iterable[kinds.Column]) -> None:
             )
 
 
+def _fields_named(attribute: str, columns: Iterable[Column]) -> dict[int, Field]:
+    """Returns the optional field by which a built-in column opts into a path of the encoder."""
+    fields = (getattr(column, attribute, None) for column in columns)
+    return {i: field for i, field in enumerate(fields) if isinstance(field, Field)}
+
+
 def _together(records: Records, fields: list[Field], kind: type) -> pa.Array | None:
-    """Joins fields of one type end to end, if the rows are so few that calls cost the most."""
+    """Joins fields of one type end to end, for so few rows that a call per field would be slow."""
     arrays = [records.columns[field] for field in fields] if 0 < records.size <= _FEW_ROWS else []
     return pa.concat_arrays(arrays) if set(map(type, arrays)) == {kind} else None
 
@@ -230,7 +239,7 @@ def _by_row(by_stream: np.ndarray, lengths: np.ndarray, cursors: np.ndarray) -> 
     return by_row
 
 
-def _read_weights(column: kinds.Column, ids: Ragged, field: Field, records: Records) -> Ragged:
+def _read_weights(column: Column, ids: Ragged, field: Field, records: Records) -> Ragged:
     """Returns a weight for each id that is not `MISSING`, matched by place in the row."""
     given, offsets = values.flatten(records.columns[field])
     weights = np.append(buffers.numbers(given), np.nan).astype(np.float32)

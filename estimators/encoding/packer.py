@@ -9,10 +9,10 @@ import numpy as np
 from estimators.data.rows import Ragged, Rows
 from estimators.encoding import pack_kernels as kernels
 from estimators.encoding.batch import BAG, SEQUENCE, SINGLE, Batch, Layout, Place
+from estimators.encoding.column import padding_of
 from estimators.encoding.encoder import Encoder
-from estimators.encoding.ids import MISSING
+from estimators.encoding.values import MISSING
 from estimators.errors import DataError
-from estimators.feature_column import _kinds as kinds
 
 LABELS, EXTRAS = "labels/", "extras/"
 """Rows whose names start so pass through to the batch's fields of that name."""
@@ -43,7 +43,7 @@ class Packer:
         self._by_space = np.argsort(self._spaces, kind="stable")
         columns = [encoder.streams[stream] for stream in self._streams]
         self._sequences = sequence_lookups(encoder)
-        self._weighted = [i for i, c in enumerate(columns) if isinstance(c, kinds.WeightedColumn)]
+        self._weighted = [i for i, stream in enumerate(self._streams) if stream in encoder.weighted]
         self._is_pooled = np.array([not column.is_sequence for column in columns], bool)
         self._in_order = np.array_equal(self._streams, np.arange(len(encoder.streams)))
         self.layout = layout or Layout(bags=tuple(self._weighted))
@@ -129,8 +129,8 @@ class Packer:
         lengths = (steps.lengths // width).astype(np.int32)
         filled = np.arange(capacity) < lengths[:, None]
         if index >= len(self._sequences):
-            default = self._encoder.number_sequences[index - len(self._sequences)].default_value
-            padded = np.full((*filled.shape, width), default, np.float32)
+            column = self._encoder.number_sequences[index - len(self._sequences)]
+            padded = np.full((*filled.shape, width), padding_of(column), np.float32)
             padded[filled] = steps.values.reshape(-1, width)
             return padded, lengths
         padded = np.full(filled.shape, MISSING, np.int32)

@@ -1,14 +1,54 @@
-"""Opens Arrow arrays as NumPy ones, and hashes their words."""
+"""Converts Arrow arrays to NumPy, and hashes their words."""
 
 import functools
+from collections.abc import Callable, Iterable
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
 from estimators.data import buffers
 from estimators.data.compiled import array_kernel
+from estimators.data.records import Kind
 from estimators.data.rows import Ragged
 from estimators.encoding.farmhash import fingerprints
+
+MISSING = -2
+"""Holds the place of a missing value among ids, so that weights and later steps keep theirs.
+
+A word that is not in the vocabulary is -1. It adds nothing either, but it is crossed.
+"""
+
+
+def kind_of(dtype: str) -> Kind:
+    return "integer" if dtype == "int64" else "string"
+
+
+def as_arrow(words: Iterable[Any], dtype: str) -> pa.Array:
+    if dtype == "string":
+        return pa.array([word.encode("utf-8", "surrogateescape") for word in words], pa.binary())
+    return pa.array(words, pa.int64())
+
+
+def hash_buckets(words: pa.Array, sizes: Any) -> np.ndarray:
+    """Returns each word's id among `sizes` buckets: one `uint64`, or one for each word."""
+    hashes, missing = hash_words(words)
+    ids = (hashes % sizes).view(np.int64)
+    ids[missing] = MISSING
+    return ids
+
+
+def ids_by_word(array: pa.Array, ids_of: Callable[[pa.Array], np.ndarray]) -> Ragged:
+    """Returns the ids of each row's words. The words of a dictionary array are looked up once."""
+    if not isinstance(array, pa.DictionaryArray):
+        words, offsets = flatten(array)
+        return Ragged(ids_of(words), offsets)
+    ids = ids_of(array.dictionary)
+    indices = array.indices
+    if indices.null_count:
+        indices = indices.cast(pa.int32()).fill_null(len(ids))
+        ids = np.append(ids, MISSING)
+    return Ragged(ids.take(buffers.numbers(indices)), one_each(len(array)))
 
 
 @functools.lru_cache(maxsize=8)

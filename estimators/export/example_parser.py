@@ -11,12 +11,15 @@ import tensorflow as tf
 from estimators.data import Field
 from estimators.data.convert import missing_words
 from estimators.encoding.encoder import Encoder
-from estimators.encoding.ids import MISSING, IdReader, as_arrow
-from estimators.encoding.numbers import normalize
+from estimators.encoding.values import MISSING, as_arrow
 from estimators.errors import ConfigError
 from estimators.export import graphs, xla_call
-from estimators.feature_column import _kinds as kinds
+from estimators.feature_column.categorical import HashedColumn, IdentityColumn
+from estimators.feature_column.composite import CrossedColumn, WeightedColumn, undecorated
+from estimators.feature_column.numeric import BucketizedColumn, NumericColumn
+from estimators.feature_column.vocabulary import VocabularyListColumn
 from estimators.feeding.training_data import TrainingData
+from estimators.registry import is_built_in
 
 _INT64_MAX = 2**63 - 1
 
@@ -27,6 +30,11 @@ class Schema:
     def __init__(self, encoder: Encoder, data: TrainingData) -> None:
         columns = (*encoder.numbers, *encoder.number_sequences, *encoder.streams)
         parts: list[Any] = [part for column in columns for part in column.walk()]
+        if outside := [part for part in parts if not is_built_in(type(part))]:
+            raise ConfigError(
+                f"A SavedModel cannot hold the column {outside[0].name!r}, since TensorFlow cannot "
+                f"run the code of {outside[0].kind!r}. Export in the default format."
+            )
         if dates := [part.name for part in parts if getattr(part, "date_field", None)]:
             raise ConfigError(
                 f"A SavedModel cannot read dates, as the column {dates[0]!r} does. Export in the "
@@ -36,7 +44,7 @@ class Schema:
         self.dtypes = _dtypes(parts)
         # Text that training split into words arrives as text.
         self.dtypes |= {key: "string" for key, style in self.styles.items() if style.separator}
-        listed = [p for p in parts if isinstance(p, kinds.VocabularyListColumn)]
+        listed = [p for p in parts if isinstance(p, VocabularyListColumn)]
         self.tables = {c: _table(c) for c in dict.fromkeys(listed) if c.vocabulary_list}
 
 
@@ -52,18 +60,17 @@ class Examples:
         self._parsed = tf.io.parse_example(serialized, spec) if spec else {}
 
     def ids(self, column: Any) -> tf.RaggedTensor:
-        while isinstance(column, kinds.WeightedColumn | kinds.SequenceColumn):
-            column = column.categorical_column
-        if isinstance(column, kinds.BucketizedColumn):
+        column = undecorated(column)
+        if isinstance(column, BucketizedColumn):
             return self._buckets(column)
-        if isinstance(column, kinds.CrossedColumn):
+        if isinstance(column, CrossedColumn):
             keys = [self._cross_key(column, key) for key in column.hash_order()]
             return tf.ragged.cross_hashed(keys, column.hash_bucket_size, column.hash_key)
-        given, missing = self.read(IdReader(column).fields[0])
+        given, missing = self.read(column.fields[0])
         ids = getattr(self, f"_{column.kind}")(column, given.values)
         return given.with_values(tf.where(missing, np.int64(MISSING), ids))
 
-    def numbers(self, column: kinds.NumericColumn) -> tf.Tensor:
+    def numbers(self, column: Any) -> tf.Tensor:
         """Returns `float32[batch, width]`, with missing values filled in."""
         given, _ = self.read(Field(column.key, "float"))
         lengths, width = given.row_lengths(), column.width
@@ -73,7 +80,7 @@ class Examples:
         )
         return self._filled(column, given.to_tensor(np.nan, shape=[None, width]))
 
-    def number_steps(self, column: kinds.NumericColumn) -> tf.RaggedTensor:
+    def number_steps(self, column: Any) -> tf.RaggedTensor:
         """Returns `float32[batch, (steps), width]`."""
         given, _ = self.read(Field(column.key, "float"))
         lengths, width = given.row_lengths(), column.width
@@ -105,16 +112,16 @@ class Examples:
             values = tf.as_string(tf.cast(values, tf.int64))
         return given.with_values(values), missing
 
-    def _filled(self, column: kinds.NumericColumn, numbers: tf.Tensor) -> tf.Tensor:
+    def _filled(self, column: NumericColumn, numbers: tf.Tensor) -> tf.Tensor:
         missing, fill = tf.math.is_nan(numbers), column.default_value or column.mean
         if fill is None:
             return checked(numbers, ~missing, f"The number {column.key!r} is missing.")
         return tf.where(missing, np.array(fill, np.float32), numbers)
 
-    def _hash_bucket(self, column: kinds.HashedColumn, values: tf.Tensor) -> tf.Tensor:
+    def _hash_bucket(self, column: HashedColumn, values: tf.Tensor) -> tf.Tensor:
         return _hash(values, column.hash_bucket_size)
 
-    def _identity(self, column: kinds.IdentityColumn, values: tf.Tensor) -> tf.Tensor:
+    def _identity(self, column: IdentityColumn, values: tf.Tensor) -> tf.Tensor:
         ids = values % column.num_buckets if column.modulo else values
         inside = (ids >= -1) & (ids < column.num_buckets)
         if column.default_value is None:
@@ -122,7 +129,7 @@ class Examples:
             return checked(ids, inside, problem)
         return tf.where(inside, ids, np.int64(column.default_value))
 
-    def _vocabulary_list(self, column: kinds.VocabularyListColumn, values: tf.Tensor) -> tf.Tensor:
+    def _vocabulary_list(self, column: VocabularyListColumn, values: tf.Tensor) -> tf.Tensor:
         other = np.int64(column.default_value)
         if column.num_oov_buckets:
             other = len(column.vocabulary_list) + _hash(values, column.num_oov_buckets)
@@ -145,13 +152,14 @@ class Examples:
         ids = tf.transpose(places) + np.arange(source.width) * (edges.shape[1] + 1)
         return tf.RaggedTensor.from_tensor(ids)
 
-    def _cross_key(self, column: kinds.CrossedColumn, key: Any) -> tf.RaggedTensor:
+    def _cross_key(self, column: CrossedColumn, key: Any) -> tf.RaggedTensor:
         if not isinstance(key, str):
             ids = self.ids(key)
             return tf.ragged.boolean_mask(ids, tf.not_equal(ids, MISSING))
         dtype = dict(column.raw_types).get(key)
-        kind: Any = {"int64": "integer", "string": "string"}.get(dtype or "", "any")
-        given, missing = self.read(Field(key, kind))
+        given, missing = self.read(
+            Field(key, "any") if dtype == "digits" else column.raw_field(key)
+        )
         if dtype == "digits" and given.dtype == tf.string:
             given = given.with_values(_codes(given.values))
             missing |= tf.equal(given.values, -1)
@@ -169,10 +177,10 @@ def _dtypes(parts: Iterable[Any]) -> dict[str, str]:
     declared = []
     raw: dict[str, str] = {}
     for part in parts:
-        if isinstance(part, kinds.CrossedColumn):
+        if isinstance(part, CrossedColumn):
             raw |= {key: "string" for key in part.keys if isinstance(key, str)}
             raw |= {key: "int64" for key, dtype in part.raw_types if dtype != "string"}
-        elif isinstance(part, kinds.WeightedColumn):
+        elif isinstance(part, WeightedColumn):
             declared.append((part.weight_feature_key, "float32"))
         elif hasattr(part, "key"):
             declared.append((part.key, part.dtype))
@@ -180,7 +188,7 @@ def _dtypes(parts: Iterable[Any]) -> dict[str, str]:
     return raw | dict(sorted(declared, key=lambda pair: order.index(pair[1])))
 
 
-def _table(column: kinds.VocabularyListColumn) -> Any:
+def _table(column: VocabularyListColumn) -> Any:
     words = as_arrow(column.vocabulary_list, column.dtype).to_pylist()
     keys = tf.constant(words, tf.as_dtype(column.dtype))
     ids = tf.range(len(words), dtype=tf.int64)
@@ -216,7 +224,7 @@ def _codes(words: tf.Tensor) -> tf.Tensor:
     return tf.where(spelled, numbers, tf.bitcast(tf.fingerprint(words), tf.int64))
 
 
-def _raw_edges(source: kinds.NumericColumn, edges: np.ndarray) -> np.ndarray:
+def _raw_edges(source: NumericColumn, edges: np.ndarray) -> np.ndarray:
     """Returns `[width, edges]`: the least `float32` that the normalizer takes to each edge.
 
     Learned edges lie right on values of the data, so TensorFlow's own `log1p`, which rounds
@@ -231,6 +239,6 @@ def _raw_edges(source: kinds.NumericColumn, edges: np.ndarray) -> np.ndarray:
     while (high - low > 1).any():
         middle = (low + high) // 2
         with np.errstate(all="ignore"):
-            reaches = normalize(source, floats(middle)) >= edges[:, None]
+            reaches = source.normalize(floats(middle)) >= edges[:, None]
         low, high = np.where(reaches, low, middle), np.where(reaches, middle, high)
     return floats(high).T

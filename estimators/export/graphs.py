@@ -15,7 +15,7 @@ from estimators.encoding.batch import Batch, Layout
 from estimators.encoding.packer import Packer, sequence_lookups
 from estimators.errors import ConfigError
 from estimators.export.outputs import plain_head
-from estimators.feature_column import _kinds as kinds
+from estimators.feature_column.numeric import NumericColumn
 from estimators.feeding.training_data import TrainingData
 from estimators.jax_internals import thread_local_option
 from estimators.step.model import Model
@@ -108,7 +108,7 @@ def trace(model: Model, data: TrainingData, *, general_only: bool = False) -> Gr
         raise ConfigError(f"The `model_fn` cannot be exported: {error}") from error
 
 
-def trace_normalizer(column: kinds.NumericColumn) -> jax.export.Exported:
+def trace_normalizer(column: NumericColumn) -> jax.export.Exported:
     """Returns the graph of a normalizer that is a Python function."""
     like = jax.ShapeDtypeStruct((*jax.export.symbolic_shape("size"), *column.shape), np.float32)
     assert callable(column.normalizer_fn)

@@ -18,7 +18,7 @@ from estimators.export import graphs, normalizers, versions
 from estimators.export.exported import Export, ExportedModel
 from estimators.export.predictor import Predictor
 from estimators.feature_column import Column
-from estimators.feature_column._stored import from_json
+from estimators.feature_column.stored import from_json
 from estimators.feeding.training_data import TrainingData
 from estimators.persistence import compatibility, state_arrays
 from estimators.step.definition import ModelDefinition

@@ -10,30 +10,33 @@ from typing import Any
 import jax
 import numpy as np
 
+from estimators.encoding.column import (
+    Column,
+)
 from estimators.errors import CheckpointError
-from estimators.feature_column import _kinds as kinds
-from estimators.feature_column._stored import from_json
+from estimators.feature_column.numeric import BucketizedColumn, NumericColumn
+from estimators.feature_column.stored import from_json
 
 # Operation by operation, as in training. A rounding apart, a value can land in another bucket.
 _AS_WRITTEN = {"xla_disable_hlo_passes": "algsimp,fusion"}
 
 
-def number(columns: Sequence[kinds.Column]) -> tuple[list[int], dict[int, kinds.NumericColumn]]:
+def number(columns: Sequence[Column]) -> tuple[list[int], dict[int, NumericColumn]]:
     """Numbers the distinct numeric columns that have such a normalizer.
 
     Returns:
         The number at each mention of one in `columns`, and by number, those that are bucketized.
     """
     parts = [part for column in columns for part in column.walk()]
-    coded = [p for p in parts if isinstance(p, kinds.NumericColumn) and callable(p.normalizer_fn)]
-    sources = [p.source_column for p in parts if isinstance(p, kinds.BucketizedColumn)]
+    coded = [p for p in parts if isinstance(p, NumericColumn) and callable(p.normalizer_fn)]
+    sources = [p.source_column for p in parts if isinstance(p, BucketizedColumn)]
     mentions = [coded.index(column) for column in coded]
     return mentions, {i: coded[i] for i in mentions if coded[i] in sources}
 
 
 def restore_columns(
     stored: list[Any], mentions: Sequence[int], graphs: Mapping[int, jax.export.Exported]
-) -> tuple[kinds.Column, ...]:
+) -> tuple[Column, ...]:
     """Returns stored columns with a stand-in for each function, distinct where those were."""
     functions = {i: _stand_in(graphs.get(i)) for i in set(mentions)}
     return from_json(_with_functions(stored, (functions[i] for i in mentions)))

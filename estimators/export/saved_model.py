@@ -17,13 +17,16 @@ import tensorflow as tf
 from estimators.checkpoint import LazyArray
 from estimators.data import Field
 from estimators.encoding.batch import Batch, Layout
+from estimators.encoding.column import (
+    padding_of,
+)
 from estimators.encoding.encoder import Encoder
-from estimators.encoding.ids import MISSING
 from estimators.encoding.packer import sequence_lookups
+from estimators.encoding.values import MISSING
 from estimators.export import graphs, xla_call
 from estimators.export.example_parser import Examples, Schema, checked
 from estimators.export.outputs import signatures
-from estimators.feature_column import _kinds as kinds
+from estimators.feature_column.composite import WeightedColumn
 from estimators.feeding.training_data import TrainingData
 from estimators.step.model import Model
 
@@ -109,10 +112,10 @@ def _pack(encoder: Encoder, examples: Examples, shapes: graphs.Shapes) -> Batch:
     weights = {
         i: lay(i, _weights(column, ids[i], examples), 0)
         for i, column in columns.items()
-        if isinstance(column, kinds.WeightedColumn)
+        if isinstance(column, WeightedColumn)
     }
     sequences: list[Any] = [(ids[i], MISSING) for i in sequence_lookups(encoder)]
-    sequences += [(examples.number_steps(c), c.default_value) for c in encoder.number_sequences]
+    sequences += [(examples.number_steps(c), padding_of(c)) for c in encoder.number_sequences]
     fixed = shapes.steps if shapes.fixed_steps else [None] * len(sequences)
     numbers = [tf.zeros([size, 0]), *map(examples.numbers, encoder.numbers)]
     return Batch(
@@ -128,7 +131,7 @@ def _pack(encoder: Encoder, examples: Examples, shapes: graphs.Shapes) -> Batch:
     )
 
 
-def _weights(column: kinds.WeightedColumn, ids: tf.RaggedTensor, examples: Examples) -> tf.Tensor:
+def _weights(column: WeightedColumn, ids: tf.RaggedTensor, examples: Examples) -> tf.Tensor:
     """Returns the weight at the place of each id."""
     given, _ = examples.read(Field(column.weight_feature_key, "float"))
     rows = ids.value_rowids()

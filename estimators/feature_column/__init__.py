@@ -1,14 +1,15 @@
-"""Declarations of how fields become a model's input, with TensorFlow's names, ids and values."""
+"""The built-in columns, with TensorFlow's names, ids and values.
 
-from estimators.feature_column._base import CategoricalColumn, Column
-from estimators.feature_column._categorical import (
+Each kind is a class that says which fields it reads, how it encodes them, what it learns from data
+and what it gives a model. Users call the functions, which check their arguments.
+"""
+
+from estimators.encoding.column import CategoricalColumn, Column
+from estimators.feature_column.categorical import (
     categorical_column_with_hash_bucket,
     categorical_column_with_identity,
-    categorical_column_with_vocabulary,
-    categorical_column_with_vocabulary_file,
-    categorical_column_with_vocabulary_list,
 )
-from estimators.feature_column._composite import (
+from estimators.feature_column.composite import (
     crossed_column,
     sequence_categorical_column_with_hash_bucket,
     sequence_categorical_column_with_identity,
@@ -17,22 +18,28 @@ from estimators.feature_column._composite import (
     sequence_categorical_column_with_vocabulary_list,
     weighted_categorical_column,
 )
-from estimators.feature_column._contrib import (
+from estimators.feature_column.contrib import (
     one_hot_column,
     real_valued_column,
     sparse_column_with_hash_bucket,
     sparse_column_with_integerized_feature,
     sparse_column_with_keys,
 )
-from estimators.feature_column._dense import embedding_column, indicator_column, shared_embeddings
-from estimators.feature_column._numeric import (
+from estimators.feature_column.dense import embedding_column, indicator_column, shared_embeddings
+from estimators.feature_column.numeric import (
     bucketized_column,
     numeric_column,
     sequence_numeric_column,
 )
-from estimators.feature_column._parse_spec import make_parse_example_spec
+from estimators.feature_column.parse_spec import make_parse_example_spec
+from estimators.feature_column.vocabulary import (
+    categorical_column_with_vocabulary,
+    categorical_column_with_vocabulary_file,
+    categorical_column_with_vocabulary_list,
+)
+from estimators.registry import register
 
-shared_embedding_columns = shared_embeddings
+shared_embedding_columns = register("column", "shared_embedding_columns")(shared_embeddings)
 
 __all__ = [
     "CategoricalColumn",

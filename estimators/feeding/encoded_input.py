@@ -11,12 +11,12 @@ from estimators.data import Field, Input, Pass, Records, Rows
 from estimators.data.input import Encoded
 from estimators.distributed import hosts
 from estimators.encoding import learning
-from estimators.encoding.audit import Audit
 from estimators.encoding.batch import Batch
 from estimators.encoding.packer import Packer
 from estimators.encoding.values import flatten
 from estimators.errors import DataError
 from estimators.feeding import shares
+from estimators.feeding.audit import Audit
 from estimators.feeding.labels import LabelReader
 from estimators.feeding.training_data import TrainingData
 from estimators.step.model import Model

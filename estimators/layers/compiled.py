@@ -8,10 +8,13 @@ import jax
 from estimators import data
 from estimators.encoding import learning
 from estimators.encoding.batch import Batch
+from estimators.encoding.column import (
+    Column,
+)
 from estimators.encoding.encoder import Encoder, check_columns
 from estimators.encoding.packer import Packer, check_equal_lengths
 from estimators.errors import ConfigError, suggest
-from estimators.feature_column import _kinds as kinds
+from estimators.feature_column.dense import EmbeddingColumn
 from estimators.layers.features import Features, Inputs
 from estimators.layers.inputs import input_layer, linear_model, sequence_input_layer
 from estimators.tables.variables import Variable
@@ -20,14 +23,12 @@ from estimators.tables.variables import Variable
 class CompiledColumns:
     """The two halves of some columns: `encode` on the host, and `apply` on the device."""
 
-    def __init__(self, columns: tuple[kinds.Column, ...], learned: learning.Learned) -> None:
+    def __init__(self, columns: tuple[Column, ...], learned: learning.Learned) -> None:
         self._columns = columns
         self._resolved = learning.resolve(columns, learned)
         self._encoder = Encoder(self._resolved.values())
         self._embeddings = [
-            column
-            for column in self._resolved.values()
-            if isinstance(column, kinds.EmbeddingColumn)
+            column for column in self._resolved.values() if isinstance(column, EmbeddingColumn)
         ]
         self._packer = Packer(self._encoder, deduplicate=False)
 
@@ -55,7 +56,7 @@ class CompiledColumns:
         features = self._features(tables, batch)
         outputs = sequence_input_layer(features, self._columns)
         if not isinstance(batch.numbers, jax.core.Tracer):
-            check_equal_lengths(batch, Inputs.behind(features).sequence_groups)
+            check_equal_lengths(batch, features.inputs.sequence_groups)
         return outputs
 
     def apply_linear(
@@ -84,7 +85,7 @@ class CompiledColumns:
         return Features(Inputs(self._encoder, self._resolved, batch, find))
 
 
-def compile_columns(columns: Iterable[kinds.Column], *, learn_from: Any = None) -> CompiledColumns:
+def compile_columns(columns: Iterable[Column], *, learn_from: Any = None) -> CompiledColumns:
     """Compiles columns into pure functions.
 
     Args:

@@ -1,17 +1,24 @@
 """The `features` that a `model_fn` receives."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-from estimators.encoding.batch import Batch, Place
+from estimators.encoding.batch import BAG, Batch, Place
+from estimators.encoding.column import (
+    Column,
+    DenseColumn,
+    shape_of,
+)
 from estimators.encoding.encoder import Encoder, check_columns, check_distinct_names
 from estimators.encoding.packer import places, sequence_lookups
 from estimators.errors import ConfigError, suggest
-from estimators.feature_column import _kinds as kinds
+from estimators.feature_column.dense import EmbeddingColumn
+from estimators.layers.lookups import by_device, clip_rows, pool
 from estimators.tables.rows import take
 from estimators.tables.variables import Variable
 
@@ -30,10 +37,10 @@ class Features(Mapping[str, jax.Array]):
     """
 
     def __init__(self, inputs: "Inputs", constants: Mapping[str, Any] | None = None) -> None:
-        self._inputs = inputs
+        self.inputs = inputs
         self._constants = {} if constants is None else constants
         self._columns = {
-            column.key: column
+            column.name: column
             for column in reversed([*inputs.resolved.values()])
             if column in inputs.encoder.numbers
         }
@@ -41,8 +48,8 @@ class Features(Mapping[str, jax.Array]):
     def __getitem__(self, key: str) -> jax.Array:
         if key in self._columns:
             column = self._columns[key]
-            return self._inputs.numbers(column).reshape(self._inputs.batch.size, *column.shape)
-        for others in (self._inputs.batch.extras, self._constants):
+            return self.inputs.numbers(column).reshape(self.inputs.batch.size, *shape_of(column))
+        for others in (self.inputs.batch.extras, self._constants):
             with contextlib.suppress(KeyError):
                 return jnp.asarray(others[key])
         raise UndeclaredFeatureError(
@@ -52,7 +59,7 @@ class Features(Mapping[str, jax.Array]):
         )
 
     def __iter__(self) -> Iterator[str]:
-        return iter(sorted({*self._columns, *self._inputs.batch.extras}))
+        return iter(sorted({*self._columns, *self.inputs.batch.extras}))
 
     def __len__(self) -> int:
         return sum(1 for _ in self)
@@ -72,7 +79,7 @@ class Inputs:
     def __init__(
         self,
         encoder: Encoder,
-        resolved: Mapping[kinds.Column, Any],
+        resolved: Mapping[Column, Any],
         batch: Batch,
         variable: Callable[[Variable], Any],
         dtype: Any = jnp.float32,
@@ -83,16 +90,7 @@ class Inputs:
         self.linear_names: set[str] = set()
         self._places = places(encoder, batch.layout)
 
-    @staticmethod
-    def behind(features: object) -> "Inputs":
-        if not isinstance(features, Features):
-            raise ConfigError(
-                f"Expected the `features` that a `model_fn` receives, not a "
-                f"{type(features).__name__}. Outside a `model_fn`, use `compile_columns`."
-            )
-        return features._inputs
-
-    def columns(self, declared: Iterable[kinds.Column], layer: str) -> list[Any]:
+    def columns(self, declared: Iterable[Column], layer: str) -> list[Any]:
         """Returns the resolved columns, in order of name."""
         declared = check_columns(declared, layer)
         if not declared:
@@ -106,36 +104,70 @@ class Inputs:
                 )
         return sorted((self.resolved[column] for column in declared), key=lambda c: c.name)
 
-    def numbers(self, column: kinds.NumericColumn) -> jax.Array:
+    def numbers(self, column: DenseColumn) -> jax.Array:
+        if column.is_sequence:
+            return jnp.asarray(self.batch.sequences[self.sequence_place(column)][0])
         return jnp.asarray(self.batch.numbers)[:, self.encoder.numbers[column]]
 
-    def place(self, column: kinds.Column) -> Place:
+    def embeddings(self, column: EmbeddingColumn) -> jax.Array:
+        return self.pooled(column, self.table(column), column.combiner, column.max_norm)
+
+    def pooled(self, column: Column, table: Any, combiner: str, max_norm: float | None) -> Any:
+        """Returns the table's rows for a column's ids. Those of a bag are combined."""
+        place = self.place(column)
+        rows = table[place] if isinstance(table, dict) else take(table, self.batch.positions(place))
+        rows = clip_rows(rows, max_norm)
+        if place.kind != BAG:
+            return rows
+        return self._by_example(functools.partial(pool, combiner=combiner), column, rows)
+
+    def counts(self, column: Column) -> jax.Array:
+        ids = self.ids(column)
+        width = self.encoder.space_sizes[self.space(column)]
+        if self.place(column).kind != BAG:
+            return jax.nn.one_hot(ids, width, dtype=jnp.float32)
+
+        def count(size: int, examples: Any, ids: Any, weights: Any) -> jax.Array:
+            cells = jnp.zeros((size, width), jnp.float32).at[examples, ids]
+            return cells.add(1.0 if weights is None else weights, mode="drop")
+
+        return self._by_example(count, column, ids)
+
+    def _by_example(self, reduce: Callable[..., Any], column: Column, values: Any) -> jax.Array:
+        examples = self.batch.bags[self.place(column).number][1]
+        return by_device(reduce, self.batch.size, examples, values, self.weights(column))
+
+    def place(self, column: Column) -> Place:
         return self._places[self.encoder.lookup_of[column]]
 
-    def rows(self, column: kinds.Column, table: Any) -> jax.Array:
-        """Returns the table's row for each of a column's positions, and zeros for none."""
-        place = self.place(column)
-        return table[place] if isinstance(table, dict) else take(table, self.batch.positions(place))
-
-    def weights(self, column: kinds.Column) -> Any:
+    def weights(self, column: Column) -> Any:
         return self.batch.bag_weights.get(self.encoder.lookup_of[column])
 
-    def sequence_place(self, column: kinds.Column) -> int:
+    def sequence_place(self, column: Column) -> int:
         lookups = sequence_lookups(self.encoder)
-        if isinstance(column, kinds.NumericColumn):
+        if isinstance(column, DenseColumn):
             return len(lookups) + self.encoder.number_sequences.index(column)
         return lookups.index(self.encoder.lookup_of[column])
 
-    def space(self, column: kinds.Column) -> int:
+    def space(self, column: Column) -> int:
         return self.encoder.lookups[self.encoder.lookup_of[column]].space
 
-    def table(self, column: kinds.EmbeddingColumn) -> Any:
+    def table(self, column: EmbeddingColumn) -> Any:
         return self.variable(Variable.of_embedding(column, self.space(column)))
 
-    def ids(self, column: kinds.Column) -> jax.Array:
+    def ids(self, column: Column) -> jax.Array:
         """Returns the id at each of a column's positions, and -1 for none."""
         positions = self.batch.positions(self.place(column))
         if self.batch.rows is None:
             return jnp.asarray(positions)
         distinct = self.batch.rows[self.batch.layout.span(self.space(column))]
         return jnp.where(positions < 0, -1, take(distinct, positions))
+
+
+def inputs_of(features: object) -> Inputs:
+    if not isinstance(features, Features):
+        raise ConfigError(
+            f"Expected the `features` that a `model_fn` receives, not a "
+            f"{type(features).__name__}. Outside a `model_fn`, use `compile_columns`."
+        )
+    return features.inputs

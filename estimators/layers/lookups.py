@@ -10,7 +10,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from estimators.encoding.batch import BAG, DENSE
-from estimators.feature_column._kinds import COMBINERS
+from estimators.encoding.column import (
+    COMBINERS,
+)
 from estimators.tables.cpu.platforms import kernel_or_plain
 from estimators.tables.rows import take
 

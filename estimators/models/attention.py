@@ -6,8 +6,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from estimators.encoding.column import (
+    Column,
+)
 from estimators.errors import ConfigError
-from estimators.feature_column._kinds import Column, EmbeddingColumn, is_sequence
+from estimators.feature_column.dense import EmbeddingColumn
 from estimators.heads import EstimatorSpec, ModeKeys
 from estimators.layers.inputs import input_layer, sequence_input_layer
 from estimators.models.embeddings import by_column, partition
@@ -50,7 +53,8 @@ def check_pairs(candidates: Sequence[Column], histories: Sequence[Column]) -> No
             isinstance(candidate, EmbeddingColumn)
             and isinstance(history, EmbeddingColumn)
             and candidate.dimension == history.dimension
-            and (is_sequence(candidate), is_sequence(history)) == (False, True)
+            and history.is_sequence
+            and not candidate.is_sequence
         ):
             raise ConfigError(
                 f"The candidate {candidate.name!r} and its history {history.name!r} must be "

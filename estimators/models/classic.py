@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from estimators.heads import EstimatorSpec, ModeKeys
-from estimators.layers.features import Inputs
+from estimators.layers.features import inputs_of
 from estimators.layers.inputs import input_with_product, linear_model
 from estimators.models.parts import Params, dense, hidden_layers, require
 from estimators.tables.variables import Variable
@@ -44,7 +44,8 @@ def dnn_linear_combined_model_fn(
 
 def baseline_model_fn(features: Any, labels: Any, mode: ModeKeys, params: Params) -> EstimatorSpec:
     """A bias alone, which learns the labels' average. `params` holds `head`."""
-    (head,), inputs = require(params, "head"), Inputs.behind(features)
+    (head,) = require(params, "head")
+    inputs = inputs_of(features)
     bias = inputs.variable(Variable("baseline/bias", (head.logits_dimension,)))
     logits = jnp.broadcast_to(bias, (inputs.batch.size, head.logits_dimension))
     return head.create_estimator_spec(features, mode, logits, labels)

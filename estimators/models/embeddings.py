@@ -7,8 +7,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from estimators.encoding.column import (
+    Column,
+)
 from estimators.errors import ConfigError
-from estimators.feature_column._kinds import Column, EmbeddingColumn
+from estimators.feature_column.dense import EmbeddingColumn
 from estimators.layers.inputs import input_layer
 
 

@@ -6,10 +6,12 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from estimators.encoding import learning
-from estimators.encoding.vocabulary_file import read_vocabulary
+from estimators.encoding.column import (
+    Column,
+)
 from estimators.errors import CheckpointError
-from estimators.feature_column import _kinds as kinds
-from estimators.feature_column._stored import PYTHON, from_json, to_json
+from estimators.feature_column.stored import PYTHON, from_json, to_json
+from estimators.feature_column.vocabulary import VocabularyFileColumn, read_vocabulary
 from estimators.heads import Head, MultiHead
 from estimators.models import din_model_fn
 from estimators.models.parts import ACTIVATIONS, activation
@@ -105,7 +107,7 @@ def _labels(head: Head | None) -> Any:
     return {"kind": head and type(head).__name__, **settings}
 
 
-def _column_differences(stored: list[Any], columns: tuple[kinds.Column, ...]) -> Iterator[str]:
+def _column_differences(stored: list[Any], columns: tuple[Column, ...]) -> Iterator[str]:
     old = [(from_json(column, need_code=False).name, column) for column in stored]
     new = [(column.name, to_json(column)) for column in columns]
 
@@ -140,15 +142,15 @@ def _differences(old: Any, new: Any, owner: str, field: str = "") -> Iterator[st
 
 def _changed_files(model: Model, metadata: Mapping[str, Any]) -> Iterator[str]:
     """The stored words always hold. Naming another file, with other words, asks for a change."""
-    stored = learning.topics(from_json(metadata["columns"], need_code=False))
-    for topic, column in learning.topics(model.definition.columns).items():
-        if not isinstance(column, kinds.VocabularyFileColumn) or topic not in stored:
+    stored: Any = learning.learning_columns(from_json(metadata["columns"], need_code=False))
+    for key, column in learning.learning_columns(model.definition.columns).items():
+        if not isinstance(column, VocabularyFileColumn) or key not in stored:
             continue
         try:
-            changed = read_vocabulary(column) != metadata["learned"][topic]
+            changed = read_vocabulary(column) != metadata["learned"][key]
         except ValueError:
             changed = os.path.exists(column.vocabulary_file)
-        if changed and column.vocabulary_file != stored[topic].vocabulary_file:
+        if changed and column.vocabulary_file != stored[key].vocabulary_file:
             yield f"column {column.key!r}: `vocabulary_file` has other words than in training"
         elif changed:
             warnings.warn(

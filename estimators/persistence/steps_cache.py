@@ -41,7 +41,7 @@ class StepsCache:
         definition = self.model.definition
         learned = learning.learn_all(definition.columns, learned, None)
         if source is not None:
-            learned |= learning.learn_raw_types(definition.columns, learned, source)
+            learned |= learning.learn_types(definition.columns, learned, source)
         if learned != self.model.learned:
             self.model, self._last = Model(definition, learned, self._config.precision), None
         self.model.check_learned()

@@ -14,8 +14,14 @@ from estimators.checkpoint.sources import as_settings
 from estimators.checkpoint.warm_start import resolve_name
 from estimators.encoding import learning
 from estimators.encoding.batch import Batch
-from estimators.feature_column import _kinds as kinds
-from estimators.feature_column._stored import from_json
+from estimators.encoding.column import (
+    Column,
+    ids_of,
+)
+from estimators.feature_column.composite import undecorated
+from estimators.feature_column.dense import EmbeddingColumn
+from estimators.feature_column.stored import from_json
+from estimators.feature_column.vocabulary import VocabularyListColumn
 from estimators.persistence import state_arrays
 from estimators.step.definition import ModelDefinition, variable_name
 from estimators.step.model import Model
@@ -35,14 +41,14 @@ def inherited(definition: ModelDefinition, source: WarmStartSource | None) -> di
     if source is None or not learned:
         return {}
     settings = as_settings(source)
-    tables = [column for column in definition.columns if kinds.ids_of(column)]
+    tables = [column for column in definition.columns if ids_of(column)]
     brought = [c for c in tables if checkpoint.selects(settings, variable_name(c))]
-    fresh = [c for c in tables if isinstance(c, kinds.EmbeddingColumn) and c not in brought]
-    dropped = learning.topics(fresh).keys() - learning.topics(brought).keys()
+    fresh = [c for c in tables if isinstance(c, EmbeddingColumn) and c not in brought]
+    dropped = learning.learning_columns(fresh).keys() - learning.learning_columns(brought).keys()
     return {
-        topic: value
-        for topic, value in learned.items()
-        if topic not in dropped and not topic.startswith("vocabulary file")
+        key: value
+        for key, value in learned.items()
+        if key not in dropped and not key.startswith("vocabulary file")
     }
 
 
@@ -77,7 +83,7 @@ def _sources(model: Model, source: WarmStartSource | None) -> Iterator[WarmStart
     tables = {
         c.table_name: c
         for c in model.definition.columns
-        if getattr(c, "ckpt_to_load_from", None) and isinstance(c, kinds.EmbeddingColumn)
+        if getattr(c, "ckpt_to_load_from", None) and isinstance(c, EmbeddingColumn)
     }
     for name, column in tables.items():
         renamed = {name: str(column.tensor_name_in_ckpt)}
@@ -110,10 +116,10 @@ def _with_vocabulary_changes(model: Model, settings: WarmStartSettings) -> WarmS
     return dataclasses.replace(settings, var_name_to_vocab_info=given or None)
 
 
-def _warn_of_weights_that_stay(model: Model, old: Mapping[Any, kinds.Column], head: Any) -> None:
+def _warn_of_weights_that_stay(model: Model, old: Mapping[Any, Column], head: Any) -> None:
     """A table's rows follow their words. A cross's cannot, and a layer's weights do not."""
 
-    def words(columns: Iterable[kinds.Column]) -> dict[str, list[Any]]:
+    def words(columns: Iterable[Column]) -> dict[str, list[Any]]:
         return {
             f"the column {column.name!r}": [
                 getattr(p, "vocabulary_list", ()) for p in column.walk()
@@ -134,14 +140,12 @@ def _warn_of_weights_that_stay(model: Model, old: Mapping[Any, kinds.Column], he
         )
 
 
-def _vocabularies(resolved: Mapping[Any, kinds.Column]) -> dict[str, kinds.VocabularyListColumn]:
+def _vocabularies(resolved: Mapping[Any, Column]) -> dict[str, VocabularyListColumn]:
     """Returns the vocabulary that orders the rows of each table, by the table's name."""
     found = {}
     for column in sorted(resolved.values(), key=lambda column: column.name):
-        ids = kinds.ids_of(column)
-        while isinstance(ids, kinds.WeightedColumn | kinds.SequenceColumn):
-            ids = ids.categorical_column
-        if isinstance(ids, kinds.VocabularyListColumn):
+        ids = undecorated(ids_of(column))
+        if isinstance(ids, VocabularyListColumn):
             found[variable_name(column)] = ids
     return found
 
@@ -151,12 +155,12 @@ def _dense_inputs(model: Model) -> list[InputColumn]:
     declared = params.get("feature_columns", model.definition.columns)
     declared = params.get("dnn_feature_columns", declared)
     columns = [model.resolved[column] for column in declared if column in model.resolved]
-    inputs, declared_as = [], {resolved: own for own, resolved in model.resolved.items()}
+    declared_as = {resolved: own for own, resolved in model.resolved.items()}
+    inputs = []
     for column in sorted(columns, key=lambda column: column.name):
+        # contrib had no other kinds, so a model with one cannot be started from its checkpoints.
         if column.kind in ("embedding", "indicator", "bucketized", "numeric"):
-            ids = kinds.ids_of(column)
-            width = getattr(column, "dimension", None) or (ids.num_buckets if ids else column.width)
-            inner = kinds.ids_of(declared_as[column])
+            inner = ids_of(declared_as[column])
             wraps = inner.kind if inner and inner.kind in _CONTRIB_KINDS else "hash_bucket"
-            inputs.append(InputColumn(column.name, column.kind, width or 0, wraps))
+            inputs.append(InputColumn(column.name, column.kind, column.width, wraps))
     return inputs

@@ -7,8 +7,10 @@ import numpy as np
 
 from estimators.data import Rows, rows
 from estimators.data.rows import Ragged
+from estimators.encoding.column import (
+    Column,
+)
 from estimators.encoding.encoder import Encoder
-from estimators.feature_column import _kinds as kinds
 from estimators.metrics import Tally
 from estimators.persistence.loaded import LoadedModel
 from estimators.report.sample import run
@@ -40,9 +42,7 @@ def importances(loaded: LoadedModel, sample: Rows) -> dict[str, list[Importance]
     return {name: sorted(own, key=lambda item: -item.mean) for name, own in found.items() if own}
 
 
-def shuffled(
-    encoder: Encoder, encoded: Rows, columns: Sequence[kinds.Column], order: np.ndarray
-) -> Rows:
+def shuffled(encoder: Encoder, encoded: Rows, columns: Sequence[Column], order: np.ndarray) -> Rows:
     """Returns the rows with the values of some columns put in another order."""
     result, counts = dict(encoded), encoded["counts"]
     numbers, cells = encoded["numbers"].copy(), np.arange(counts.size).reshape(counts.shape)
@@ -67,7 +67,7 @@ def _place(encoder: Encoder, column: Any) -> tuple[str, Any]:
     return "ids", encoder.lookups[encoder.lookup_of[column]].stream
 
 
-def _groups(loaded: LoadedModel) -> list[list[kinds.Column]]:
+def _groups(loaded: LoadedModel) -> list[list[Column]]:
     """Joins the columns that cannot move alone: those over the same ids, and parallel sequences."""
     model = loaded.steps.model
     weights = {field.key for field in model.head.weight_fields()} if model.head else set()

@@ -13,12 +13,14 @@ from estimators.data.convert import convert, describe
 from estimators.errors import DataError, suggest
 from estimators.export.exported import Export
 from estimators.export.outputs import DEFAULT, Signature, signatures
+from estimators.feature_column.numeric import NumericColumn
 from estimators.inference.predictions import Predictions
 from estimators.serving.requests import Column, Request
 
-_DTYPES = {"float": "float32", "integer": "int64"}
+_DTYPES = {"float": "float32", "number": "float32", "integer": "int64"}
 _PLAIN_TYPES: dict[str, set[type]] = {
     "float": {float, int},
+    "number": {float},
     "integer": {int},
     "string": {str, bytes, int},
     "any": {str, bytes},
@@ -40,7 +42,11 @@ class Servable:
         self._styles = {field: export.data.style(field.key) for field in encoder.fields}
         self.required = {field.key: False for field in encoder.fields}
         self.required |= {field.key: True for field in encoder.fields if not field.optional}
-        shapes = {column.key: column.shape for column in encoder.numbers}
+        shapes = {
+            column.key: column.shape
+            for column in encoder.numbers
+            if isinstance(column, NumericColumn)
+        }
         self.inputs = {
             field.key: (_DTYPES.get(field.kind, "string"), shapes.get(field.key, (-1,)))
             for field in encoder.fields
@@ -102,10 +108,10 @@ class Servable:
 
     def _numbers(self, encoded: Rows, row: int) -> Iterator[tuple[str, np.ndarray]]:
         for column, place in self._encoder.numbers.items():
-            yield column.key, encoded["numbers"][row, place]
+            yield column.name, encoded["numbers"][row, place]
         for i, column in enumerate(self._encoder.number_sequences):
             steps = encoded[f"steps/{i}"]
-            yield column.key, steps.values[steps.offsets[row] : steps.offsets[row + 1]]
+            yield column.name, steps.values[steps.offsets[row] : steps.offsets[row + 1]]
 
     def _can_share_batch(self, request: Request) -> bool:
         """Whether its values read the same beside those of others, since Arrow unifies types."""

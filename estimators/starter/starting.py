@@ -10,7 +10,7 @@ from typing import Any
 from estimators.data import Dataset
 from estimators.data.fragments import fold
 from estimators.errors import ConfigError, DataError, suggest
-from estimators.feature_column._numeric import check_date_format
+from estimators.feature_column.numeric import check_date_format
 from estimators.starter import dates, training, yaml_text
 from estimators.starter.columns import Columns
 from estimators.starter.evidence import weigh

@@ -7,12 +7,16 @@ from typing import Any, NamedTuple
 
 import optax
 
+from estimators.encoding.column import (
+    Column,
+    ids_of,
+)
 from estimators.encoding.encoder import check_columns
 from estimators.errors import ConfigError, suggest
-from estimators.feature_column import _kinds as kinds
+from estimators.feature_column.dense import EmbeddingColumn
 from estimators.optimizers import tensorflow_optimizer
 
-VariableKey = kinds.Column | str
+VariableKey = Column | str
 
 
 class Declared(NamedTuple):
@@ -33,7 +37,7 @@ class ModelDefinition:
     """The arguments of `Estimator` that decide what a step computes."""
 
     model_fn: Callable[..., Any]
-    columns: tuple[kinds.Column, ...]
+    columns: tuple[Column, ...]
     params: Mapping[str, Any]
     optimizer: Any
     table_optimizers: Mapping[str, Any]
@@ -46,7 +50,7 @@ class ModelDefinition:
     def of(
         cls,
         model_fn: Callable[..., Any],
-        feature_columns: Iterable[kinds.Column],
+        feature_columns: Iterable[Column],
         params: Mapping[str, Any] | None = None,
         optimizer: Any = None,
         *,
@@ -78,7 +82,7 @@ class ModelDefinition:
                 "`model_fn` must be a function of `(features, labels, mode, params)`, not "
                 f"{self.model_fn!r}."
             ) from None
-        tables = {variable_name(c) for c in self.columns if kinds.ids_of(c) is not None}
+        tables = {variable_name(c) for c in self.columns if ids_of(c) is not None}
         for key in self.embedding_lr_multipliers:
             if key.startswith("embeddings/") or "/" not in key:
                 find_variable(key, tables, self.columns, "`embedding_lr_multipliers`", "table")
@@ -116,9 +120,9 @@ def unwrap(value: Any) -> Any:
 
 def variable_name(key: VariableKey) -> str:
     """Returns the name of a column's table or linear weights, and any name as it is."""
-    if isinstance(key, kinds.EmbeddingColumn):
+    if isinstance(key, EmbeddingColumn):
         return key.table_name
-    if isinstance(key, kinds.Column):
+    if isinstance(key, Column):
         return f"linear/{key.name}"
     if not isinstance(key, str):
         raise ConfigError(f"Expected a column or the name of a variable, not {key!r:.200}.")
@@ -138,7 +142,7 @@ def by_name(settings: Mapping[Any, Any] | None, argument: str) -> dict[str, Any]
 def find_variable(
     key: VariableKey,
     names: Collection[str],
-    columns: Collection[kinds.Column],
+    columns: Collection[Column],
     asker: str,
     noun: str = "variable",
 ) -> str:

@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING, Any
 
 import jax
 
-from estimators.feature_column import _kinds as kinds
 from estimators.optimizers import trees
 from estimators.optimizers.rate import learning_rate
 from estimators.step.definition import Declared, unwrap
@@ -72,18 +71,12 @@ def _rows(steps: Steps) -> Iterator[dict[str, str]]:
             or (name.partition("/")[2] == column.name and not name.startswith("embeddings/"))
         ]
         if not names:
-            yield row | {"width": f"{_width(column):,}"}
+            yield row | {"width": f"{column.width:,}"}
         for name in names:
             linear = {} if name == table else {"kind": f"{column.kind}, linear"}
             shared = {"memory": "shared"} if name in counted else {}
             yield row | _variable(steps, name) | linear | shared
             counted.add(name)
-
-
-def _width(column: Any) -> int:
-    if isinstance(column, kinds.NumericColumn):
-        return column.width
-    return getattr(column, "dimension", None) or getattr(kinds.ids_of(column), "num_buckets", 0)
 
 
 def _variable(steps: Steps, name: str) -> dict[str, str]:

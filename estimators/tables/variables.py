@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from estimators.errors import ConfigError
-from estimators.feature_column._kinds import EmbeddingColumn
+from estimators.feature_column.dense import EmbeddingColumn
 
 _WITHIN_TWO_DEVIATIONS = math.erf(math.sqrt(2))
 

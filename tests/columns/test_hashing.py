@@ -3,8 +3,7 @@ import pytest
 
 import estimators as es
 from estimators import feature_column as fc
-from estimators.encoding.ids import as_arrow
-from estimators.encoding.values import hash_words
+from estimators.encoding.values import as_arrow, hash_words
 from tests import recorded
 from tests.deviations import DEVIATIONS
 

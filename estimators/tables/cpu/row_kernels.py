@@ -8,7 +8,9 @@ from typing import Any
 import numpy as np
 
 from estimators.encoding.batch import BAG, DENSE
-from estimators.feature_column._kinds import COMBINERS
+from estimators.encoding.column import (
+    COMBINERS,
+)
 from estimators.tables.cpu.ffi import operand, result
 from estimators.tables.cpu.native import helper, inlined, int_at, prefetch
 from estimators.tables.cpu.vectors import (

@@ -3,14 +3,10 @@
 import threading
 import warnings
 
-import numpy as np
-
 from estimators.data.records import Records
 from estimators.encoding import values
 from estimators.encoding.encoder import Encoder
-from estimators.encoding.ids import MISSING, IdReader, as_arrow
-from estimators.encoding.numbers import number_field
-from estimators.feature_column import _kinds as kinds
+from estimators.feature_column.vocabulary import VocabularyListColumn
 
 _ENOUGH_ROWS = 2000
 
@@ -19,17 +15,13 @@ class Audit:
     """Watches the first rows of an input, from any thread, until each feature has shown a value."""
 
     def __init__(self, encoder: Encoder) -> None:
-        parts = dict.fromkeys(
-            part
-            for column in (*encoder.numbers, *encoder.number_sequences, *encoder.streams)
-            for part in column.walk()
-        )
-        self._absent = {f.key: f for f in encoder.fields}
-        self._absent |= {
-            p.key: number_field(p) for p in parts if isinstance(p, kinds.NumericColumn)
-        }
-        self._unknown = [IdReader(p) for p in parts if isinstance(p, kinds.VocabularyListColumn)]
-        self._rows, self._reported = 0, False
+        parts = dict.fromkeys(part for column in encoder.streams for part in column.walk())
+        # A field that is also read as numbers is judged as numbers, among which -1 is a value.
+        fields = sorted(encoder.fields, key=lambda field: field.kind == "float")
+        self._absent = {field.key: field for field in fields}
+        self._unknown = [part for part in parts if isinstance(part, VocabularyListColumn)]
+        self._rows = 0
+        self._reported = False
         self._lock = threading.Lock()
 
     def see(self, records: Records) -> None:
@@ -42,7 +34,7 @@ class Audit:
                 for key, field in self._absent.items()
                 if _is_absent(records.columns[field], categorical=field.kind != "float")
             }
-            self._unknown = [r for r in self._unknown if not _knows_a_word(r, records)]
+            self._unknown = [own for own in self._unknown if not own.knows_a_word(records)]
 
     def report(self, *, finished: bool = False) -> None:
         """Warns, once, when enough rows have been seen or there are no more."""
@@ -55,7 +47,7 @@ class Audit:
                 f"The feature {key!r} is missing {rows}. Check its name and `na_values`.",
                 stacklevel=2,
             )
-        for column in (reader.column for reader in self._unknown):
+        for column in self._unknown:
             if column.key not in self._absent:
                 warnings.warn(
                     f"The feature {column.key!r} is out of vocabulary {rows}. Check its case and "
@@ -69,15 +61,3 @@ def _is_absent(array: object, *, categorical: bool) -> bool:
     if given.null_count == len(given):
         return True
     return categorical and bool(values.codes(given)[1].all())
-
-
-def _knows_a_word(reader: IdReader, records: Records) -> bool:
-    column, ids = reader.column, reader.read(records).values
-    known = (ids != MISSING) & (ids >= 0) & (ids < len(column.vocabulary_list))
-    if column.default_value >= 0:  # An unknown word shares that word's id.
-        given, _ = values.flatten(records.columns[reader.fields[0]])
-        default, _ = values.codes(
-            as_arrow([column.vocabulary_list[column.default_value]], column.dtype)
-        )
-        known &= (ids != column.default_value) | (values.codes(given)[0] == default)
-    return bool(np.any(known))

@@ -6,32 +6,39 @@ import os
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from estimators.encoding.column import (
+    COMBINERS,
+    CategoricalColumn,
+    ColumnInputs,
+    WrapperColumn,
+)
 from estimators.errors import ConfigError
-from estimators.feature_column import _checks as check
-from estimators.feature_column._base import CategoricalColumn, Column, column
-from estimators.feature_column._categorical import LearnedVocabularyColumn, require_categorical
-from estimators.feature_column._composite import SequenceColumn, WeightedColumn
+from estimators.feature_column import checks as check
+from estimators.feature_column.composite import Decorated, undecorated
+from estimators.feature_column.vocabulary import LearnedVocabularyColumn
+from estimators.registry import register
 
-COMBINERS = ("sum", "mean", "sqrtn")
 Initializer = float | Callable[..., Any]
 
 
-@column
-class IndicatorColumn(Column):
-    kind = "indicator"
-    categorical_column: CategoricalColumn
-
+@register("column", "indicator")
+class IndicatorColumn(WrapperColumn):
     @property
     def name(self) -> str:
         return f"{self.categorical_column.name}_indicator"
 
+    @property
+    def width(self) -> int:
+        return self.categorical_column.width
 
-@column
-class EmbeddingColumn(Column):
-    """How a table starts, and whether it trains, are no part of which column it is."""
+    def apply(self, inputs: ColumnInputs) -> Any:
+        return inputs.counts(self)
 
-    kind = "embedding"
-    categorical_column: CategoricalColumn
+
+@register("column", "embedding")
+class EmbeddingColumn(WrapperColumn):
+    """Two columns are equal even if they differ in how their table starts or whether it trains."""
+
     dimension: int
     combiner: str = "mean"
     max_norm: float | None = None
@@ -50,12 +57,21 @@ class EmbeddingColumn(Column):
         """The name of the variable that holds the vectors."""
         return f"embeddings/{self.shared_name or self.name}"
 
+    @property
+    def width(self) -> int:
+        return self.dimension
 
+    def apply(self, inputs: ColumnInputs) -> Any:
+        return inputs.embeddings(self)
+
+
+@register("column")
 def indicator_column(categorical_column: CategoricalColumn) -> IndicatorColumn:
     """Gives a vector with a place for each id, holding its count or the sum of its weights."""
-    return IndicatorColumn(require_categorical(categorical_column, "indicator_column"))
+    return IndicatorColumn(check.categorical(categorical_column, "indicator_column"))
 
 
+@register("column")
 def embedding_column(
     categorical_column: CategoricalColumn,
     dimension: int,
@@ -86,7 +102,7 @@ def embedding_column(
     >>> embedding_column(fc.categorical_column_with_hash_bucket("user", 1000), 8).name
     'user_embedding'
     """
-    ids = require_categorical(categorical_column, "embedding_column")
+    ids = check.categorical(categorical_column, "embedding_column")
     name = f"{ids.name}_embedding"
     if not (initializer is None or callable(initializer) or isinstance(initializer, numbers.Real)):
         raise check.refuse(name, "initializer", "a number or a JAX initializer", initializer)
@@ -108,6 +124,7 @@ def embedding_column(
     )
 
 
+@register("column")
 def shared_embeddings(
     categorical_columns: Sequence[CategoricalColumn],
     dimension: int,
@@ -125,10 +142,10 @@ def shared_embeddings(
     The columns must be of one kind and size. Learned vocabularies become one, counted over all
     their fields. `shared_embedding_collection_name` names the table.
     """
-    columns = [require_categorical(c, "shared_embeddings") for c in categorical_columns]
+    columns = [check.categorical(c, "shared_embeddings") for c in categorical_columns]
     names = sorted(c.name for c in columns)
     shared_name = shared_embedding_collection_name or "_".join([*names, "shared_embedding"])
-    sources = [_source(c) for c in columns]
+    sources = [undecorated(c) for c in columns]
     if len({(c.kind, c.num_buckets) for c in sources}) != 1:
         found = ", ".join(f"{c.name!r} ({c.kind}, {c.num_buckets} ids)" for c in sources)
         raise ConfigError(
@@ -144,24 +161,9 @@ def shared_embeddings(
     ]
 
 
-def _source(ids: CategoricalColumn) -> CategoricalColumn:
-    return ids.categorical_column if isinstance(ids, WeightedColumn | SequenceColumn) else ids
-
-
 def _counting(ids: CategoricalColumn, keys: tuple[str, ...]) -> CategoricalColumn:
-    if isinstance(ids, WeightedColumn | SequenceColumn):
+    if isinstance(ids, Decorated):
         return dataclasses.replace(ids, categorical_column=_counting(ids.categorical_column, keys))
     if isinstance(ids, LearnedVocabularyColumn):
         return dataclasses.replace(ids, counted_keys=keys)
     return ids
-
-
-def ids_of(dense: Column) -> CategoricalColumn | None:
-    """Returns the categorical column that a column is or wraps; `None` for a numeric one."""
-    if isinstance(dense, EmbeddingColumn | IndicatorColumn):
-        return dense.categorical_column
-    return dense if isinstance(dense, CategoricalColumn) else None
-
-
-def is_sequence(dense: Column) -> bool:
-    return getattr(ids_of(dense) or dense, "is_sequence", False)

@@ -5,12 +5,16 @@ import warnings
 from collections.abc import Sequence
 from typing import Any
 
-from estimators.feature_column import _categorical as categorical
-from estimators.feature_column._base import CategoricalColumn
-from estimators.feature_column._dense import IndicatorColumn, indicator_column
-from estimators.feature_column._numeric import Normalizer, NumericColumn, numeric_column
+from estimators.encoding.column import (
+    CategoricalColumn,
+)
+from estimators.feature_column import categorical, vocabulary
+from estimators.feature_column.dense import IndicatorColumn, indicator_column
+from estimators.feature_column.numeric import Normalizer, NumericColumn, numeric_column
+from estimators.registry import register
 
 
+@register("column")
 def sparse_column_with_hash_bucket(
     column_name: str, hash_bucket_size: int, combiner: str = "sum", dtype: Any = "string"
 ) -> categorical.HashedColumn:
@@ -19,20 +23,22 @@ def sparse_column_with_hash_bucket(
     return categorical.categorical_column_with_hash_bucket(column_name, hash_bucket_size, dtype)
 
 
+@register("column")
 def sparse_column_with_keys(
     column_name: str,
     keys: Sequence[str | int],
     default_value: int = -1,
     combiner: str = "sum",
     dtype: Any = None,
-) -> categorical.VocabularyListColumn:
+) -> vocabulary.VocabularyListColumn:
     """The older `categorical_column_with_vocabulary_list`."""
     _warn_of(combiner, column_name)
-    return categorical.categorical_column_with_vocabulary_list(
+    return vocabulary.categorical_column_with_vocabulary_list(
         column_name, keys, dtype, default_value
     )
 
 
+@register("column")
 def sparse_column_with_integerized_feature(
     column_name: str, bucket_size: int, combiner: str = "sum", dtype: Any = "int64"
 ) -> categorical.IdentityColumn:
@@ -42,6 +48,7 @@ def sparse_column_with_integerized_feature(
     return dataclasses.replace(identity, modulo=True)
 
 
+@register("column")
 def real_valued_column(
     column_name: str,
     dimension: int = 1,
@@ -53,6 +60,7 @@ def real_valued_column(
     return numeric_column(column_name, dimension, default_value, dtype, normalizer)
 
 
+@register("column")
 def one_hot_column(sparse_id_column: CategoricalColumn) -> IndicatorColumn:
     """The older `indicator_column`."""
     return indicator_column(sparse_id_column)

@@ -3,8 +3,11 @@
 import dataclasses
 from typing import Any
 
+from estimators.encoding.column import (
+    Column,
+)
 from estimators.errors import CheckpointError
-from estimators.feature_column._kinds import KINDS, Column
+from estimators.registry import find_stored
 
 PYTHON = "python"
 """The key of a mapping that stands for code, which is never stored."""
@@ -18,7 +21,7 @@ def to_json(value: Any) -> Any:
     if isinstance(value, Column):
         fields = dataclasses.fields(value)
         return {"kind": value.kind} | {f.name: to_json(getattr(value, f.name)) for f in fields}
-    if isinstance(value, tuple):
+    if isinstance(value, tuple | list):
         nested = any(isinstance(item, Column | tuple) for item in value)
         return [to_json(item) for item in value] if nested else list(value)
     return python_object(value) if callable(value) else value
@@ -31,8 +34,8 @@ def from_json(value: Any, *, need_code: bool = True) -> Any:
     if not isinstance(value, dict):
         return value
     fields = dict(value)
-    kind = KINDS[fields.pop("kind")]
-    if isinstance(fields.get("initializer"), dict):  # It has done its work.
+    kind = find_stored("column", fields.pop("kind"))
+    if isinstance(fields.get("initializer"), dict):  # Only a new model needs it.
         fields["initializer"] = None
     if isinstance(fields.get("normalizer_fn"), dict):
         if need_code:

@@ -4,10 +4,15 @@ import sys
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
+from estimators.encoding.column import (
+    Column,
+)
 from estimators.errors import ConfigError
-from estimators.feature_column._base import Column
-from estimators.feature_column._composite import CrossedColumn, WeightedColumn
-from estimators.feature_column._numeric import NumericColumn
+from estimators.feature_column.composite import CrossedColumn, WeightedColumn
+from estimators.feature_column.numeric import NumericColumn
+from estimators.registry import is_built_in
+
+_DTYPES = {"float": "float32", "number": "float32", "integer": "int64"}
 
 
 class FixedLenFeature(NamedTuple):
@@ -55,5 +60,8 @@ def _features(column: Any) -> Iterator[tuple[str, FixedLenFeature | VarLenFeatur
         yield column.key, FixedLenFeature(column.shape, column.dtype, default)
     elif isinstance(column, WeightedColumn):
         yield column.weight_feature_key, VarLenFeature("float32")
-    elif hasattr(column, "key"):
+    elif is_built_in(type(column)) and hasattr(column, "key"):
         yield column.key, VarLenFeature(column.dtype)
+    elif not is_built_in(type(column)):
+        for field in column.fields:
+            yield field.key, VarLenFeature(_DTYPES.get(field.kind, "string"))

@@ -8,8 +8,12 @@ import operator
 from collections.abc import Iterable
 from typing import Any
 
+from estimators.encoding.column import (
+    CategoricalColumn,
+)
 from estimators.errors import ConfigError, suggest
 
+ID_TYPES = ("string", "int64")
 _DTYPES = {
     "string": ("string", "str", "bytes", "object", "unicode"),
     "int64": ("int", "uint", "long"),
@@ -112,3 +116,13 @@ def unknown_words(column: str, default_value: Any, num_oov_buckets: Any) -> tupl
             "word goes. Give one of them."
         )
     return default, buckets
+
+
+def categorical(value: object, wrapper: str) -> CategoricalColumn:
+    if not isinstance(value, CategoricalColumn):
+        got = getattr(value, "name", value)
+        raise ConfigError(
+            f"`{wrapper}` takes a categorical column, but got {got!r:.200}. Use a "
+            "`categorical_column_with_...`, a `bucketized_column` or a `crossed_column`."
+        )
+    return value

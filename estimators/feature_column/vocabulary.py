@@ -1,0 +1,310 @@
+"""Columns that look words up in a vocabulary: a list, a file, or one that is learned."""
+
+import dataclasses
+import functools
+import os
+import struct
+import zlib
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from estimators.data import Field, Ragged, Records
+from estimators.encoding import values
+from estimators.encoding.column import (
+    CategoricalColumn,
+    Column,
+    Learned,
+    Learner,
+)
+from estimators.encoding.statistics import WordCounts
+from estimators.encoding.values import MISSING, as_arrow, kind_of
+from estimators.encoding.vocabulary_file import read_words
+from estimators.errors import ConfigError, DataError
+from estimators.feature_column import checks as check
+from estimators.registry import register
+
+
+@register("column", "vocabulary_list")
+class VocabularyListColumn(CategoricalColumn):
+    key: str
+    vocabulary_list: tuple[Any, ...] = dataclasses.field(repr=False)
+    dtype: str = "string"
+    default_value: int = -1
+    num_oov_buckets: int = 0
+
+    @property
+    def num_buckets(self) -> int:
+        return len(self.vocabulary_list) + self.num_oov_buckets
+
+    @functools.cached_property
+    def fields(self) -> Sequence[Field]:
+        if self.dtype != "string":
+            return [Field(self.key, "integer")]
+        words = self.vocabulary_list
+        # If no word is a number, a field that is typed as numbers must be the wrong field.
+        text_only = bool(words) and not any(word.lstrip("-").isdigit() for word in words)
+        short_words = frozenset(word for word in words if len(word) <= 8)
+        return [Field(self.key, "string", words=short_words, text_only=text_only, coded=True)]
+
+    def encode(self, records: Records) -> Ragged:
+        return values.ids_by_word(records.columns[self.fields[0]], self._look_up)
+
+    def knows_a_word(self, records: Records) -> bool:
+        """Returns whether any of the records has a word of the vocabulary."""
+        given, _ = values.flatten(records.columns[self.fields[0]])
+        codes, missing = values.codes(given)
+        return bool((self._search(codes)[~missing] >= 0).any())
+
+    @functools.cached_property
+    def _index(self) -> tuple[np.ndarray, np.ndarray]:
+        """The sorted 64-bit fingerprints of the words, and the id of each."""
+        codes, _ = values.codes(as_arrow(self.vocabulary_list, self.dtype))
+        order = np.argsort(codes)
+        return codes[order], order
+
+    def _search(self, codes: np.ndarray, other: Any = -1) -> np.ndarray:
+        """Returns the id of each fingerprint that is in the vocabulary, and `other` elsewhere."""
+        listed, ids = self._index
+        if not len(listed):
+            return np.full(len(codes), other, np.int64)
+        places = np.minimum(np.searchsorted(listed, codes), len(listed) - 1)
+        return np.where(listed[places] == codes, ids[places], other)
+
+    def _look_up(self, given: pa.Array) -> np.ndarray:
+        codes, missing = values.codes(given)
+        other: Any = self.default_value
+        if self.num_oov_buckets:
+            hashes = codes if values.is_text(given) else values.hash_words(given)[0]
+            buckets = (hashes % np.uint64(self.num_oov_buckets)).view(np.int64)
+            other = len(self.vocabulary_list) + buckets
+        ids = self._search(codes, other)
+        ids[missing] = MISSING
+        return ids
+
+
+@register("column", "vocabulary_file")
+class VocabularyFileColumn(CategoricalColumn):
+    key: str
+    vocabulary_file: str
+    vocabulary_size: int | None = None
+    dtype: str = "string"
+    default_value: int = -1
+    num_oov_buckets: int = 0
+    file_format: str | None = None
+
+    @property
+    def num_buckets(self) -> int | None:
+        return self.vocabulary_size and self.vocabulary_size + self.num_oov_buckets
+
+    @property
+    def fields(self) -> Sequence[Field]:
+        return [Field(self.key, kind_of(self.dtype))]
+
+    @property
+    def learned_key(self) -> str:
+        return f"vocabulary file of {self.key} ({self.dtype}, {self.vocabulary_size})"
+
+    def learner(self) -> Learner:
+        return _FileLearner(self.vocabulary_file, self)
+
+    def with_learned(self, learned: Learned) -> Column:
+        return _listed(self, learned, self.default_value)
+
+
+@register("column", "vocabulary")
+class LearnedVocabularyColumn(CategoricalColumn):
+    """`counted_keys` are the fields whose words count: several, under a shared embedding."""
+
+    key: str
+    counted_keys: tuple[str, ...]
+    max_size: int | None = None
+    min_count: int = 1
+    num_oov_buckets: int = 1
+    dtype: str = "string"
+
+    @property
+    def num_buckets(self) -> None:
+        return None
+
+    @property
+    def fields(self) -> Sequence[Field]:
+        return [Field(self.key, kind_of(self.dtype))]
+
+    @property
+    def learned_key(self) -> str:
+        limits = f"{self.dtype}, max_size {self.max_size}, min_count {self.min_count}"
+        return f"vocabulary of {', '.join(self.counted_keys)} ({limits})"
+
+    def learner(self) -> Learner:
+        return _VocabularyLearner(self)
+
+    def with_learned(self, learned: Learned) -> Column:
+        return _listed(self, learned)
+
+
+@register("column")
+def categorical_column_with_vocabulary_list(
+    key: str,
+    vocabulary_list: Sequence[str | int],
+    dtype: Any = None,
+    default_value: int = -1,
+    num_oov_buckets: int = 0,
+) -> VocabularyListColumn:
+    """Gives each word its place in a list as its id.
+
+    Args:
+        key: The field to read.
+        vocabulary_list: Words, or integers.
+        dtype: The field's type. Left out, it is that of the list.
+        default_value: The id of an unknown word. With -1 such a word adds nothing.
+        num_oov_buckets: Hashes unknown words to this many ids after the listed ones.
+
+    >>> categorical_column_with_vocabulary_list("size", ["S", "M"], num_oov_buckets=1).num_buckets
+    3
+    """
+    words = check.words(check.key(key), vocabulary_list)
+    listed_type = "string" if isinstance(words[0], str) else "int64"
+    if dtype is not None and check.dtype(key, dtype, check.ID_TYPES) != listed_type:
+        raise check.refuse(key, "dtype", f"{listed_type}, as `vocabulary_list` is", dtype)
+    default, buckets = check.unknown_words(key, default_value, num_oov_buckets)
+    if default >= len(words):
+        raise check.refuse(key, "default_value", f"below {len(words)}", default)
+    return VocabularyListColumn(key, words, listed_type, default, buckets)
+
+
+@register("column")
+def categorical_column_with_vocabulary_file(
+    key: str,
+    vocabulary_file: str | os.PathLike[str],
+    vocabulary_size: int | None = None,
+    dtype: Any = "string",
+    default_value: int | None = None,
+    num_oov_buckets: int = 0,
+    file_format: str | None = None,
+) -> VocabularyFileColumn:
+    """Like `categorical_column_with_vocabulary_list`, with a word on each line of a file.
+
+    The first `vocabulary_size` words are read once, and stored with the model. With
+    `file_format="tfrecord_gzip"` each word is a record.
+    """
+    key = check.key(key)
+    if not isinstance(vocabulary_file, str | os.PathLike) or not vocabulary_file:
+        raise check.refuse(key, "vocabulary_file", "a path", vocabulary_file)
+    if vocabulary_size is not None:
+        vocabulary_size = check.integer(key, "vocabulary_size", vocabulary_size)
+    if file_format is not None:
+        check.choice(key, "file_format", file_format, ("tfrecord_gzip",))
+    return VocabularyFileColumn(
+        key,
+        os.fspath(vocabulary_file),
+        vocabulary_size,
+        check.dtype(key, dtype, check.ID_TYPES),
+        *check.unknown_words(key, default_value, num_oov_buckets),
+        file_format,
+    )
+
+
+@register("column")
+def categorical_column_with_vocabulary(
+    key: str,
+    max_size: int | None = None,
+    min_count: int = 1,
+    num_oov_buckets: int = 1,
+    dtype: Any = "string",
+) -> LearnedVocabularyColumn:
+    """Learns a vocabulary from the training data, the most frequent word first.
+
+    Args:
+        key: The field to read.
+        max_size: Keeps at most this many words.
+        min_count: Keeps only the words that occur this often.
+        num_oov_buckets: Hashes other words to this many further ids. With 0 they add nothing.
+        dtype: With `"int64"`, `7`, `07` and `7.0` are the same word.
+    """
+    key = check.key(key)
+    return LearnedVocabularyColumn(
+        key,
+        (key,),
+        None if max_size is None else check.integer(key, "max_size", max_size),
+        check.integer(key, "min_count", min_count),
+        check.integer(key, "num_oov_buckets", num_oov_buckets, 0),
+        check.dtype(key, dtype, check.ID_TYPES),
+    )
+
+
+def read_vocabulary(column: VocabularyFileColumn) -> list[Any]:
+    """Returns the column's words, after checking that each has a line of its own."""
+    where = f"Column {column.key!r}: {column.vocabulary_file}"
+    try:
+        words = read_words(column.vocabulary_file, column.file_format)[: column.vocabulary_size]
+    except (OSError, EOFError, UnicodeError, struct.error, zlib.error) as error:
+        reason = getattr(error, "strerror", None) or error
+        raise ConfigError(f"{where} cannot be read: {reason}.") from None
+    if len(words) < max(column.vocabulary_size or 1, column.default_value + 1):
+        raise ConfigError(
+            f"{where} has {len(words)} words, too few for `vocabulary_size` "
+            f"{column.vocabulary_size} and `default_value` {column.default_value}."
+        )
+    lines: dict[Any, int] = {}
+    for line, text in enumerate(words, 1):
+        word = _integer(text) if column.dtype == "int64" else text
+        if word in (None, ""):
+            expected = "an integer" if column.dtype == "int64" else "a word"
+            raise ConfigError(f"{where}, line {line}: expected {expected}, not {text!r}.")
+        if lines.setdefault(word, line) != line:
+            raise ConfigError(f"{where}: {text!r} is on both line {lines[word]} and line {line}.")
+    return list(lines)
+
+
+def _integer(text: str) -> int | None:
+    try:
+        return int(text) if -(2**63) <= int(text) < 2**63 else None
+    except ValueError:
+        return None
+
+
+@dataclasses.dataclass
+class _FileLearner:
+    """Reads a vocabulary file. Two are equal if they read the same file."""
+
+    path: str
+    column: VocabularyFileColumn = dataclasses.field(compare=False)
+    fields = ()
+
+    def add(self, records: Records) -> None:
+        pass
+
+    def result(self) -> list[Any]:
+        return read_vocabulary(self.column)
+
+
+class _VocabularyLearner:
+    def __init__(self, column: LearnedVocabularyColumn) -> None:
+        self._column = column
+        self._counts = WordCounts()
+        self.fields = [Field(key, kind_of(column.dtype)) for key in column.counted_keys]
+
+    def add(self, records: Records) -> None:
+        for field in self.fields:
+            words, _ = values.flatten(records.columns[field])
+            self._counts.add(words.filter(~values.codes(words)[1]))
+
+    def result(self) -> list[Any]:
+        column = self._column
+        words = self._counts.most_frequent(column.max_size, column.min_count)
+        if not words and not column.num_oov_buckets:
+            raise DataError(
+                f"No value of {column.key!r} occurs {column.min_count} times in the training "
+                "data, so its vocabulary is empty. Lower `min_count`, or drop the column."
+            )
+        return [w.decode("utf-8", "surrogateescape") if isinstance(w, bytes) else w for w in words]
+
+
+def _listed(column: Any, learned: Learned, default_value: int = -1) -> VocabularyListColumn:
+    words = learned.get(column.learned_key, ["?" if column.dtype == "string" else 0])
+    return VocabularyListColumn(
+        column.key, tuple(words), column.dtype, default_value, column.num_oov_buckets
+    )
