@@ -211,7 +211,7 @@ class Feed:
                     self._packer.layout = Layout.holding(offered)
                     item = self._settle(item)
                     received = layouts.exchange(self._packer.layout.to_json())
-                    offered = {Layout.from_json(header) for header, _ in said}
+                    offered = {Layout.from_json(header) for header, _ in received}
             else:
                 self._packer.layout = Layout.holding(offered)
                 pooled = shares.pool(item and item.rows, bodies)
