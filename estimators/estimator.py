@@ -25,6 +25,7 @@ from estimators.step.definition import (
     resolve_optimizer,
 )
 from estimators.step.run_config import RunConfig
+from estimators.step.steps import check_device_count
 from estimators.summaries import ColumnTableHook, Recorder
 from estimators.summaries.logs import evaluation_folder
 from estimators.training import loop
@@ -98,6 +99,7 @@ class Estimator:
         config = RunConfig() if config is None else config
         if not isinstance(config, RunConfig):
             raise ConfigError(f"`config` must be a `RunConfig`, not {config!r:.200}.")
+        check_device_count(config)
         model_dir = model_dir or config.model_dir
         self._manager = StateManager(
             definition, config, type(self).__name__, model_dir, warm_start_from

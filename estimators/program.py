@@ -24,7 +24,7 @@ from estimators.step.definition import ModelDefinition
 from estimators.step.model import Model
 from estimators.step.run_config import RunConfig
 from estimators.step.state import StepInfo, TrainState
-from estimators.step.steps import Steps, choose_tables, compiler_options
+from estimators.step.steps import Steps, check_device_count, choose_tables, compiler_options
 from estimators.tables import devices
 from estimators.tables.base import Tables
 from estimators.tables.cpu import heap
@@ -141,6 +141,7 @@ def compile_model(
             `sparse_updates`.
     """
     config = config or RunConfig()
+    check_device_count(config)
     definition = ModelDefinition.of(model_fn, feature_columns, params, optimizer, **options)
     if learn_from is None:
         learned = learning.learn_all(definition.columns, {}, None)

@@ -29,6 +29,12 @@ def choose_tables(config: RunConfig) -> Tables:
     return devices.choose(config.devices, config.min_sharded_rows, config.routing)
 
 
+def check_device_count(config: RunConfig) -> None:
+    """Refuses a number of devices that JAX does not have. Only such a number makes it start JAX."""
+    if config.devices not in (1, "all"):
+        choose_tables(config)
+
+
 def compiler_options(config: RunConfig) -> dict[str, Any] | None:
     # On a GPU, XLA otherwise adds with atomics, and picks its kernels by timing them.
     return {"xla_gpu_deterministic_ops": True} if config.deterministic else None

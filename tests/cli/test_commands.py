@@ -85,7 +85,7 @@ def test_train_prints_results_to_stdout_and_plain_lines_to_stderr(training, expe
 
 
 def test_a_terminal_gets_a_bar(folder, monkeypatch):
-    monkeypatch.setattr("estimators.cli.progress._SECONDS_BETWEEN_LOOKS", 1e-3)
+    monkeypatch.setattr("estimators.cli.progress._REFRESH_SECONDS", 1e-3)
     terminal = {"TTY_COMPATIBLE": "1", "TERM": "xterm", "COLUMNS": "100"}
     result = run("train", folder / "c.yaml", "--set", "run.log_step_count_steps=2", env=terminal)
 
