@@ -10,6 +10,8 @@ import numpy as np
 from estimators.errors import CheckpointError
 
 BLOCK_BYTES = 16 * 2**20
+# Reading scattered rows costs a pass over the source, so one pass serves several blocks.
+_BLOCKS_PER_PASS = 4
 
 
 class LazyArray(Protocol):
@@ -31,9 +33,9 @@ class LazyArray(Protocol):
 class RowReader:
     """A `LazyArray` over a function that returns rows `start` to `stop` as a new array.
 
-    The function is never asked for an empty range, and a scalar counts as one row. If it reads
-    from the devices, then in a cluster all processes must read at once: the same rows, or up to
-    one block each.
+    The function is never asked for an empty range, and a scalar counts as one row. In a cluster,
+    a read `on_device` is a collective operation: all processes must read at once, either the
+    same rows or up to one block each.
 
     >>> squares = RowReader((9,), np.dtype(int), lambda start, stop: np.arange(start, stop) ** 2)
     >>> squares[-2:]
@@ -47,7 +49,7 @@ class RowReader:
 
     def __getitem__(self, rows: Any, /) -> np.ndarray:
         if rows is Ellipsis:
-            start, stop, shape = 0, row_count(self), self.shape
+            start, stop, shape = 0, (self.shape or (1,))[0], self.shape
         elif isinstance(rows, slice) and rows.step in (None, 1) and self.shape:
             start, stop, _ = rows.indices(self.shape[0])
             shape = (max(stop - start, 0), *self.shape[1:])
@@ -64,11 +66,6 @@ class RowReader:
 def is_on_device(*arrays: LazyArray) -> bool:
     """Whether reading any of them reads from the devices."""
     return any(isinstance(array, RowReader) and array.on_device for array in arrays)
-
-
-def row_count(array: LazyArray) -> int:
-    """Returns the number of rows, of which a scalar has one."""
-    return array.shape[0] if array.shape else 1
 
 
 def row_bytes(array: LazyArray) -> int:
@@ -95,7 +92,7 @@ def row_blocks(array: LazyArray) -> Iterator[Any]:
 
 
 def read_rows(array: LazyArray, start: int, stop: int) -> np.ndarray:
-    """Returns `array[start:stop]`, or a scalar whole."""
+    """Returns `array[start:stop]`, or the value of a scalar."""
     return np.asarray(array[start:stop] if array.shape else array[...])
 
 
@@ -111,10 +108,76 @@ def dtype_named(name: str) -> np.dtype:
     return np.dtype(getattr(ml_dtypes, name, name))
 
 
-def refusing(shape: tuple[int, ...], dtype: np.dtype, problem: str) -> LazyArray:
+def failing_array(shape: tuple[int, ...], dtype: np.dtype, problem: str) -> LazyArray:
     """Returns an array that can be listed, and raises `CheckpointError` when it is read."""
 
     def read(start: int, stop: int) -> np.ndarray:
         raise CheckpointError(problem)
 
     return RowReader(shape, dtype, read)
+
+
+def cast(array: LazyArray, dtype: np.dtype) -> LazyArray:
+    """Returns `array` as `dtype`."""
+
+    def read(start: int, stop: int) -> np.ndarray:
+        return read_rows(array, start, stop).astype(dtype)
+
+    if array.dtype == dtype:
+        return array
+    return RowReader(array.shape, np.dtype(dtype), read, on_device=is_on_device(array))
+
+
+def take(array: LazyArray, indices: np.ndarray, fill: LazyArray, axis: int = 0) -> LazyArray:
+    """Returns `array` at `indices` along axis 0 or 1, and `fill` where an index is -1.
+
+    >>> take(np.array([10, 11, 12]), np.array([2, -1, 0]), fill=np.array([7, 8, 9]))[...]
+    array([12,  8, 10])
+    """
+    gather = _Gatherer(array, indices)
+    found = indices >= 0
+
+    def read_axis_0(start: int, stop: int) -> np.ndarray:
+        rows = gather(start, stop).astype(fill.dtype)
+        missing = ~found[start:stop]
+        if missing.any():
+            rows[missing] = fill[start:stop][missing]
+        return rows
+
+    def read_axis_1(start: int, stop: int) -> np.ndarray:
+        rows = np.array(fill[start:stop])
+        rows[:, found] = array[start:stop][:, indices[found]]
+        return rows
+
+    read = read_axis_1 if axis else read_axis_0
+    return RowReader(fill.shape, fill.dtype, read, on_device=is_on_device(array, fill))
+
+
+class _Gatherer:
+    """Gives `array[indices[start:stop]]`, reading ahead for a caller that walks in order."""
+
+    def __init__(self, array: LazyArray, indices: np.ndarray) -> None:
+        self._array = array
+        self._indices = indices
+        self._ahead: dict[int, np.ndarray] = {}  # The rows read ahead, under their first index.
+
+    def __call__(self, start: int, stop: int) -> np.ndarray:
+        rows = self._ahead.pop(start, None)
+        self._ahead.clear()
+        if rows is None or len(rows) < stop - start:
+            del rows  # Frees them before more are read.
+            end = max(stop, start + _BLOCKS_PER_PASS * block_rows(self._array))
+            rows = self._gather(self._indices[start:end])
+        if len(rows) > stop - start:
+            self._ahead[stop] = rows[stop - start :]
+        return rows[: stop - start]
+
+    def _gather(self, indices: np.ndarray) -> np.ndarray:
+        rows = np.zeros((len(indices), *self._array.shape[1:]), self._array.dtype)
+        size = block_rows(self._array)
+        blocks = indices // size
+        for block in np.unique(blocks[indices >= 0]).tolist():
+            here, first = blocks == block, block * size
+            source = self._array[first : min(first + size, self._array.shape[0])]
+            rows[here] = source[indices[here] - first]
+        return rows

@@ -1,12 +1,16 @@
-"""Puts checkpoint folders in place, and takes them away, so that a crash leaves none by half."""
+"""Writes, commits and deletes checkpoint folders, so that a crash never leaves half of one."""
 
 import contextlib
 import errno
+import json
 import os
 import secrets
 import shutil
-from collections.abc import Iterator
+import sys
+from collections.abc import Iterator, Sequence
 from pathlib import Path
+
+import numpy as np
 
 from estimators.checkpoint import manifest
 from estimators.errors import CheckpointError
@@ -17,13 +21,13 @@ PARTIAL = ".partial-"
 STAGED_DATA = "data"
 
 
-def token() -> str:
+def unique_name() -> str:
     """Returns a name that nothing else has."""
     return secrets.token_hex(8)
 
 
 @contextlib.contextmanager
-def reporting(path: Path) -> Iterator[None]:
+def explaining_errors(path: Path) -> Iterator[None]:
     """Turns the system's refusal to write `path` into a `CheckpointError`."""
     try:
         yield
@@ -46,11 +50,30 @@ def sync(path: Path) -> None:
 
 
 def make_folder(folder: Path) -> None:
-    """Creates a folder and its parents, durably."""
+    """Creates a folder and its parents, durably. Every writer of checkpoints begins here."""
+    if sys.platform == "win32":
+        raise CheckpointError(
+            f"Cannot write to {folder}: saving a model needs POSIX file locks and folders that "
+            "can be synced, which Windows lacks. Run under WSL 2, or train with no `model_dir`."
+        )
     if not folder.is_dir():
         make_folder(folder.parent)
         folder.mkdir(exist_ok=True)
         sync(folder.parent)
+
+
+def write_chunk(data: Path, chunk: int, blocks: Sequence[np.ndarray]) -> None:
+    """Writes flat `uint8` blocks end to end, as a Zarr array of one chunk, and syncs it."""
+    file = manifest.chunk_file(data, chunk)
+    shape = [sum(block.size for block in blocks)]
+    header = {"zarr_format": 2, "dtype": "|u1", "order": "C", "shape": shape, "chunks": shape}
+    header |= {"compressor": None, "fill_value": None, "filters": None, "dimension_separator": "."}
+    file.parent.mkdir(parents=True, exist_ok=True)
+    file.with_name(".zarray").write_text(json.dumps(header, sort_keys=True, separators=(",", ":")))
+    with file.open("wb") as stream:
+        stream.writelines(block.data for block in blocks)
+    for path in (file, file.with_name(".zarray"), file.parent):
+        sync(path)
 
 
 def check_replaceable(target: Path) -> None:
@@ -64,9 +87,9 @@ def check_replaceable(target: Path) -> None:
 
 
 def commit(staging: Path, contents: manifest.Manifest, target: Path) -> None:
-    """Makes `target` the checkpoint whose parts are in `staging`, in one rename.
+    """Makes `target` the checkpoint whose chunks are in `staging`, in one rename.
 
-    A folder cannot be renamed over another. So an existing target takes in the new parts
+    A folder cannot be renamed over another. So an existing target takes in the new chunks
     beside its own, and changes over when its manifest is replaced.
     """
     data = (staging / STAGED_DATA).rename(staging / contents.data)
@@ -87,7 +110,7 @@ def commit(staging: Path, contents: manifest.Manifest, target: Path) -> None:
 
 
 def clear_unused_data(folder: Path) -> None:
-    """Deletes the parts that a sound manifest does not name."""
+    """Deletes the data folders that the manifest does not name, unless it is damaged."""
     with contextlib.suppress(CheckpointError):
         found = [path for path in folder.iterdir() if _is_data(path)]
         if len(found) > 1:
@@ -97,13 +120,13 @@ def clear_unused_data(folder: Path) -> None:
                     discard(path)
 
 
-def link_parts(source: Path, target: Path) -> None:
-    """Copies a folder of parts, by hard links where the file system has them."""
+def link_chunks(source: Path, target: Path) -> None:
+    """Copies a folder of chunks, by hard links where the file system has them."""
     target.mkdir(parents=True)
     for path in source.iterdir():
         copy = target / path.name
         if path.is_dir():
-            link_parts(path, copy)
+            link_chunks(path, copy)
             continue
         try:
             os.link(path, copy)
@@ -114,8 +137,8 @@ def link_parts(source: Path, target: Path) -> None:
 
 
 def remove(folder: Path) -> None:
-    """Deletes a checkpoint, which no reader sees half deleted."""
-    discard(folder.rename(folder.with_name(PARTIAL + token())))
+    """Deletes a checkpoint. It is renamed first, so that no reader sees it half deleted."""
+    discard(folder.rename(folder.with_name(PARTIAL + unique_name())))
 
 
 def discard(folder: Path) -> None:
@@ -126,11 +149,11 @@ def discard(folder: Path) -> None:
 @contextlib.contextmanager
 def locked(folder: Path) -> Iterator[None]:
     """Holds the folder's lock, which the system frees if the process dies."""
-    import fcntl
-
     with contextlib.ExitStack() as stack:
-        with reporting(folder):
+        with explaining_errors(folder):
             make_folder(folder)
+            import fcntl  # Windows, which lacks it, has been refused by now.
+
             lock = stack.enter_context((folder / ".lock").open("ab"))
             try:
                 fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)

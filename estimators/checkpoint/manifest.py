@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import google_crc32c
 
-from estimators.checkpoint.snapshot import damaged, unreadable
+from estimators.checkpoint.base import damaged, unreadable
 from estimators.errors import CheckpointError
 
 FILE = "checkpoint.json"
@@ -22,7 +22,7 @@ _ENVELOPE = re.compile(rb'\{"crc32c": "([0-9a-f]{8})", "contents": (.*)\}\s*', r
 class Block(NamedTuple):
     """Where a block of rows is stored, and the CRC-32C of its bytes."""
 
-    part: int
+    chunk: int
     offset: int
     checksum: int
 
@@ -38,7 +38,7 @@ class Entry(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Manifest:
-    """A checkpoint's table of contents. `data` names the folder of its parts."""
+    """A checkpoint's table of contents. `data` names the folder of its chunks."""
 
     step: int
     data: str
@@ -53,8 +53,13 @@ class Manifest:
         return b'{"crc32c": "%08x", "contents": %s}\n' % (google_crc32c.value(contents), contents)
 
 
+def chunk_file(data: Path, chunk: int) -> Path:
+    """Returns the file that holds a chunk's bytes, and nothing else."""
+    return data / str(chunk) / "0"
+
+
 def read_bytes(folder: Path) -> bytes | None:
-    """Returns a folder's manifest as it is on disk, or `None`. No two saves write the same."""
+    """Returns a folder's manifest as it is on disk, or `None`. It differs for every save."""
     try:
         return (folder / FILE).read_bytes()
     except (FileNotFoundError, NotADirectoryError):
@@ -75,7 +80,7 @@ def decode(encoded: bytes, folder: Path) -> Manifest:
         if version <= FORMAT_VERSION:
             arrays = {name: _entry(**entry) for name, entry in fields["arrays"].items()}
             if not DATA_FOLDER.fullmatch(fields["data"]):
-                raise ValueError(f"{fields['data']!r} is not a folder of parts")
+                raise ValueError(f"{fields['data']!r} is not a folder of chunks")
             return Manifest(int(fields["step"]), fields["data"], arrays, dict(fields["metadata"]))
     except (AttributeError, KeyError, TypeError, ValueError) as error:
         raise damaged(file, f"it is not a manifest ({error!r})") from error

@@ -4,8 +4,8 @@ import os
 from pathlib import Path
 
 from estimators.checkpoint import manifest
+from estimators.checkpoint.base import Checkpoint
 from estimators.checkpoint.reader import read_folder
-from estimators.checkpoint.snapshot import Checkpoint
 from estimators.checkpoint.store import Store
 from estimators.checkpoint.tensorflow.bundle import read_bundle
 from estimators.checkpoint.tensorflow.locate import find_prefix

@@ -9,10 +9,9 @@ import numpy as np
 
 from estimators.checkpoint import manifest
 from estimators.checkpoint.arrays import RowReader, as_bytes, dtype_named
-from estimators.checkpoint.parts import part_file
-from estimators.checkpoint.snapshot import Checkpoint, VanishedCheckpointError, damaged, unreadable
+from estimators.checkpoint.base import Checkpoint, VanishedCheckpointError, damaged, unreadable
 
-# A chunk this small is still in the processor's cache when its checksum is taken.
+# A read this small is still in the processor's cache when its checksum is taken.
 _CACHED_BYTES = 2**18
 
 
@@ -62,15 +61,15 @@ def _read_rows(
 
 
 def _read_block(data: Path, name: str, block: manifest.Block, into: np.ndarray) -> None:
-    file = part_file(data, block.part)
+    file = manifest.chunk_file(data, block.chunk)
     count = checksum = 0
     try:
         with file.open("rb") as stream:
             stream.seek(block.offset)
             for start in range(0, into.size, _CACHED_BYTES):
-                chunk = into[start : start + _CACHED_BYTES]
-                count += stream.readinto(chunk.data)
-                checksum = google_crc32c.extend(checksum, chunk)
+                piece = into[start : start + _CACHED_BYTES]
+                count += stream.readinto(piece.data)
+                checksum = google_crc32c.extend(checksum, piece)
     except (FileNotFoundError, NotADirectoryError) as error:
         if data.name.encode() in (manifest.read_bytes(data.parent) or b""):
             raise damaged(file, f"it is missing, and with it {name!r}") from error

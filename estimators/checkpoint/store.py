@@ -14,14 +14,14 @@ from typing import Any, TypeVar
 
 from estimators.checkpoint import folders, manifest
 from estimators.checkpoint.arrays import LazyArray
-from estimators.checkpoint.reader import read_folder
-from estimators.checkpoint.snapshot import (
+from estimators.checkpoint.base import (
     Checkpoint,
     DamagedCheckpointError,
     VanishedCheckpointError,
     unreadable,
 )
-from estimators.checkpoint.writer import Draft, Team
+from estimators.checkpoint.reader import read_folder
+from estimators.checkpoint.writer import CheckpointWriter, ProcessGroup
 from estimators.errors import CheckpointError
 
 T = TypeVar("T")
@@ -38,24 +38,27 @@ class Store:
     Args:
         model_dir: The folder. Nothing is created until `writing`.
         keep: How many checkpoints to keep; all of them if `None` or 0.
-        team: The processes that save together. Each makes the same calls in the same order.
+        group: The processes that save together. Each makes the same calls in the same order.
     """
 
     def __init__(
-        self, model_dir: str | os.PathLike[str], keep: int | None = 5, team: Team | None = None
+        self,
+        model_dir: str | os.PathLike[str],
+        keep: int | None = 5,
+        group: ProcessGroup | None = None,
     ) -> None:
         if keep is not None and keep < 0:
             raise CheckpointError(f"Expected 0 or more checkpoints to keep, got {keep}.")
         self.model_dir = Path(model_dir).absolute()
         self._keep = keep
-        self._team = team or Team()
+        self._group = group or ProcessGroup()
         self._damaged: dict[int, bytes | None] = {}
-        self._rounds = itertools.count()
+        self._barrier_numbers = itertools.count()
         self._background: futures.ThreadPoolExecutor | None = None
         self._saving: futures.Future[None] | None = None
 
     def steps(self) -> list[int]:
-        """Returns the saved steps in increasing order, but for those found to be damaged."""
+        """Returns the saved steps in increasing order, without those found to be damaged."""
         return [step for step in self._listed() if not self._is_damaged(step)]
 
     def open(self, step: int) -> Checkpoint:
@@ -63,9 +66,9 @@ class Store:
         return read_folder(self._folder(step))
 
     def restore(self, load: Callable[[Checkpoint], T]) -> T | None:
-        """Returns `load` of the newest checkpoint that is sound, or `None` if none is saved.
+        """Returns `load` of the newest undamaged checkpoint, or `None` if none is saved.
 
-        A damaged one is reported by a warning. This store's next save sets it aside.
+        A damaged one is reported by a warning. This store's next save renames it.
         """
         for _ in range(_RESTORE_ATTEMPTS):
             with contextlib.suppress(VanishedCheckpointError):
@@ -76,10 +79,10 @@ class Store:
     def writing(self) -> Iterator["Store"]:
         """Makes this the folder's only writer. Leaving waits for the save in flight."""
         with contextlib.ExitStack() as stack:
-            if self._team.index == 0:
+            if self._group.index == 0:
                 stack.enter_context(folders.locked(self.model_dir))
                 self._clear_leftovers()
-            self._team.barrier(f"checkpoint-{next(self._rounds)}-locked")
+            self._group.barrier(f"checkpoint-{next(self._barrier_numbers)}-locked")
             stack.callback(setattr, self, "_background", None)
             self._background = stack.enter_context(futures.ThreadPoolExecutor(1, "checkpoint"))
             stack.callback(self.wait)
@@ -95,11 +98,11 @@ class Store:
         if step < 0:
             raise CheckpointError(f"Expected a step of 0 or more, got {step}.")
         self.wait()
-        name = f"{next(self._rounds)}-step-{step}"
+        name = f"{next(self._barrier_numbers)}-step-{step}"
         staging = self.model_dir / (folders.PARTIAL + name)
-        draft = Draft(staging, int(step), metadata, self._team)
-        draft.pull(arrays)
-        self._saving = self._background.submit(self._complete, draft, int(step), staging, name)
+        writer = CheckpointWriter(staging, int(step), metadata, self._group)
+        writer.start(arrays)
+        self._saving = self._background.submit(self._complete, writer, int(step), staging, name)
 
     def wait(self) -> None:
         """Returns when the save in flight is on the disk, or raises its error."""
@@ -109,24 +112,24 @@ class Store:
             saving.result()
 
     def keep_as(self, step: int, name: str) -> None:
-        """Copies a step to `model_dir/name`, which pruning spares, replacing what was there."""
+        """Copies a step to `model_dir/name`, which is never pruned, replacing what was there."""
         if not _COPY_NAME.fullmatch(name):
             raise CheckpointError(f"Expected a plain folder name such as 'best', got {name!r}.")
         self.wait()
-        if self._team.index:
+        if self._group.index:
             return
         source, target = self._folder(step), self.model_dir / name
-        staging = self.model_dir / (folders.PARTIAL + folders.token())
+        staging = self.model_dir / (folders.PARTIAL + folders.unique_name())
         lock = contextlib.nullcontext() if self._background else folders.locked(self.model_dir)
-        with lock, folders.reporting(target):
+        with lock, folders.explaining_errors(target):
             encoded = manifest.read_bytes(source)
             if encoded is None:
                 raise CheckpointError(f"{self.model_dir} has no step {step}, only {self.steps()}.")
             contents = manifest.decode(encoded, source)
             folders.check_replaceable(target)
             try:
-                folders.link_parts(source / contents.data, staging / folders.STAGED_DATA)
-                copy = dataclasses.replace(contents, data=f"data-{folders.token()}")
+                folders.link_chunks(source / contents.data, staging / folders.STAGED_DATA)
+                copy = dataclasses.replace(contents, data=f"data-{folders.unique_name()}")
                 folders.commit(staging, copy, target)
             finally:
                 folders.discard(staging)
@@ -144,7 +147,7 @@ class Store:
         return sorted(int(match[1]) for match in map(_STEP_FOLDER.fullmatch, names) if match)
 
     def _is_damaged(self, step: int) -> bool:
-        # By its manifest, since another writer may have saved that step again.
+        # The manifests are compared, since another writer may have saved that step again.
         return step in self._damaged and (
             self._damaged[step] == manifest.read_bytes(self._folder(step))
         )
@@ -169,37 +172,38 @@ class Store:
         return None
 
     def _clear_leftovers(self) -> None:
-        with folders.reporting(self.model_dir):
+        with folders.explaining_errors(self.model_dir):
             for path in self.model_dir.iterdir():
                 if path.name.startswith(folders.PARTIAL):
                     folders.discard(path)
                 elif os.path.isfile(path / manifest.FILE):
                     folders.clear_unused_data(path)
 
-    def _complete(self, draft: Draft, step: int, staging: Path, name: str) -> None:
-        """Ends a save. Each process meets both barriers whatever fails, so that none hangs."""
-        target, leads = self._folder(step), self._team.index == 0
+    def _complete(self, writer: CheckpointWriter, step: int, staging: Path, name: str) -> None:
+        """Ends a save. Every process reaches both barriers even if it fails, so that none hangs."""
+        target = self._folder(step)
+        is_chief = self._group.index == 0
         before = None
-        with folders.reporting(target), contextlib.ExitStack() as stack:
-            stack.callback(self._team.barrier, f"checkpoint-{name}-committed")
-            if leads:
+        with folders.explaining_errors(target), contextlib.ExitStack() as stack:
+            stack.callback(self._group.barrier, f"checkpoint-{name}-committed")
+            if is_chief:
                 stack.callback(folders.discard, staging)
             try:
-                draft.finish()
-                before = None if leads else manifest.read_bytes(target)
+                writer.finish()
+                before = None if is_chief else manifest.read_bytes(target)
             finally:
-                self._team.barrier(f"checkpoint-{name}-written")
-            if leads:
+                self._group.barrier(f"checkpoint-{name}-written")
+            if is_chief:
                 self._set_aside_damaged()
-                draft.commit(target)
+                writer.commit(target)
                 _logger.debug("Saved %s", target)
                 self._prune(step)
-        if not leads and manifest.read_bytes(target) in (None, before):
+        if not is_chief and manifest.read_bytes(target) in (None, before):
             raise CheckpointError(f"{target} was not saved. The log of process 0 says why.")
 
     def _set_aside_damaged(self) -> None:
         for step in filter(self._is_damaged, self._listed()):
-            kept = self.model_dir / f"damaged-step-{step}-{folders.token()}"
+            kept = self.model_dir / f"damaged-step-{step}-{folders.unique_name()}"
             self._folder(step).rename(kept)
             _logger.warning("Moved the damaged checkpoint of step %d to %s", step, kept)
 

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from estimators.checkpoint import vocabulary
-from estimators.checkpoint.arrays import LazyArray
+from estimators.checkpoint.arrays import LazyArray, cast, take
 from estimators.checkpoint.keys import slot_key, split_key
 from estimators.checkpoint.opening import open_checkpoint
 from estimators.checkpoint.settings import EVERYTHING, WarmStartSettings, matches, patterns
@@ -23,7 +23,6 @@ from estimators.checkpoint.sources import (
 from estimators.checkpoint.tensorflow.contrib import InputColumn
 from estimators.checkpoint.tensorflow.slots import is_setting
 from estimators.checkpoint.tensorflow.variables import our_name, scoped
-from estimators.checkpoint.views import cast, taken
 from estimators.errors import CheckpointError, suggest
 
 T = TypeVar("T")
@@ -201,7 +200,7 @@ def _variable(name: str, origin: _Origin, source: Source, fresh: LazyArray) -> L
     if origin.info is None or origin.indices is None:
         return _as_is(name, old, source, fresh)
     fill = vocabulary.backup(name, origin.info, fresh)
-    return taken(old, origin.indices, fill, origin.info.axis)
+    return take(old, origin.indices, fill, origin.info.axis)
 
 
 def _as_is(key: str, old: LazyArray, source: Source, fresh: LazyArray) -> LazyArray:
@@ -258,7 +257,7 @@ def _with_its_rows(
     axis = origin.info.axis
     sizes = (source.arrays[origin.name].shape[axis], len(origin.indices))
     if vocabulary.fits(old.shape, new.shape, axis) and (old.shape[axis], new.shape[axis]) == sizes:
-        return taken(old, origin.indices, new, axis)
+        return take(old, origin.indices, new, axis)
     return None
 
 

@@ -1,4 +1,4 @@
-"""Writes one checkpoint: blocks are pulled on the caller's thread and stored on others."""
+"""Writes one checkpoint: blocks are read on the caller's thread, and written on others."""
 
 import dataclasses
 import json
@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import google_crc32c
 import numpy as np
 
-from estimators.checkpoint import folders, manifest, parts
+from estimators.checkpoint import folders, manifest
 from estimators.checkpoint.arrays import (
     BLOCK_BYTES,
     LazyArray,
@@ -25,11 +25,11 @@ from estimators.checkpoint.arrays import (
 )
 from estimators.errors import CheckpointError
 
-_PARTS_IN_FLIGHT = 3
+_CHUNKS_IN_FLIGHT = 3
 
 
 @dataclasses.dataclass(frozen=True)
-class Team:
+class ProcessGroup:
     """The processes that write one checkpoint together, to a folder that all of them see.
 
     Attributes:
@@ -43,8 +43,8 @@ class Team:
     barrier: Callable[[str], None] = lambda name: None
 
 
-class _Piece(NamedTuple):
-    """A block of an array, and its place in a part."""
+class _BlockPlan(NamedTuple):
+    """Which rows of which array make a block, and where it goes in its chunk."""
 
     name: str
     rows: Any
@@ -52,79 +52,85 @@ class _Piece(NamedTuple):
     size: int
 
 
-class Draft:
-    """A checkpoint on its way to the disk: `pull`, then `finish`, then `commit`."""
+class CheckpointWriter:
+    """Writes a checkpoint in a staging folder. Call `start`, then `finish`, then `commit`."""
 
-    def __init__(self, staging: Path, step: int, metadata: Mapping[str, Any], team: Team) -> None:
-        self._staging, self._step, self._team = staging, step, team
+    def __init__(
+        self, staging: Path, step: int, metadata: Mapping[str, Any], group: ProcessGroup
+    ) -> None:
+        self._staging = staging
+        self._step = step
+        self._group = group
         self._metadata = _copy_json(metadata)
         self._entries: dict[str, manifest.Entry] = {}
-        self._parts: list[list[_Piece]] = []
+        self._chunks: list[list[_BlockPlan]] = []
         self._writes: dict[int, Future[list[int]]] = {}
-        self._pool = ThreadPoolExecutor(_PARTS_IN_FLIGHT, "checkpoint")
-        self._room = threading.Semaphore(_PARTS_IN_FLIGHT)
+        self._pool = ThreadPoolExecutor(_CHUNKS_IN_FLIGHT, "checkpoint")
+        self._free_buffers = threading.Semaphore(_CHUNKS_IN_FLIGHT)
         self._failed = False
 
-    def pull(self, arrays: Mapping[str, LazyArray]) -> None:
-        """Reads this process's share of the parts, in order, and starts to write them."""
+    def start(self, arrays: Mapping[str, LazyArray]) -> None:
+        """Reads this process's share of the chunks, in order, and starts to write them."""
         try:
             self._entries = {name: _describe(name, array) for name, array in arrays.items()}
-            self._parts = list(_pack(arrays))
-            for first in range(0, len(self._parts), self._team.size):
-                # A pull may be a collective, so it goes on even after a write has failed.
-                blocks = self._pull_one_of(self._parts[first : first + self._team.size], arrays)
+            self._chunks = list(_pack(arrays))
+            for first in range(0, len(self._chunks), self._group.size):
+                # Reading goes on after a failed write, since other processes may wait for it.
+                blocks = self._read_own_chunk(
+                    self._chunks[first : first + self._group.size], arrays
+                )
                 if blocks and not self._failed:
-                    number = first + self._team.index
-                    self._room.acquire()
+                    number = first + self._group.index
+                    self._free_buffers.acquire()
                     self._writes[number] = self._pool.submit(self._write, number, blocks)
         except BaseException:
             self._pool.shutdown(cancel_futures=True)
             folders.discard(self._staging)
             raise
 
-    def _pull_one_of(
-        self, parts: list[list[_Piece]], arrays: Mapping[str, LazyArray]
+    def _read_own_chunk(
+        self, chunks: list[list[_BlockPlan]], arrays: Mapping[str, LazyArray]
     ) -> list[np.ndarray]:
-        """Returns the blocks of this process's part, while each other process reads its own."""
-        index = self._team.index
-        own = {piece.name: piece for piece in parts[index]} if index < len(parts) else {}
+        """Returns the blocks of this process's chunk, while each other process reads its own."""
+        index = self._group.index
+        own = {plan.name: plan for plan in chunks[index]} if index < len(chunks) else {}
         blocks = []
-        for name in dict.fromkeys(piece.name for pieces in parts for piece in pieces):
+        for name in dict.fromkeys(plan.name for plans in chunks for plan in plans):
             if name in own:
-                blocks.append(_pull(arrays[name], own[name]))
+                blocks.append(_read_block(arrays[name], own[name]))
             elif is_on_device(arrays[name]):
                 read_rows(arrays[name], 0, 1)  # The others' reads need this process's devices.
         return blocks
 
     def finish(self) -> None:
-        """Waits for this process's parts, and leaves their checksums for process 0."""
+        """Waits for this process's chunks, and leaves their checksums for process 0."""
         self._pool.shutdown()
         checksums = self._checksums()
         (self._staging / folders.STAGED_DATA).mkdir(parents=True, exist_ok=True)
-        if self._team.index:
-            self._receipt(self._team.index).write_text(json.dumps(list(checksums.items())))
+        if self._group.index:
+            self._checksum_file(self._group.index).write_text(json.dumps(list(checksums.items())))
 
     def commit(self, target: Path) -> None:
         """Puts the checkpoint in place, once every process has finished."""
         checksums = self._checksums()
-        for index in range(1, self._team.size):
+        for index in range(1, self._group.size):
             try:
-                checksums.update(json.loads(self._receipt(index).read_text()))
+                checksums.update(json.loads(self._checksum_file(index).read_text()))
             except (FileNotFoundError, ValueError) as error:
                 raise CheckpointError(
-                    f"Cannot write {target}: the share of process {index} did not arrive. See "
+                    f"Cannot write {target}: the chunks of process {index} did not arrive. See "
                     "its log, and check that all processes see the same folder."
                 ) from error
-            self._receipt(index).unlink()
-        for number, pieces in enumerate(self._parts):
-            for piece, checksum in zip(pieces, checksums[number], strict=True):
-                block = manifest.Block(number, piece.offset, checksum)
-                self._entries[piece.name].blocks.append(block)
-        data = f"data-{folders.token()}"
+            self._checksum_file(index).unlink()
+        for number, plans in enumerate(self._chunks):
+            for plan, checksum in zip(plans, checksums[number], strict=True):
+                block = manifest.Block(number, plan.offset, checksum)
+                self._entries[plan.name].blocks.append(block)
+        data = f"data-{folders.unique_name()}"
         contents = manifest.Manifest(self._step, data, self._entries, self._metadata)
         folders.commit(self._staging, contents, target)
 
-    def _receipt(self, index: int) -> Path:
+    def _checksum_file(self, index: int) -> Path:
         return self._staging / f"share-{index}.json"
 
     def _checksums(self) -> dict[int, list[int]]:
@@ -132,16 +138,13 @@ class Draft:
 
     def _write(self, number: int, blocks: list[np.ndarray]) -> list[int]:
         try:
-            checksums = [google_crc32c.value(block) for block in blocks]
-            content = blocks[0] if len(blocks) == 1 else np.concatenate(blocks)
-            blocks.clear()  # Not to hold the part twice while it waits for the disk.
-            parts.write_part(self._staging / folders.STAGED_DATA, number, content)
-            return checksums
+            folders.write_chunk(self._staging / folders.STAGED_DATA, number, blocks)
+            return [google_crc32c.value(block) for block in blocks]
         except BaseException:
             self._failed = True
             raise
         finally:
-            self._room.release()
+            self._free_buffers.release()
 
 
 def write_checkpoint(
@@ -153,15 +156,15 @@ def write_checkpoint(
     """
     target = Path(path).resolve()
     step = int(arrays["global_step"][...]) if "global_step" in arrays else 0
-    staging = target.with_name(f".writing-{folders.token()}")
-    with folders.reporting(target):
+    staging = target.with_name(f".writing-{folders.unique_name()}")
+    with folders.explaining_errors(target):
         folders.check_replaceable(target)
         folders.make_folder(target.parent)
-        draft = Draft(staging, step, metadata, Team())
+        writer = CheckpointWriter(staging, step, metadata, ProcessGroup())
         try:
-            draft.pull(arrays)
-            draft.finish()
-            draft.commit(target)
+            writer.start(arrays)
+            writer.finish()
+            writer.commit(target)
         finally:
             folders.discard(staging)
 
@@ -183,28 +186,28 @@ def _describe(name: str, array: LazyArray) -> manifest.Entry:
     return manifest.Entry(dtype.name, tuple(map(int, array.shape)), block_rows(array), [])
 
 
-def _pack(arrays: Mapping[str, LazyArray]) -> Iterator[list[_Piece]]:
-    """Groups blocks into parts, so that small arrays share a file and its `fsync`."""
-    pieces: list[_Piece] = []
+def _pack(arrays: Mapping[str, LazyArray]) -> Iterator[list[_BlockPlan]]:
+    """Groups blocks into chunks, so that small arrays share a file and its `fsync`."""
+    plans: list[_BlockPlan] = []
     offset = 0
     for name, array in arrays.items():
         for rows in row_blocks(array):
             size = row_bytes(array) * (1 if rows is ... else rows.stop - rows.start)
-            if pieces and offset + size > BLOCK_BYTES:
-                yield pieces
-                pieces, offset = [], 0
-            pieces.append(_Piece(name, rows, offset, size))
+            if plans and offset + size > BLOCK_BYTES:
+                yield plans
+                plans, offset = [], 0
+            plans.append(_BlockPlan(name, rows, offset, size))
             offset += size
-    if pieces:
-        yield pieces
+    if plans:
+        yield plans
 
 
-def _pull(array: LazyArray, piece: _Piece) -> np.ndarray:
+def _read_block(array: LazyArray, plan: _BlockPlan) -> np.ndarray:
     # A slice of a NumPy array is a view, which its owner is free to change after the save.
-    block = np.array(array[piece.rows], order="C", copy=isinstance(array, np.ndarray) or None)
-    if block.dtype != array.dtype or block.nbytes != piece.size:
+    block = np.array(array[plan.rows], order="C", copy=isinstance(array, np.ndarray) or None)
+    if block.dtype != array.dtype or block.nbytes != plan.size:
         raise CheckpointError(
-            f"Cannot save {piece.name!r}: it is declared as {array.dtype}{list(array.shape)}, "
-            f"but its block {piece.rows} came as {block.dtype}{list(block.shape)}."
+            f"Cannot save {plan.name!r}: it is declared as {array.dtype}{list(array.shape)}, "
+            f"but its block {plan.rows} came as {block.dtype}{list(block.shape)}."
         )
     return as_bytes(block)

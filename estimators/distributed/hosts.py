@@ -10,7 +10,7 @@ import jax
 import numpy as np
 
 from estimators import jax_internals
-from estimators.checkpoint.writer import Team
+from estimators.checkpoint.writer import ProcessGroup
 from estimators.errors import ConfigError
 
 _LENGTH_BYTES = 8
@@ -26,12 +26,14 @@ def index() -> int:
     return jax.process_index() if jax.distributed.is_initialized() else 0
 
 
-def team() -> Team:
+def process_group() -> ProcessGroup:
     """Returns the processes as writers of checkpoints."""
     if count() == 1:
-        return Team()
+        return ProcessGroup()
     client = jax_internals.coordinator_client()
-    return Team(index(), count(), lambda name: client.wait_at_barrier(name, _BARRIER_MILLISECONDS))
+    return ProcessGroup(
+        index(), count(), lambda name: client.wait_at_barrier(name, _BARRIER_MILLISECONDS)
+    )
 
 
 class Channel:

@@ -13,7 +13,7 @@ from estimators.encoding.batch import BAG, DENSE
 from estimators.encoding.column import (
     COMBINERS,
 )
-from estimators.tables.cpu.platforms import kernel_or_plain
+from estimators.tables.cpu.dispatch import kernel_or_plain
 from estimators.tables.rows import take
 
 

@@ -14,8 +14,8 @@ import numpy as np
 
 from estimators.encoding.batch import SINGLE, Batch
 from estimators.layers.lookups import Part, combine, combine_plainly
-from estimators.tables.cpu.platforms import kernel_or_plain
-from estimators.tables.cpu.tiles import BLOCK, TILE_COLUMNS, TILE_ROWS
+from estimators.tables.cpu.constants import BLOCK, TILE_COLUMNS, TILE_ROWS
+from estimators.tables.cpu.dispatch import kernel_or_plain
 
 _MOST_DISTINCT, _LEAST_EXAMPLES = 0.65, 256
 

@@ -69,7 +69,7 @@ class StateManager:
     @functools.cached_property
     def store(self) -> Store | None:
         keep = self.config.keep_checkpoint_max
-        return Store(self.model_dir, keep, hosts.team()) if self.model_dir else None
+        return Store(self.model_dir, keep, hosts.process_group()) if self.model_dir else None
 
     @contextlib.contextmanager
     def opened(

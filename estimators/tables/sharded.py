@@ -12,7 +12,7 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding
 
 from estimators.checkpoint import DamagedCheckpointError, LazyArray, block_rows, is_on_device
-from estimators.checkpoint.snapshot import VanishedCheckpointError
+from estimators.checkpoint.base import VanishedCheckpointError
 from estimators.distributed import hosts
 from estimators.encoding.batch import NO_ROW, Batch
 from estimators.errors import CheckpointError

@@ -18,11 +18,11 @@ from hypothesis import strategies as st
 
 from estimators.checkpoint import (
     DamagedCheckpointError,
+    ProcessGroup,
     RowReader,
     Store,
-    Team,
+    folders,
     open_checkpoint,
-    parts,
     row_blocks,
     slot_key,
     split_key,
@@ -112,13 +112,27 @@ def test_a_part_is_a_zarr_array(tmp_path):
     assert tensorstore.open(spec).result().read().result().tolist() == [0, 1, 2]
 
 
-def test_reading_imports_no_orbax(tmp_path):
-    save(Store(tmp_path), 1)
+def test_writing_and_reading_import_no_other_storage_library(tmp_path):
     code = (
-        "import sys; from estimators.checkpoint import open_checkpoint as o;"
-        "o(sys.argv[1]).arrays['table'][...]; assert 'orbax' not in sys.modules"
+        "import sys, numpy; from estimators.checkpoint import open_checkpoint, write_checkpoint;"
+        "write_checkpoint(sys.argv[1], {'table': numpy.ones(3)}, {});"
+        "assert open_checkpoint(sys.argv[1]).arrays['table'][...].sum() == 3;"
+        "assert not {'orbax', 'tensorstore', 'etils'} & set(sys.modules)"
     )
     subprocess.run([sys.executable, "-c", code, tmp_path], check=True)
+
+
+def test_windows_reads_a_model_folder_but_is_told_that_it_cannot_write_one(tmp_path, monkeypatch):
+    save(Store(tmp_path / "old"), 1)
+    monkeypatch.setattr(sys, "platform", "win32")
+    monkeypatch.setitem(sys.modules, "fcntl", None)
+
+    assert load(open_checkpoint(tmp_path / "old")) == saved(1)
+    with pytest.raises(CheckpointError, match=r"Windows lacks\. Run under WSL 2"):
+        save(Store(tmp_path / "new"), 1)
+    with pytest.raises(CheckpointError, match=r"Windows lacks\. Run under WSL 2"):
+        write_checkpoint(tmp_path / "alone", model(1), {})
+    assert os.listdir(tmp_path) == ["old"]
 
 
 def test_only_the_blocks_that_are_read_are_touched(tmp_path, small_blocks):
@@ -313,8 +327,8 @@ def test_an_interrupted_save_leaves_nothing(tmp_path, small_blocks):
 
 
 def test_a_save_returns_before_the_disk_and_keeps_the_values_of_its_moment(tmp_path, monkeypatch):
-    disk, write = threading.Event(), parts.write_part
-    monkeypatch.setattr(parts, "write_part", lambda *args: disk.wait(30) and write(*args))
+    disk, write = threading.Event(), folders.write_chunk
+    monkeypatch.setattr(folders, "write_chunk", lambda *args: disk.wait(30) and write(*args))
     arrays, metadata = model(1), {"at": 1}
     with Store(tmp_path).writing() as store:
         store.save(1, arrays, metadata)
@@ -325,8 +339,8 @@ def test_a_save_returns_before_the_disk_and_keeps_the_values_of_its_moment(tmp_p
 
 
 def test_a_save_reads_no_more_than_its_budget_ahead(tmp_path, monkeypatch, small_blocks):
-    written, leads, write = [], [], parts.write_part
-    monkeypatch.setattr(parts, "write_part", lambda *args: written.append(write(*args)))
+    written, leads, write = [], [], folders.write_chunk
+    monkeypatch.setattr(folders, "write_chunk", lambda *args: written.append(write(*args)))
 
     def read(start, stop):
         leads.append(len(leads) - len(written))
@@ -359,12 +373,12 @@ def test_a_reader_during_writes_sees_whole_checkpoints(tmp_path):
     assert writing.result().steps() == [8]
 
 
-def as_team(folder, work):
+def as_group(folder, work):
     meeting, names = threading.Barrier(2, timeout=30), ([], [])
 
     def member(index):
-        team = Team(index, 2, lambda name: (names[index].append(name), meeting.wait()))
-        return work(Store(folder, keep=1, team=team), index)
+        group = ProcessGroup(index, 2, lambda name: (names[index].append(name), meeting.wait()))
+        return work(Store(folder, keep=1, group=group), index)
 
     with ThreadPoolExecutor(2) as pool:
         outcomes = [pool.submit(member, index) for index in range(2)]
@@ -373,7 +387,7 @@ def as_team(folder, work):
     return outcomes
 
 
-def test_each_of_a_team_pulls_and_writes_its_share(tmp_path, small_blocks):
+def test_each_of_a_group_pulls_and_writes_its_share(tmp_path, small_blocks):
     def work(store, index):
         pulls = []
 
@@ -388,7 +402,7 @@ def test_each_of_a_team_pulls_and_writes_its_share(tmp_path, small_blocks):
         assert pulls == list(row_blocks(table))[index::2]
         return store.open(2).arrays["writer"][...].tolist()
 
-    for outcome in as_team(tmp_path, work):
+    for outcome in as_group(tmp_path, work):
         assert outcome.result() == ([0] * 8 + [1] * 8) * 2
     assert sorted(os.listdir(tmp_path)) == [".lock", "step-2"]
 
@@ -396,15 +410,15 @@ def test_each_of_a_team_pulls_and_writes_its_share(tmp_path, small_blocks):
 @pytest.mark.parametrize("failing", [0, 1])
 def test_a_failure_in_one_member_fails_all(tmp_path, monkeypatch, small_blocks, failing):
     save(Store(tmp_path), 1)
-    before, write = listing(tmp_path), parts.write_part
+    before, write = listing(tmp_path), folders.write_chunk
 
-    def write_part(data, number, content):
+    def write_chunk(data, number, content):
         if number % 2 == failing:
             raise OSError(errno.ENOSPC, "")
         write(data, number, content)
 
-    monkeypatch.setattr(parts, "write_part", write_part)
-    outcomes = as_team(tmp_path, lambda store, _: save(store, 2))
+    monkeypatch.setattr(folders, "write_chunk", write_chunk)
+    outcomes = as_group(tmp_path, lambda store, _: save(store, 2))
 
     assert all(isinstance(outcome.exception(), CheckpointError) for outcome in outcomes)
     assert "the disk is full" in str(outcomes[failing].exception())

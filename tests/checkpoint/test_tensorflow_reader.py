@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from estimators.checkpoint import DamagedCheckpointError, open_checkpoint, translate
-from estimators.checkpoint.tensorflow.table import read_table
+from estimators.checkpoint.tensorflow.leveldb import read_table
 from estimators.errors import CheckpointError
 from tests import recorded
 from tests.checkpoint import bundles

@@ -121,7 +121,7 @@ def test_contrib_orders_by_kind_then_by_what_is_wrapped_then_by_key():
 
 def first_taxi_examples(shared_data, count):
     """Parses the records, in each of which a feature has one float or one small integer."""
-    from estimators.checkpoint.tensorflow.wire import varint
+    from estimators.checkpoint.tensorflow.encodings import varint
 
     def fields(data):
         position = 0

@@ -10,7 +10,7 @@ import optax
 
 import estimators as es
 from estimators import feature_column as fc
-from estimators.checkpoint import arrays, parts, reader, writer
+from estimators.checkpoint import arrays, folders, reader, writer
 from estimators.data import rows
 from estimators.distributed import hosts
 from estimators.encoding.encoder import Encoder
@@ -57,7 +57,9 @@ def main(folder, name, address, processes, me):
     count(Encoder, "encode", "rows encoded", lambda _, records: records.size)
     count(Packer, "pack", "rows packed", lambda _, own, *__: rows.count(own))
     count(hosts.Channel, "exchange", "rows sent", lambda _, header, body=b"": len(body))
-    count(parts, "write_part", "bytes written", lambda _, __, content: content.size)
+    count(
+        folders, "write_chunk", "bytes written", lambda _, __, blocks: sum(b.size for b in blocks)
+    )
     count(reader, "_read_block", "bytes read", lambda *arguments: arguments[-1].size)
     data = es.Dataset(folder / "rows.parquet", "y", batch_size=processes * SHARE)
 

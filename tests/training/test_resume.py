@@ -29,7 +29,7 @@ def training(files, model_dir):
     """Gives a function that waits for the next step, and kills the process afterwards."""
     # Forks of a server that has only imported the libraries start in a fraction of the time.
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["estimators.canned", "orbax.checkpoint", "numba.np.arraymath"])
+    context.set_forkserver_preload(["estimators.canned", "numba.np.arraymath"])
     steps, pipe = context.Pipe(duplex=False)
     arguments = (files, model_dir, pipe, jax.config.jax_compilation_cache_dir)
     process = context.Process(target=resumable.train_aloud, args=arguments)

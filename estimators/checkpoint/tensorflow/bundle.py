@@ -9,11 +9,11 @@ from pathlib import Path
 
 import numpy as np
 
-from estimators.checkpoint.arrays import LazyArray, dtype_named, refusing
-from estimators.checkpoint.snapshot import Checkpoint, damaged, unreadable
-from estimators.checkpoint.tensorflow.table import read_table
-from estimators.checkpoint.tensorflow.tensors import Stored, assemble
-from estimators.checkpoint.tensorflow.wire import Message, slice_key
+from estimators.checkpoint.arrays import LazyArray, dtype_named, failing_array
+from estimators.checkpoint.base import Checkpoint, damaged, unreadable
+from estimators.checkpoint.tensorflow.encodings import Message, slice_key
+from estimators.checkpoint.tensorflow.leveldb import read_table
+from estimators.checkpoint.tensorflow.tensors import Slice, from_slices
 from estimators.errors import CheckpointError
 
 # The field numbers of BundleHeaderProto, and of BundleEntryProto.
@@ -77,12 +77,12 @@ class _Index:
         shape, code = _shape(name, entry), entry.number(_DTYPE)
         if code not in _DTYPES:
             problem = f"{name!r} in {self.prefix} has TensorFlow's type {code}, which is not read."
-            return refusing(shape, np.dtype(object), problem)
+            return failing_array(shape, np.dtype(object), problem)
         slices = [self._slice(key, entry, extents) for extents in entry.messages(_SLICES)]
         slices = slices or [self._stored(name, entry, (0,) * len(shape))]
-        return assemble(name, shape, dtype_named(_DTYPES[code]), slices)
+        return from_slices(name, shape, dtype_named(_DTYPES[code]), slices)
 
-    def _slice(self, key: bytes, whole: Message, description: Message) -> Stored:
+    def _slice(self, key: bytes, whole: Message, description: Message) -> Slice:
         name = _text(key)
         shape = _shape(name, whole)
         extents = [(e.number(1), e.number(2, _WHOLE_AXIS)) for e in description.messages(1)]
@@ -100,7 +100,7 @@ class _Index:
             raise ValueError(f"a slice of {name!r} does not fit it")
         return self._stored(name, entry, corner)
 
-    def _stored(self, name: str, entry: Message, corner: tuple[int, ...]) -> Stored:
+    def _stored(self, name: str, entry: Message, corner: tuple[int, ...]) -> Slice:
         shape, dtype = _shape(name, entry), dtype_named(_DTYPES[entry.number(_DTYPE)])
         shard, offset, size = map(entry.number, (_SHARD, _OFFSET, _SIZE))
         count = math.prod(shape)
@@ -109,7 +109,7 @@ class _Index:
             raise ValueError(f"the place or size of {name!r} is impossible")
         file = Path(f"{self.prefix}.data-{shard:05}-of-{self.shards:05}")
         checksum = entry.number(_CHECKSUM)
-        return Stored(name, file, offset, size, checksum, dtype, corner or (0,), shape or (1,))
+        return Slice(name, file, offset, size, checksum, dtype, corner or (0,), shape or (1,))
 
 
 def _text(key: bytes) -> str:

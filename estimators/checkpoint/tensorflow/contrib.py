@@ -7,8 +7,7 @@ from typing import Literal
 
 import numpy as np
 
-from estimators.checkpoint.arrays import LazyArray, refusing
-from estimators.checkpoint.views import taken
+from estimators.checkpoint.arrays import LazyArray, failing_array, take
 
 # contrib sorts columns by their printed form: the class, the class within it, then the key.
 _KINDS = ("bucketized", "embedding", "indicator", "numeric")
@@ -49,10 +48,10 @@ def in_our_order(name: str, kernel: LazyArray, inputs: Sequence[InputColumn]) ->
             f"{name!r} has the shape {list(kernel.shape)}, but the dense inputs are {ends[-1]} "
             "wide. Declare the columns that it was trained with."
         )
-        return refusing(kernel.shape, kernel.dtype, problem)
+        return failing_array(kernel.shape, kernel.dtype, problem)
     theirs = sorted(range(len(inputs)), key=lambda index: _sort_key(inputs[index]))
     our_rows = np.concatenate([np.arange(ends[index], ends[index + 1]) for index in theirs])
-    return taken(kernel, np.argsort(our_rows), fill=kernel)
+    return take(kernel, np.argsort(our_rows), fill=kernel)
 
 
 def _sort_key(column: InputColumn) -> tuple[int, int, str]:

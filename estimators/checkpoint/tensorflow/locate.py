@@ -5,7 +5,7 @@ import re
 import warnings
 from pathlib import Path
 
-from estimators.checkpoint.snapshot import unreadable
+from estimators.checkpoint.base import unreadable
 from estimators.errors import CheckpointError
 
 _SUFFIX = re.compile(r"\.(index|meta|data-\d+-of-\d+)$")

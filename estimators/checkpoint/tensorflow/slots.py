@@ -43,7 +43,7 @@ _SETTING = re.compile(
 )
 
 
-class Slot(NamedTuple):
+class TensorFlowSlot(NamedTuple):
     """A slot, in TensorFlow's terms."""
 
     variable: str
@@ -63,11 +63,13 @@ def shared_slot(name: str) -> str | None:
     return _SHARED.get(leaf) if owned or leaf == "current_loss_scale" else None
 
 
-def parse_slot(name: str, names: Container[str]) -> Slot | None:
+def parse_slot(name: str, names: Container[str]) -> TensorFlowSlot | None:
     """Returns the slot that `name` is, among the `names` of its checkpoint, or `None`."""
     if match := _OBJECT.fullmatch(name) or _KERAS.fullmatch(name):
         known = match["slot"] in _OURS
-        return Slot(match["variable"], match["optimizer"], match["slot"]) if known else None
+        return (
+            TensorFlowSlot(match["variable"], match["optimizer"], match["slot"]) if known else None
+        )
     *scopes, leaf = name.split("/")
     if leaf not in _VERSION_1:
         return None
@@ -80,10 +82,10 @@ def parse_slot(name: str, names: Container[str]) -> Slot | None:
     slot = _VERSION_1[leaf]
     if leaf == "RMSProp_1" and name.removesuffix("1") + "2" in names:
         slot = "mg"
-    return Slot(variable, "", slot)
+    return TensorFlowSlot(variable, "", slot)
 
 
-def our_slot_name(slot: Slot, slots: Container[Slot]) -> str:
+def our_slot_name(slot: TensorFlowSlot, slots: Container[TensorFlowSlot]) -> str:
     """Returns optax's name for a slot. FTRL's accumulator is told from Adagrad's by its fellow."""
     if slot.name == "accumulator" and slot._replace(name="linear") in slots:
         return "accumulator"

@@ -12,13 +12,13 @@ import google_crc32c
 import numpy as np
 
 from estimators.checkpoint.arrays import BLOCK_BYTES, RowReader, as_bytes
-from estimators.checkpoint.snapshot import damaged, unreadable
-from estimators.checkpoint.tensorflow.wire import masked, take, varint
+from estimators.checkpoint.base import damaged, unreadable
+from estimators.checkpoint.tensorflow.encodings import masked, take, varint
 from estimators.errors import CheckpointError
 
 
 @dataclasses.dataclass
-class Stored:
+class Slice:
     """A tensor, or a slice of one, as one run of bytes with one checksum.
 
     Attributes:
@@ -98,13 +98,13 @@ class Stored:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Tensor(RowReader):
-    """A `LazyArray` of stored slices, which need not cover it: see `assemble`."""
+    """A `LazyArray` of stored slices, which need not cover it: see `from_slices`."""
 
-    slices: Sequence[Stored] = dataclasses.field(repr=False)
+    slices: Sequence[Slice] = dataclasses.field(repr=False)
 
 
-def assemble(
-    name: str, shape: tuple[int, ...], dtype: np.dtype, slices: Sequence[Stored]
+def from_slices(
+    name: str, shape: tuple[int, ...], dtype: np.dtype, slices: Sequence[Slice]
 ) -> Tensor:
     """Returns the tensor that has these slices. Reading rows that they lack is an error."""
     slices = [piece for piece in slices if 0 not in piece.shape]
@@ -129,7 +129,7 @@ def assemble(
     return Tensor(shape, dtype, read, slices)
 
 
-def _overlap(slices: Sequence[Stored]) -> bool:
+def _overlap(slices: Sequence[Slice]) -> bool:
     low = np.array([piece.corner for piece in slices])
     high = low + np.array([piece.shape for piece in slices])
     return any(
@@ -139,7 +139,7 @@ def _overlap(slices: Sequence[Stored]) -> bool:
 
 
 def _join(
-    spans: list[tuple[Stored, int, int]], start: int, shape: tuple[int, ...], dtype: np.dtype
+    spans: list[tuple[Slice, int, int]], start: int, shape: tuple[int, ...], dtype: np.dtype
 ) -> np.ndarray:
     for piece, _, _ in spans:
         # No memory is spent on a size that the files do not bear out.

@@ -8,7 +8,7 @@ from estimators.checkpoint.keys import slot_key, split_key
 from estimators.checkpoint.tensorflow import slots
 from estimators.checkpoint.tensorflow.bundle import ATTRIBUTE
 from estimators.checkpoint.tensorflow.contrib import InputColumn, in_our_order
-from estimators.checkpoint.tensorflow.tensors import Stored, Tensor, assemble
+from estimators.checkpoint.tensorflow.tensors import Slice, Tensor, from_slices
 from estimators.checkpoint.tensorflow.variables import our_name
 from estimators.errors import CheckpointError
 
@@ -29,7 +29,7 @@ def translate(
     ['linear/bias', '.slots/sum_of_squares/linear/bias']
     """
     arrays = {ATTRIBUTE.sub("", name): array for name, array in arrays.items()}
-    shards: dict[slots.Slot, list[str]] = {}
+    shards: dict[slots.TensorFlowSlot, list[str]] = {}
     plain: list[str] = []
     for name in arrays:
         slot = None if split_key(name)[1] else slots.parse_slot(name, arrays)
@@ -72,7 +72,7 @@ def _joined(names: list[str], arrays: Mapping[str, LazyArray]) -> LazyArray:
     first = arrays[names[0]]
     if len(names) == 1:
         return first
-    slices: list[Stored] = []
+    slices: list[Slice] = []
     for name in names:
         shard = arrays[name]
         if not isinstance(shard, Tensor) or (shard.shape, shard.dtype) != (
@@ -81,4 +81,4 @@ def _joined(names: list[str], arrays: Mapping[str, LazyArray]) -> LazyArray:
         ):
             raise CheckpointError(f"{names} all name one slot. Give it once, whole.")
         slices.extend(shard.slices)
-    return assemble(names[0], first.shape, first.dtype, slices)
+    return from_slices(names[0], first.shape, first.dtype, slices)

@@ -1,1 +1,1 @@
-"""Tables whose distinct ids the host finds, and the kernels that make them fast on a CPU."""
+"""Tables for a CPU: the host finds a batch's distinct ids, and Numba kernels move their rows."""

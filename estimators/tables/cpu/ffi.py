@@ -15,15 +15,15 @@ from estimators.tables.cpu.native import (
 _MINOR_VERSION = 3
 _yield = address_of("sched_yield")
 
-# Places, in words, in a call frame, in XLA's table of functions, and in a job of ours.
+# Offsets, in 8-byte words: in a call frame, in XLA's table of functions, and in a job of ours.
 _EXTENSION, _API, _CONTEXT, _OPERANDS, _RESULTS = 1, 2, 3, 9, 14
 _DESTROY_ERROR, _SCHEDULE, _COUNT_THREADS = 8, 17, 18
-_FRAME, _KIND, _PIECES, _CLAIMED, _DONE, _HOLDERS, _SCRATCH = range(7)
+_FRAME, _KIND, _PIECES, _CLAIMED, _DONE, _REFERENCES, _SCRATCH = range(7)
 
 
 @helper
-def answers_handshake(frame: int) -> bool:
-    """XLA first calls a handler to ask which version it follows."""
+def report_version(frame: int) -> bool:
+    """Says whether this call only asks which version the handler follows, and if so answers."""
     extension = word_at(frame, _EXTENSION)
     if extension == 0 or int_at(extension, 2) != 1:
         return False
@@ -57,7 +57,7 @@ def result(frame: int, index: int) -> tuple[int, int, int]:
 
 
 @helper
-def _ask_xla(frame: int, function: int, scratch: int, size: int, first: int, second: int) -> bool:
+def _call_xla(frame: int, function: int, scratch: int, size: int, first: int, second: int) -> bool:
     """Calls a function whose arguments are the context and up to two words."""
     api = word_at(frame, _API)
     for index, word in enumerate((size, 0, word_at(frame, _CONTEXT), first, second)):
@@ -71,25 +71,25 @@ def _ask_xla(frame: int, function: int, scratch: int, size: int, first: int, sec
 
 
 @helper
-def share_out(frame: int, worker: int, kind: int, pieces: int, most_threads: int) -> None:
+def run_in_parallel(frame: int, worker: int, kind: int, pieces: int, most_threads: int) -> None:
     """Has the C function `worker` do a job's pieces, on this thread and on XLA's idle ones.
 
     A thread that comes late finds nothing to claim. It must not read the frame, which is gone by
-    then, so the job lives on the heap until its last holder lets go.
+    then, so the job lives on the heap until its last reference is dropped.
     """
     job, _ = allocate(8 * (_SCRATCH + 6))
     for index, word in enumerate((frame, kind, pieces, 0, 0, 2)):
         set_word(job, index, word)
     scratch = job + 8 * _SCRATCH
-    if most_threads > 1 and _ask_xla(frame, _COUNT_THREADS, scratch, 32, scratch + 40, 0):
+    if most_threads > 1 and _call_xla(frame, _COUNT_THREADS, scratch, 32, scratch + 40, 0):
         for _ in range(min(word_at(scratch, 5), most_threads, pieces) - 1):
-            fetch_add(job, _HOLDERS, 1)
-            if not _ask_xla(frame, _SCHEDULE, scratch, 40, worker, job):
-                let_go(job)
+            fetch_add(job, _REFERENCES, 1)
+            if not _call_xla(frame, _SCHEDULE, scratch, 40, worker, job):
+                drop_reference(job)
     call(worker, job)
     while fetch_add(job, _DONE, 0) < pieces:
         call(_yield(), 0)
-    let_go(job)
+    drop_reference(job)
 
 
 @helper
@@ -101,6 +101,6 @@ def claim(job: int, finished: int) -> tuple[int, int, int]:
 
 
 @helper
-def let_go(job: int) -> None:
-    if fetch_add(job, _HOLDERS, -1) == 1:
+def drop_reference(job: int) -> None:
+    if fetch_add(job, _REFERENCES, -1) == 1:
         release(job)

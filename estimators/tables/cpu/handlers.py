@@ -1,8 +1,8 @@
 """The functions that XLA calls for our CPU kernels, which share their work among its threads.
 
 The kernels work on raw addresses, so that Numba compiles them with no C compiler at hand. Every
-operand has 4-byte elements, and the first is a plan of `int32`. No two pieces of a job write to one
-place, so the result does not depend on the threads.
+operand has 4-byte elements, and the first is an `int32` table that says what to do. No two
+pieces of a job write to one place, so the result does not depend on the threads.
 """
 
 import functools
@@ -15,30 +15,28 @@ from numba.core.ccallback import CFunc
 
 from estimators.data.compiled import cached
 from estimators.tables.cpu import ffi, product_kernels, row_kernels
+from estimators.tables.cpu.constants import BLOCK, KERNELS
 from estimators.tables.cpu.ffi import operand
 from estimators.tables.cpu.native import address_of, helper, int_at
-from estimators.tables.cpu.platforms import KERNELS
-from estimators.tables.cpu.tiles import BLOCK
 
 _GATHER, _SCATTER, _COMBINE, _COMBINE_TRANSPOSED, _PRODUCT, _PRODUCT_TRANSPOSED = range(
     len(KERNELS)
 )
 _ROWS_FOR_A_THREAD = 2048
-_SOURCES = ("ffi", "native", "platforms", "product_kernels", "row_kernels", "tiles", "vectors")
 
-_for_c = cached(
+_c_callback = cached(
     lambda function: CFunc(function, ((numba.int64,), numba.int64), {}, {"error_model": "numpy"}),
-    *(Path(__file__).with_name(f"{name}.py") for name in _SOURCES),
+    *sorted(Path(__file__).parent.glob("*.py")),
 )
-"""Makes a function of one address for C to call."""
+"""Compiles a function of one address, for C to call."""
 
 # Cached code cannot hold an address, so a handler finds its worker by name.
 _row_worker, _product_worker = address_of("estimators_rows"), address_of("estimators_products")
 
 
 @helper
-def _divide(frame: int, kind: int) -> tuple[int, int]:
-    """Returns the number of a job's pieces, and of the threads that they are worth."""
+def _split_job(frame: int, kind: int) -> tuple[int, int]:
+    """Returns how many pieces a job has, and the most threads that would speed it up."""
     parts, rows = operand(frame, 0)[1], operand(frame, 1)[1]
     if kind in (_GATHER, _SCATTER):
         return parts, rows // _ROWS_FOR_A_THREAD
@@ -71,23 +69,23 @@ def handler_for(products: bool) -> tuple[Any, Any]:
             else:
                 row_kernels.combine(frame, piece, kind == _COMBINE_TRANSPOSED)
             frame, kind, piece = ffi.claim(job, 1)
-        ffi.let_go(job)
+        ffi.drop_reference(job)
         return 0
 
     def handle(frame: int) -> int:
-        if not ffi.answers_handshake(frame):
+        if not ffi.report_version(frame):
             kind = int_at(operand(frame, ffi.count_operands(frame) - 1)[0], 0)
-            pieces, threads = _divide(frame, kind)
+            pieces, threads = _split_job(frame, kind)
             if products:
-                ffi.share_out(frame, _product_worker(), kind, pieces, threads)
+                ffi.run_in_parallel(frame, _product_worker(), kind, pieces, threads)
             else:
-                ffi.share_out(frame, _row_worker(), kind, pieces, threads)
+                ffi.run_in_parallel(frame, _row_worker(), kind, pieces, threads)
         return 0
 
     half = "products" if products else "rows"
     for function in (work, handle):  # Numba tells functions apart by name.
         function.__qualname__ = f"{function.__name__}_{half}"
-    handler, worker = _for_c(handle), _for_c(work)
+    handler, worker = _c_callback(handle), _c_callback(work)
     worker.compile()
     llvmlite.binding.add_symbol(f"estimators_{half}", worker.address)
     handler.compile()

@@ -5,7 +5,6 @@ from typing import Any
 
 import numba
 from llvmlite import ir
-from numba.core import cgutils
 from numba.extending import intrinsic
 
 _I8, _I32, _I64 = ir.IntType(8), ir.IntType(32), ir.IntType(64)
@@ -22,7 +21,7 @@ def _instruction(*arguments: Any, result: Any = numba.void) -> Callable[[Any], A
 
     def decorate(emit: Callable[..., Any]) -> Any:
         def generate(context: Any, builder: Any, _: Any, values: Any) -> Any:
-            return emit(builder, *values) or context.get_dummy_value()
+            return emit(builder, *values)
 
         typed = (result(*arguments), generate)
         by_count = [lambda _: typed, lambda _, a: typed, lambda _, a, b: typed]
@@ -76,7 +75,7 @@ def address_of(symbol: str) -> Any:
     @_instruction(result=_INT)
     def address(builder: Any) -> Any:
         kind = ir.FunctionType(_I64, [_I64])
-        return builder.ptrtoint(cgutils.get_or_insert_function(builder.module, kind, symbol), _I64)
+        return builder.ptrtoint(builder.module.declare_intrinsic(symbol, fnty=kind), _I64)
 
     return address
 

@@ -7,6 +7,7 @@ The operands are `(parts, singles, largest position of each lookup, kernel, *tab
 
 from typing import Any
 
+from estimators.tables.cpu.constants import BLOCK, TILE_COLUMNS, TILE_ROWS
 from estimators.tables.cpu.ffi import count_operands, operand, result
 from estimators.tables.cpu.native import (
     allocate,
@@ -17,7 +18,6 @@ from estimators.tables.cpu.native import (
     set_word,
     word_at,
 )
-from estimators.tables.cpu.tiles import BLOCK, TILE_COLUMNS, TILE_ROWS
 from estimators.tables.cpu.vectors import (
     LINE,
     SQUARE,

@@ -9,7 +9,7 @@ import numpy as np
 
 from estimators.encoding.batch import Batch
 from estimators.tables.base import Arrays, Places, Route, Tables
-from estimators.tables.cpu.platforms import kernel_or_plain
+from estimators.tables.cpu.dispatch import kernel_or_plain
 from estimators.tables.rows import put, take
 from estimators.tables.stack import Stack
 from estimators.tables.variables import Variable

@@ -8,11 +8,10 @@ from typing import Any
 
 import numba
 from llvmlite import ir
-from numba.core import cgutils
 from numba.extending import intrinsic, models, register_model
 
+from estimators.tables.cpu.constants import TILE_COLUMNS
 from estimators.tables.cpu.native import inlined
-from estimators.tables.cpu.tiles import TILE_COLUMNS
 
 LINE, SQUARE = 4 * TILE_COLUMNS, 4 * TILE_COLUMNS**2
 """The bytes in a row of a tile, and in as many such rows as it has columns."""
@@ -52,7 +51,6 @@ def load(_: Any, address: Any, lanes: Any) -> Any:
 def store(_: Any, address: Any, vector: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         builder.store(values[1], builder.inttoptr(values[0], vector.llvm.as_pointer()), align=4)
-        return context.get_dummy_value()
 
     return numba.void(numba.int64, vector), generate
 
@@ -73,9 +71,8 @@ def add_times(_: Any, total: Any, vector: Any, factor: Any) -> Any:
             number = builder.extract_element(number, index(0))
         first = builder.insert_element(kind(None), number, index(0))
         factors = builder.shuffle_vector(first, first, ir.VectorType(index, kind.count)(None))
-        fused = cgutils.get_or_insert_function(
-            builder.module, ir.FunctionType(kind, [kind] * 3), f"llvm.fmuladd.v{kind.count}f32"
-        )
+        name = f"llvm.fmuladd.v{kind.count}f32"
+        fused = builder.module.declare_intrinsic(name, fnty=ir.FunctionType(kind, [kind] * 3))
         return builder.call(fused, [values[1], factors, values[0]])
 
     return total(total, total, factor if isinstance(factor, _Vector) else numba.float32), generate

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import google_crc32c
 
-from estimators.checkpoint.tensorflow.wire import masked, take, varint
+from estimators.checkpoint.tensorflow.encodings import masked, take, varint
 
 _FOOTER_BYTES = 48
 _MAGIC = (0xDB4775248B80FB57).to_bytes(8, "little")

@@ -44,5 +44,5 @@ def damaged(file: Path, problem: str) -> DamagedCheckpointError:
 
 
 def unreadable(file: Path, error: OSError) -> CheckpointError:
-    """Returns the error for a file that may be sound, but that the system does not give us."""
+    """Returns the error for a file that may be intact, but that the system cannot read."""
     return CheckpointError(f"Cannot read {file}: {error.strerror or error}.")
