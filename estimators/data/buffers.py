@@ -3,6 +3,12 @@
 import numpy as np
 import pyarrow as pa
 
+# `DataType.to_pandas_dtype` knows these too, but needs pandas before pyarrow 26.
+_NUMPY_TYPES = {
+    pa.from_numpy_dtype(np.dtype(code)).id: np.dtype(code).type
+    for code in ["i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8", "f2", "f4", "f8"]
+}
+
 
 def wrap(values: np.ndarray) -> pa.Array:
     """Returns a flat array of numbers as Arrow. Unlike `pa.array`, it does not import pandas."""
@@ -10,16 +16,17 @@ def wrap(values: np.ndarray) -> pa.Array:
     return pa.Array.from_buffers(pa.from_numpy_dtype(values.dtype), len(values), [None, buffer])
 
 
-def view(array: pa.Array, dtype: type) -> np.ndarray:
+def view(array: pa.Array, dtype: type | None = None) -> np.ndarray:
     """Returns the numbers of a flat array; what stands in the place of a null is arbitrary."""
+    dtype = dtype or _NUMPY_TYPES[array.type.id]
     if not len(array):
         return np.empty(0, dtype)
     return np.frombuffer(array.buffers()[1], dtype, array.offset + len(array))[array.offset :]
 
 
 def numbers(array: pa.Array, null: float = np.nan) -> np.ndarray:
-    """Returns a flat array of numbers, with `null` for a null. Unlike `to_numpy`, no pandas."""
-    values = view(array, array.type.to_pandas_dtype())
+    """Like `to_numpy`, with `null` for a null, but without importing pandas."""
+    values = view(array)
     return np.where(flags(array.is_valid()), values, null) if array.null_count else values
 
 

@@ -1,7 +1,12 @@
-"""How the host's kernels are compiled, and the word-sized moves that they share."""
+"""Compiles kernels with Numba and caches them, and holds the helpers that they share.
+
+Every private interface of Numba that the reading and encoding of data use is in this module. They
+only save time, so if one changes, we warn and go on with plain Numba.
+"""
 
 import contextlib
 import functools
+import logging
 import pickle
 import warnings
 import zlib
@@ -13,43 +18,67 @@ import numba
 import numpy as np
 from llvmlite import ir
 from numba import extending
-from numba.core import caching
-from numba.core.runtime import rtsys
+
+_logger = logging.getLogger(__name__)
+
+_DAMAGED_CACHE = (EOFError, OSError, pickle.UnpicklingError)
+_CHANGED_INTERFACE = (AttributeError, ImportError, TypeError)
+_NUMBA_CHANGED = (
+    "This version of Numba has changed an interface that jax-estimators uses, so starting and "
+    "reading data are slower. A newer jax-estimators may know it."
+)
+_NO_CACHE = (
+    "There is no folder to keep compiled kernels in, so each run compiles them anew. Set "
+    "NUMBA_CACHE_DIR to one that can be written."
+)
+_COMPILING = "Compiling kernels, which may take a minute. They will be cached for later runs."
+
+_log_once = functools.cache(_logger.info)
+_warn_once = functools.cache(warnings.warn)
 
 
-class _Cache(caching.FunctionCache):
-    """A damaged or full cache costs a compile, and no more."""
+class _Cache:
+    """Wraps a kernel's cache, so that it loads sooner, and damage to it costs only a compile."""
 
-    def load_overload(self, signature: Any, context: Any) -> Any:
-        # Numba's own method first imports all of its compiler, and SciPy: half a second.
-        load = getattr(self, "_load_overload", super().load_overload)
-        rtsys.initialize(context)
+    def __init__(self, plain: Any) -> None:
+        self._plain = plain
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._plain, name)
+
+    def load_overload(self, *arguments: Any) -> Any:
         try:
-            return load(signature, context)
-        except (EOFError, OSError, pickle.UnpicklingError):
+            loaded = self._load(*arguments)
+        except _DAMAGED_CACHE:
+            loaded = None
             with contextlib.suppress(OSError):
-                self.flush()
-            return None
+                self._plain.flush()
+        if loaded is None:
+            _log_once(_COMPILING)
+        return loaded
 
-    def save_overload(self, signature: Any, compiled: Any) -> None:
-        with contextlib.suppress(EOFError, OSError, pickle.UnpicklingError):
-            super().save_overload(signature, compiled)
+    def save_overload(self, *arguments: Any) -> None:
+        with contextlib.suppress(*_DAMAGED_CACHE):
+            self._plain.save_overload(*arguments)
 
+    def _load(self, *arguments: Any) -> Any:
+        # Numba's own method first imports all of its compiler, and SciPy: half a second.
+        try:
+            from numba.core.runtime import rtsys
 
-@functools.cache
-def _warn_of_no_cache() -> None:
-    warnings.warn(
-        "There is no folder to keep compiled kernels in, so each run compiles them anew. Set "
-        "NUMBA_CACHE_DIR to one that can be written.",
-        stacklevel=2,
-    )
+            signature, context = arguments
+            rtsys.initialize(context)
+            return self._plain._load_overload(signature, context)
+        except (*_CHANGED_INTERFACE, ValueError):
+            _warn_once(_NUMBA_CHANGED)
+            return self._plain.load_overload(*arguments)
 
 
 def cached(compiler: Any, *sources: str | Path) -> Callable[[Any], Any]:
-    """Has a lazy compiler of Numba's keep its code on disk, until one of these files changes.
+    """Returns a decorator that compiles lazily, and caches the code until `sources` change.
 
-    Numba watches a function's own file alone, and its cache outlasts an upgrade. It names the
-    cache's files after the function.
+    Numba watches only a function's own file, and not those of the helpers that it calls. It names
+    the cache's files after the function, so a digest of `sources` goes into that name.
     """
     digest = zlib.crc32(b"".join(Path(source).read_bytes() for source in sources))
 
@@ -57,28 +86,61 @@ def cached(compiler: Any, *sources: str | Path) -> Callable[[Any], Any]:
         function.__qualname__ += f"_{digest:08x}"
         compiled = compiler(function)
         try:
-            compiled._cache = _Cache(function)
+            compiled.enable_caching()
+            compiled._cache = _Cache(compiled._cache)
         except RuntimeError:
-            _warn_of_no_cache()
+            _warn_once(_NO_CACHE)
+        except _CHANGED_INTERFACE:
+            _warn_once(_NUMBA_CHANGED)
         return compiled
 
     return decorate
 
 
-# A kernel that allocates nothing need not count references, which costs more than a short field.
-_OPTIONS: dict[str, Any] = {"_nrt": False, "forceinline": True, "no_cfunc_wrapper": True}
-kernel = cached(numba.njit(nogil=True, **_OPTIONS), __file__)
-array_kernel = cached(numba.njit(nogil=True, no_cfunc_wrapper=True), __file__)  # type: ignore[call-overload]
-"""Compiles a kernel that may make arrays of its own."""
+def _if_known(**options: bool) -> dict[str, Any]:
+    """Returns undocumented options of the compiler, or none if it no longer has them all."""
+    with contextlib.suppress(*_CHANGED_INTERFACE):
+        from numba.core.cpu import CPUTargetOptions
 
-helper = extending.register_jitable(**_OPTIONS)
-_intrinsic: Any = extending.intrinsic
+        if all(hasattr(CPUTargetOptions, name) for name in options):
+            return options
+    _warn_once(_NUMBA_CHANGED)
+    return {}
+
+
+# A kernel that allocates nothing need not count references, which costs more than a short field.
+_NO_ALLOCATION = _if_known(_nrt=False)
+_NO_C_WRAPPER = _if_known(no_cfunc_wrapper=True)
+_INLINED = _NO_ALLOCATION | _NO_C_WRAPPER | {"forceinline": True}
+
+kernel = cached(numba.njit(nogil=True, **_INLINED), __file__)
+"""Compiles a function that Python calls, and that makes no arrays."""
+
+array_kernel = cached(numba.njit(nogil=True, **_NO_C_WRAPPER), __file__)
+"""Compiles a function that Python calls, and that may make arrays."""
+
+helper = extending.register_jitable(**_INLINED)
+"""Compiles a function into the kernels that call it."""
+
+subroutine = extending.register_jitable(forceinline=False, **_NO_ALLOCATION, **_NO_C_WRAPPER)
+"""Like `helper`, for a function that is too large or too seldom called to inline."""
 
 int64: Any = np.int64
 """Widens a number within a kernel, where the result stands for any `int`."""
 
+_intrinsic: Any = extending.intrinsic
+_BYTE, _WORD = ir.IntType(8), ir.IntType(64)
+_SIXTEEN = ir.VectorType(_BYTE, 16)
 
-_WORD, _SIXTEEN = ir.IntType(64), ir.VectorType(ir.IntType(8), 16)
+
+def loader(bits: int) -> Any:
+    """Returns `load(address)`, which reads an unaligned unsigned integer within a kernel."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        word = builder.load(builder.inttoptr(args[0], ir.IntType(bits).as_pointer()), align=1)
+        return builder.zext(word, _WORD)
+
+    return _intrinsic(lambda _, address: (numba.uint64(numba.int64), generate))
 
 
 def _pointer(context: Any, builder: Any, signature: Any, args: Any, kind: Any) -> Any:
@@ -99,22 +161,22 @@ def load_word(_: Any, data: Any, index: Any) -> Any:
 
 @_intrinsic
 def _store_word(_: Any, data: Any, index: Any, word: Any) -> Any:
-    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
         builder.store(args[2], _pointer(context, builder, signature, args, _WORD), align=1)
-        return context.get_dummy_value()
 
     return numba.void(data, numba.int64, numba.int64), generate
 
 
 @_intrinsic
 def _first_of_sixteen(_: Any, data: Any, index: Any, wanted: Any) -> Any:
-    """Returns the place of the first of 16 bytes that is in the tuple `wanted`, or else 16."""
+    """Returns the index of the first of 16 bytes that is in the tuple `wanted`, or else 16."""
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         text = builder.load(_pointer(context, builder, signature, args, _SIXTEEN), align=1)
-        found, everywhere = _WORD(1 << 16), ir.VectorType(ir.IntType(32), 16)(None)
-        for i, kind in enumerate(wanted):
-            byte = context.cast(builder, builder.extract_value(args[2], i), kind, numba.uint8)
+        found = _WORD(1 << 16)
+        everywhere = ir.VectorType(ir.IntType(32), 16)(None)
+        for i in range(len(wanted)):
+            byte = builder.trunc(builder.extract_value(args[2], i), _BYTE)
             one = builder.insert_element(_SIXTEEN(None), byte, _WORD(0))
             same = builder.icmp_unsigned("==", text, builder.shuffle_vector(one, one, everywhere))
             found = builder.or_(found, builder.zext(builder.bitcast(same, ir.IntType(16)), _WORD))
@@ -125,7 +187,7 @@ def _first_of_sixteen(_: Any, data: Any, index: Any, wanted: Any) -> Any:
 
 @helper
 def find(data: np.ndarray, i: int, stop: int, wanted: tuple[int, ...]) -> int:
-    """Returns the first place from `i` that holds one of the `wanted` bytes, or else `stop`."""
+    """Returns the first index from `i` that holds one of the `wanted` bytes, or else `stop`."""
     while i < stop and i + 16 <= len(data):
         place = _first_of_sixteen(data, i, wanted)
         i += place

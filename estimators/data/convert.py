@@ -199,7 +199,7 @@ def _without_sentinels(array: pa.Array, style: Style) -> pa.Array:
     """Applies those of `na_values` that are numbers, such as -999, to a column of numbers."""
     for word in style.na_values or ():
         if re.fullmatch(r"-?\d+(\.\d+)?", word):
-            values = buffers.view(array, array.type.to_pandas_dtype())
+            values = buffers.view(array)
             array = buffers.without(array, values == (float(word) if "." in word else int(word)))
     return array
 
@@ -228,8 +228,8 @@ def _from_floats(array: pa.Array, field: Field, style: Style) -> pa.Array:
     numeric = field.kind in ("float", "number")
     if numeric and style.plain:
         return array
-    dtype, bits = (np.float32, 24) if array.type == pa.float32() else (np.float64, 53)
-    values = buffers.view(array, dtype)
+    bits = 24 if array.type == pa.float32() else 53
+    values = buffers.view(array)
     array = buffers.without(array, np.isnan(values))
     if numeric:
         return array

@@ -109,6 +109,10 @@ class Dataset:
     def _memory(self) -> _Memory:
         return _Memory()
 
+    def __getstate__(self) -> dict[str, Any]:
+        # Open files and locks cannot be copied, and a copy opens the source for itself.
+        return {name: value for name, value in vars(self).items() if name != "_memory"}
+
     def replace(self, **changes: Any) -> "Dataset":
         """Returns a dataset with some arguments changed, on the same side of any split."""
         return self._with_splits(self._splits, **changes)

@@ -54,7 +54,7 @@ def _number(word: str) -> decimal.Decimal | None:
 def read_above(array: pa.Array, field: Field, style: Style, threshold: float) -> pa.Array:
     """Gives 1 where the label is above `threshold`, and 0 elsewhere."""
     numbers = read_flat(array, Field("", "float"), dataclasses.replace(style, plain=False))
-    above = buffers.view(numbers, numbers.type.to_pandas_dtype()) > threshold
+    above = buffers.view(numbers) > threshold
     labels = buffers.without(buffers.wrap(above.astype(np.int64)), buffers.flags(numbers.is_null()))
     return read_flat(labels, dataclasses.replace(field, text_only=False), Style())
 

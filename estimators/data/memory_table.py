@@ -2,6 +2,7 @@
 
 import contextlib
 import hashlib
+import threading
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -24,6 +25,7 @@ class MemoryTable(Fragment):
         super().__init__(settings)
         self._values = {str(key): value for key, value in arrays.as_columns(table).items()}
         self._columns: dict[str, pa.Array] = {}
+        self._lock = threading.Lock()
         self.sparse = frozenset(
             key for key, value in self._values.items() if arrays.is_sparse(value)
         )
@@ -44,9 +46,10 @@ class MemoryTable(Fragment):
         return len(value if sized else self._column(key))
 
     def _column(self, key: str) -> pa.Array:
-        if key not in self._columns:
-            self._columns[key] = arrays.to_arrow(self._values[key], f"the column {key!r}")
-        return self._columns[key]
+        with self._lock:
+            if key not in self._columns:
+                self._columns[key] = arrays.to_arrow(self._values[key], f"the column {key!r}")
+            return self._columns[key]
 
     def keys(self) -> list[str]:
         return list(self._values)

@@ -60,7 +60,12 @@ def open_table(table: Any, settings: FileOptions) -> OpenedSource:
 def open_files(source: Any, settings: FileOptions) -> OpenedSource:
     files = paths.find(source if isinstance(source, list | tuple) else [source])
     stats = [((file, file.absolute()), file.stat()) for file in files]
-    key = (settings, *((file, s.st_size, s.st_mtime_ns, s.st_ino) for file, s in stats))
+    # A forked process must not share the offset in a temporary file with its parent.
+    key = (
+        os.getpid(),
+        settings,
+        *((file, s.st_size, s.st_mtime_ns, s.st_ino) for file, s in stats),
+    )
     opened = _open_sources.get(key)
     if opened is None:
         opened = _open_sources[key] = OpenedSource(_open_fragments(files, settings), files)

@@ -2,50 +2,33 @@
 
 from typing import Any
 
-import numba
 import numpy as np
-from llvmlite import ir
-from numba.extending import intrinsic, register_jitable
 
-from estimators.data.compiled import array_kernel
+from estimators.data.compiled import array_kernel, loader, subroutine
 
 _U = np.uint64
 _K0, _K1, _K2 = _U(0xC3A5C85C97CB3127), _U(0xB492B66FBE98F273), _U(0x9AE16A3B2F90404F)
 _CHAIN = _U(0xC6A4A7935BD1E995)
 
-_helper = register_jitable(no_cfunc_wrapper=True)
+_load8, _load32, _load64 = loader(8), loader(32), loader(64)
 
 
-def _loader(bits: int) -> Any:
-    """Returns `load(address)`, which reads an unaligned unsigned integer."""
-
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        pointer = builder.inttoptr(arguments[0], ir.IntType(bits).as_pointer())
-        word = builder.load(pointer, align=1)
-        return word if bits == 64 else builder.zext(word, ir.IntType(64))
-
-    return intrinsic(lambda _, address: (numba.uint64(numba.int64), generate))
-
-
-_load8, _load32, _load64 = _loader(8), _loader(32), _loader(64)
-
-
-@_helper
+@subroutine
 def _rotate(x: Any, bits: int) -> Any:
     return (x >> _U(bits)) | (x << _U(64 - bits))
 
 
-@_helper
+@subroutine
 def _mix(x: Any) -> Any:
     return x ^ (x >> _U(47))
 
 
-@_helper
+@subroutine
 def _pair(u: Any, v: Any, multiplier: Any) -> Any:
     return _mix((v ^ _mix((u ^ v) * multiplier)) * multiplier) * multiplier
 
 
-@_helper
+@subroutine
 def _up_to_16(at: int, size: int) -> Any:
     multiplier = _K2 + _U(2 * size)
     if size >= 8:
@@ -60,7 +43,7 @@ def _up_to_16(at: int, size: int) -> Any:
     return _mix(y * _K2 ^ z * _K0) * _K2
 
 
-@_helper
+@subroutine
 def _up_to_64(at: int, size: int) -> Any:
     multiplier, end = _K2 + _U(2 * size), at + size
     a, b = _load64(at) * (_K1 if size <= 32 else _K2), _load64(at + 8)
@@ -74,7 +57,7 @@ def _up_to_64(at: int, size: int) -> Any:
     return _pair(_rotate(e + f, 43) + _rotate(g, 30) + h, e + _rotate(f + a, 18) + g, multiplier)
 
 
-@_helper
+@subroutine
 def _absorb_32(at: int, a: Any, b: Any) -> tuple[Any, Any]:
     last = _load64(at + 24)
     a += _load64(at)
@@ -82,7 +65,7 @@ def _absorb_32(at: int, a: Any, b: Any) -> tuple[Any, Any]:
     return middle + last, _rotate(b + a + last, 21) + _rotate(middle, 44) + a
 
 
-@_helper
+@subroutine
 def _long(at: int, size: int) -> Any:
     y = _U(81) * _K1 + _U(113)
     x, z = _U(81) * _K2 + _load64(at), _mix(y * _K2 + _U(113)) * _K2

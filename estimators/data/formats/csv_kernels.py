@@ -1,6 +1,8 @@
 """Compiled passes over delimited text.
 
-Arrow's reader cannot index record boundaries, name a line, or take a blank before a quote.
+Arrow's reader takes longer to split the same rows, and cannot index record boundaries, name
+a line, or take a blank before a quote.
+
 Indices are cast to unsigned in the inner loops, which spares Numba its test for negative ones.
 """
 
@@ -151,7 +153,7 @@ def split_records(
     """Fills `spans[row]`, and adds up each column's bytes in `sizes`.
 
     Returns:
-        The number of good rows, and `split_record`'s verdict on the next.
+        The number of good rows, and what `split_record` returned for the next.
     """
     i = int64(0)
     for row in range(len(spans)):

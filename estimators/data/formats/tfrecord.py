@@ -73,15 +73,15 @@ class TFRecordFile(RecordFile):
 
     def _cut(self, data: bytes, final: bool, chunk_rows: int) -> tuple[np.ndarray, str | None]:
         chunks = np.empty((len(data) // (kernels.HEADER + kernels.FOOTER) + 1, 2), np.int64)
-        found, verdict = kernels.cut(
+        found, status = kernels.cut(
             buffers.read_only(data), final, chunk_rows, CHUNK_BYTES, limits.RECORD_BYTES, chunks
         )
-        return chunks[:found], _PROBLEMS.get(verdict)
+        return chunks[:found], _PROBLEMS.get(status)
 
     def decode(self, chunks: Sequence[bytes], rows: int, keys: Keys) -> Mapping[str, pa.Array]:
         data, encoded = (join_chunks(chunks, b""), [key.encode() for key in keys])
         spans = np.zeros((rows, len(keys), 3), np.int32)
-        good, verdict = kernels.find_features(
+        good, status = kernels.find_features(
             data,
             buffers.read_only(b"".join(encoded)),
             np.cumsum([0, *map(len, encoded)]),
@@ -89,8 +89,8 @@ class TFRecordFile(RecordFile):
             _room_for_entries(len(data)),
             spans,
         )
-        if verdict:
-            raise BadValue(good, _PROBLEMS[verdict])
+        if status:
+            raise BadValue(good, _PROBLEMS[status])
         return _columns(data, keys, spans)
 
 
@@ -111,9 +111,9 @@ def _columns(data: np.ndarray, keys: Keys, spans: np.ndarray) -> dict[str, pa.Ar
     states[:, 3] = np.cumsum(rooms) - rooms
     offsets = np.zeros((len(keys), len(spans) + 1), np.int32)
     numbers, raw = np.empty(rooms.sum(), np.int64), np.empty(rooms.sum(), np.uint8)
-    verdict, row, key = kernels.read_values(data, spans, states, offsets, numbers, raw)
-    if verdict:
-        raise BadValue(row, f"{keys[key]!r} cannot be read: {_PROBLEMS[verdict]}")
+    status, row, key = kernels.read_values(data, spans, states, offsets, numbers, raw)
+    if status:
+        raise BadValue(row, f"{keys[key]!r} cannot be read: {_PROBLEMS[status]}")
     return {
         name: _by_row(ends, _values(kind, count, numbers[first:], raw[first : first + size]))
         for name, ends, (kind, count, size, first) in zip(

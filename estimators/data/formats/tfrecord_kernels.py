@@ -5,13 +5,12 @@ map from keys to features as field 1, and one from keys to lists of features as 
 """
 
 import numpy as np
-from numba.extending import register_jitable
 from numpy import uint64
 
-from estimators.data.compiled import copy, helper, int64, kernel, load_word
+from estimators.data.compiled import copy, helper, int64, kernel, load_word, subroutine
 
 HEADER, FOOTER = 12, 4
-FINE, BAD_LENGTH, TOO_LONG, CUT_OFF, BAD_CHECKSUM, MALFORMED, MIXED_KINDS = range(7)
+OK, BAD_LENGTH, TOO_LONG, CUT_OFF, BAD_CHECKSUM, MALFORMED, MIXED_KINDS = range(7)
 NO_KIND, BYTES, FLOATS, INTEGERS = range(4)
 
 _TILE_ROWS = 32
@@ -58,7 +57,7 @@ def _checksum_follows(data: np.ndarray, i: int, stop: int) -> bool:
 def cut(
     data: np.ndarray, final: bool, chunk_rows: int, chunk_bytes: int, limit: int, chunks: np.ndarray
 ) -> tuple[int, int]:
-    """Writes the end and row count of each whole chunk; returns their number and a verdict."""
+    """Writes the end and row count of each whole chunk; returns their number and a status."""
     found, rows, chunk_start, i = 0, 0, 0, 0
     while i + HEADER <= len(data):
         if not _checksum_follows(data, i, i + 8):
@@ -72,7 +71,7 @@ def cut(
         if rows == chunk_rows or i - chunk_start >= chunk_bytes or (final and i == len(data)):
             chunks[found, 0], chunks[found, 1] = i, rows
             found, rows, chunk_start = found + 1, 0, i
-    return found, CUT_OFF if final and i < len(data) else FINE
+    return found, CUT_OFF if final and i < len(data) else OK
 
 
 @helper
@@ -98,7 +97,7 @@ def _field(data: np.ndarray, i: int, stop: int) -> tuple[int, int, int]:
     return _any_field(data, i, stop)
 
 
-@register_jitable(_nrt=False)
+@subroutine
 def _any_field(data: np.ndarray, i: int, stop: int) -> tuple[int, int, int]:
     tag, start = _varint(data, i, stop)
     wire, end = tag & 7, stop + 1
@@ -174,7 +173,7 @@ def find_features(
     `table` is room for a hash table of the keys, filled with -1, and `found` is for `entries`.
 
     Returns:
-        The number of good rows, and a verdict on the next.
+        The number of good rows, and the status of the next.
     """
     for key in range(spans.shape[1]):
         bucket = _bucket(keys, key_ends[key], key_ends[key + 1], len(table))
@@ -204,14 +203,14 @@ def find_features(
                     break
                 bucket = (bucket + 1) & (len(table) - 1)
         i = stop + FOOTER
-    return len(spans), FINE
+    return len(spans), OK
 
 
 @helper
 def _read_feature(
     data: np.ndarray, i: int, stop: int, state: np.ndarray, numbers: np.ndarray, raw: np.ndarray
 ) -> int:
-    """Appends one `Feature`'s values to its column, and returns a verdict."""
+    """Appends one `Feature`'s values to its column, and returns a status."""
     kind, count, size, first = state[0], state[1], state[2], state[3]
     while i < stop:
         list_tag, j, i = _field(data, i, stop)
@@ -241,7 +240,7 @@ def _read_feature(
                 count += 1
                 numbers[uint64(first + count)] = size
     state[0], state[1], state[2] = kind, count, size
-    return FINE
+    return OK
 
 
 @kernel
@@ -259,7 +258,7 @@ def read_values(
     room starts in `numbers` and in `raw`.
 
     Returns:
-        A verdict, and the row and key that it is about.
+        A status, and the row and key that it is about.
     """
     # A tile's records stay in the processor's cache while each key takes its part.
     for tile in range(0, len(spans), _TILE_ROWS):
@@ -272,10 +271,10 @@ def read_values(
                         tag, start, end = _field(data, end, last)
                     else:
                         tag, start, end = _FIRST, end, last
-                    verdict = MALFORMED if tag < 0 else FINE
+                    status = MALFORMED if tag < 0 else OK
                     if tag == _FIRST:
-                        verdict = _read_feature(data, start, end, state, numbers, raw)
-                    if verdict:
-                        return verdict, row, key
+                        status = _read_feature(data, start, end, state, numbers, raw)
+                    if status:
+                        return status, row, key
                 offsets[key, row + 1] = state[1]
-    return FINE, 0, 0
+    return OK, 0, 0
