@@ -1,23 +1,27 @@
 PYTHON ?= python3
-BIN := .venv/bin
+VENV ?= .venv
+BIN := $(VENV)/bin
 
-.PHONY: quickstart test lint
+.PHONY: quickstart test quick lint
 
-quickstart: .venv/has-quickstart
+quickstart: $(VENV)/has-quickstart
 	$(BIN)/estimators train configs/flights.yaml
 
-test: .venv/has-dev
+test: $(VENV)/has-dev
 	$(BIN)/pytest -q -n auto --maxprocesses 4 --dist loadfile
 
-lint: .venv/has-dev
+quick: $(VENV)/has-dev
+	$(BIN)/pytest -q -n auto --maxprocesses 4 --dist loadfile -m quick
+
+lint: $(VENV)/has-dev
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-.venv/has-%: pyproject.toml | $(BIN)/python
+$(VENV)/has-%: pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --editable ".[$*]"
 	touch $@
 
 $(BIN)/python:
-	$(PYTHON) -m venv .venv
+	$(PYTHON) -m venv $(VENV)

@@ -1,3 +1,4 @@
+import fnmatch
 import importlib.util
 import os
 from pathlib import Path
@@ -6,12 +7,11 @@ import jax
 import pytest
 
 # Tests, and the processes that they start, spend their time compiling and hardly any running.
-QUICK_COMPILES = "--xla_backend_optimization_level=0"
+FAST_COMPILES = "--xla_backend_optimization_level=0"
 # These save another third, but JAX 0.12 and TensorFlow abort on a flag that they do not know.
 if jax.__version_info__ < (0, 11) and not importlib.util.find_spec("tensorflow"):
-    QUICK_COMPILES += " --xla_cpu_use_fusion_emitters=false"
-    QUICK_COMPILES += " --xla_cpu_parallel_codegen_split_count=1"
-os.environ.setdefault("XLA_FLAGS", QUICK_COMPILES)
+    FAST_COMPILES += " --xla_cpu_use_fusion_emitters=false"
+    FAST_COMPILES += " --xla_cpu_parallel_codegen_split_count=1"
 # A GPU would otherwise round the inputs of its products, which the expected values do not.
 if importlib.util.find_spec("jax_plugins"):
     jax.config.update("jax_default_matmul_precision", "highest")
@@ -22,6 +22,27 @@ jax.config.update("jax_compilation_cache_dir", str(Path(__file__).parents[1] / "
 jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
 
 SHARED_DATA = Path(__file__).parents[2] / "shared" / "data"
+QUICK_TESTS = Path(__file__).with_name("quick.txt")
+
+
+def pytest_configure(config):
+    # The quick tests run the code that XLA gives to users.
+    if config.option.markexpr != "quick":
+        os.environ.setdefault("XLA_FLAGS", FAST_COMPILES)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(config, items):
+    """Marks the quick tests, before `-m` selects by marks."""
+    lines = QUICK_TESTS.read_text().splitlines()
+    patterns = [line for line in lines if line and not line.startswith("#")]
+    for pattern in patterns:
+        glob = pattern.replace("[", "[[]") + "*"
+        matches = [item for item in items if fnmatch.fnmatchcase(item.nodeid, glob)]
+        if not matches and config.args_source == config.ArgsSource.TESTPATHS:
+            raise pytest.UsageError(f"{pattern!r} in {QUICK_TESTS} matches no test. Update it.")
+        for item in matches:
+            item.add_marker("quick")
 
 
 @pytest.fixture(scope="session")

@@ -12,6 +12,9 @@ import pytest
 from estimators.optimizers import jaxprs
 from estimators.tables.initial_rows import InitialRows, NeedsWholeTableError
 from tests.training.models import assert_same, classifier, everything, pair
+from tests.training.test_transformations import compiled
+
+on_a_cpu = pytest.mark.skipif(jax.default_backend() != "cpu", reason="The kernels are for a CPU")
 
 PROGRAM = """
 import json, sys
@@ -34,7 +37,19 @@ CHANGES = {
 }
 
 
-@pytest.mark.skipif(jax.default_backend() != "cpu", reason="The kernels are for a CPU")
+@on_a_cpu
+def test_the_kernels_are_in_use_with_the_installed_versions():
+    """Without this test, falling back would hide a change from all the others."""
+    program = compiled("host")
+    batch = program.encode(*pair())
+    state = program.init(jax.random.key(0), batch)
+
+    text = jax.jit(program.train_step).lower(state, batch).as_text()
+
+    assert all(f"estimators_{kernel}" in text for kernel in ("gather", "scatter", "combine"))
+
+
+@on_a_cpu
 @pytest.mark.parametrize("change", CHANGES)
 def test_without_the_kernels_training_warns_once_and_ends_the_same(change, pytestconfig):
     command = [sys.executable, "-c", PROGRAM, CHANGES[change], jax.config.jax_compilation_cache_dir]
