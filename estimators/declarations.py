@@ -2,16 +2,18 @@
 
 import dataclasses
 import numbers
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
-from estimators import heads, models
-from estimators.feature_column import Column
+from estimators import registry
+from estimators.encoding.column import Column
+from estimators.errors import CheckpointError
 from estimators.feature_column.stored import PYTHON, from_json, python_object, to_json
 from estimators.models.parts import ACTIVATIONS
 from estimators.step.definition import Declared
 
-_FUNCTIONS = {name: getattr(models, name) for name in models.__all__} | ACTIVATIONS
+Build = Callable[[Any], Any]
+"""Makes an optimizer or a schedule from its config."""
 
 
 class PythonCode(Exception):
@@ -32,36 +34,67 @@ def describe(value: Any, columns: Sequence[Column]) -> Any:
         return [describe(item, columns) for item in value]
     if isinstance(value, Mapping) and all(isinstance(key, str) for key in value):
         return {"dict": {key: describe(item, columns) for key, item in value.items()}}
-    is_our_head = getattr(heads, type(value).__name__, None) is type(value)
-    if is_our_head and dataclasses.is_dataclass(value):
+    if (name := registry.full_name("head", type(value))) and dataclasses.is_dataclass(value):
         given = {f.name: getattr(value, f.name) for f in dataclasses.fields(value) if f.init}
-        return {"head": [type(value).__name__, describe(given, columns)]}
-    for name, function in _FUNCTIONS.items():
-        if value is function:
-            return {"function": name}
-    return python_object(value)
+        given = {key: item for key, item in given.items() if key != "metrics" or item}
+        return {"head": [name, describe(given, columns)]}
+    if name := registry.full_name("metric", value):
+        return {"metric": name}
+    # A `model_fn` goes by its own name, or else by that of the class that has it.
+    owners = [c for c in registry.imported("model").values() if _model_fn(c) is value]
+    names = [registry.full_name("model", unit) for unit in (value, *owners)]
+    names += [name for name, activation in ACTIVATIONS.items() if activation is value]
+    return next(({"function": name} for name in names if name), python_object(value))
 
 
-def rebuild(stored: Any, columns: Sequence[Column], build: Callable[[Any], Any]) -> Any:
-    """Undoes `describe`. `build` makes an optimizer or a schedule from its config.
-
-    Raises:
-        PythonCode: If any part of the value was code.
-    """
+def rebuild(stored: Any, columns: Sequence[Column], build: Build) -> Any:
+    """Undoes `describe`. Raises `PythonCode` if any part of the value was code."""
     if isinstance(stored, list):
         return [rebuild(item, columns, build) for item in stored]
     if not isinstance(stored, dict):
         return stored
-    ((kind, content),) = stored.items()
-    if kind == PYTHON:
+    ((tag, content),) = stored.items()
+    if tag == PYTHON:
         raise PythonCode(content)
-    if kind == "config":
+    if tag == "config":
         return Declared(build(content), content)
-    if kind == "column":
+    if tag == "column":
         return columns[content] if isinstance(content, int) else from_json(content)
-    if kind == "dict":
+    if tag == "dict":
         return {key: rebuild(item, columns, build) for key, item in content.items()}
-    if kind == "head":
-        classes = {name: getattr(heads, name) for name in heads.__all__ if name.endswith("Head")}
-        return classes[content[0]](**rebuild(content[1], columns, build))
-    return _FUNCTIONS[content]
+    if tag == "head":
+        return registry.find_stored("head", content[0])(**rebuild(content[1], columns, build))
+    if tag == "metric":
+        return registry.find_stored("metric", content)
+    return ACTIVATIONS.get(content) or _model_fn(registry.find_stored("model", content))
+
+
+class StoredModel:
+    """Rebuilds what a checkpoint or an export declares, and asks for the parts that were code.
+
+    Attributes:
+        columns: The stored columns in their order, each replaced by the given one of that name.
+    """
+
+    def __init__(self, columns: Any, given: Iterable[Column] | None, build: Build) -> None:
+        replacements = {(c.kind, c.name): c for c in given or () if isinstance(c, Column)}
+        stored = from_json(columns, need_code=given is None)
+        self.columns = [replacements.get((c.kind, c.name), c) for c in stored]
+        self._build = build
+
+    def params(self, stored: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
+        lacking = [key for key in stored if key not in given]
+        return {k: self.argument(stored[k], f"params={{{k!r}: ...}}") for k in lacking} | {**given}
+
+    def argument(self, stored: Any, remedy: str) -> Any:
+        try:
+            return rebuild(stored, self.columns, self._build)
+        except PythonCode as code:
+            raise CheckpointError(
+                f"The saved model used the Python code `{code}`, which is never stored. Pass it "
+                f"again, as in `load(path, {remedy})`."
+            ) from None
+
+
+def _model_fn(unit: Any) -> Any:
+    return getattr(unit, "model_fn", unit)

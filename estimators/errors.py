@@ -37,7 +37,16 @@ class NanLossError(DataError):
 
 def check_count(name: str, value: object, least: int = 1) -> None:
     if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < least:
-        raise ConfigError(f"`{name}` must be a whole number of at least {least}, not {value!r}.")
+        raise ConfigError(
+            f"`{name}` must be a whole number of at least {least}, not {value!r}.", argument=name
+        )
+
+
+def nearest(name: object, names: Iterable[str]) -> str | None:
+    """Returns the one of `names` that `name` may be a misspelling of."""
+    by_folded = {choice.casefold(): choice for choice in names}
+    close = difflib.get_close_matches(str(name).casefold()[:200], by_folded, n=1)
+    return by_folded[close[0]] if close else None
 
 
 def suggest(name: object, choices: Iterable[object], *, limit: int = 20) -> str:
@@ -49,10 +58,8 @@ def suggest(name: object, choices: Iterable[object], *, limit: int = 20) -> str:
     "Choose from 'dropout', 'hidden_units'."
     """
     names = sorted({str(choice) for choice in choices})
-    by_folded = {choice.casefold(): choice for choice in names}
-    nearest = difflib.get_close_matches(str(name).casefold()[:200], by_folded, n=1)
-    if nearest:
-        return f"Did you mean {by_folded[nearest[0]]!r}?"
+    if found := nearest(name, names):
+        return f"Did you mean {found!r}?"
     if not names:
         return "There is none to choose from."
     more = f" and {len(names) - limit} more" if len(names) > limit else ""

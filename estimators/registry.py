@@ -39,7 +39,7 @@ def register(kind: Kind, name: str | None = None) -> Callable[[_Unit], _Unit]:
 
 
 def is_built_in(unit: Any) -> bool:
-    return unit.__module__.startswith("estimators.")
+    return str(unit.__module__).startswith("estimators.")
 
 
 def imported(kind: Kind) -> dict[str, Any]:
@@ -69,7 +69,8 @@ def find(kind: Kind, name: str) -> Any:
     units = registered(kind)
     units |= {full_name(kind, unit): unit for unit in units.values()} if ":" in name else {}
     if name not in units:
-        raise ConfigError(f"There is no {kind} {name!r:.80}. {advice(name, units)}", value=name)
+        hint = advice(name, units, suggest(name, units))
+        raise ConfigError(f"There is no {kind} {name!r:.80}. {hint}", value=name)
     return units[name]
 
 
@@ -93,10 +94,10 @@ def full_name(kind: Kind, unit: Any) -> str:
     return next((_full_name(name, unit) for name in names), "")
 
 
-def advice(name: str, names: Any) -> str:
-    """Returns what to tell someone who asked for a name that is not among `names`."""
+def advice(name: str, names: Any, otherwise: str) -> str:
+    """Explains why a name is not among `names`: packages clash over it, or one failed to import."""
     clashing = [repr(full) for full in names if full.endswith(f":{name}")]
-    hint = f"Say {' or '.join(clashing)}." if clashing else suggest(name, names)
+    hint = f"Several packages have one. Say {' or '.join(clashing)}." if clashing else otherwise
     return " ".join([hint, *_import_plugins().values()])
 
 

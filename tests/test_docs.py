@@ -73,7 +73,7 @@ def test_the_migration_page_lists_each_deviation_with_its_reason():
 
 def public_api():
     """Yields each public name, with its parameters and their defaults."""
-    for module in (es, es.feature_column, es.metrics, es.models, es.optimizers):
+    for module in (es, es.feature_column, es.metrics, es.models, es.optimizers, es.plugins):
         for name in sorted(module.__all__):
             value, path = getattr(module, name), f"{module.__name__}.{name}"
             yield path + parameters(value)

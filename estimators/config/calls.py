@@ -10,13 +10,16 @@ import typing
 from collections.abc import Callable, Collection, Mapping
 from typing import Any, Literal
 
+from estimators import registry
 from estimators.config import shapes
 from estimators.config.nodes import Node, located
 from estimators.config.shapes import Either, ListOf, MapOf, Schema, Scope, Shape, Words
-from estimators.errors import suggest
+from estimators.errors import nearest, suggest
 
 Rule = Callable[[str, Any], Shape | None]
-"""Gives the shape for a parameter's name and (part of) its annotation, if it knows better."""
+"""Gives the shape for a parameter's name and annotation, or `None` to go by the annotation."""
+
+Calls = Callable[[], Mapping[str, "Fields"]]
 
 _SCALARS = {
     None: shapes.NULL,
@@ -97,8 +100,8 @@ class Call(Fields):
 
     Args:
         function: What to call.
-        rule: Decides the shapes that annotations do not.
-        parameters: Those of `function`, if its signature does not tell all.
+        rule: Gives the shapes that cannot be read from annotations.
+        parameters: Those of `function`, if its signature leaves some out.
         hidden: Parameters that the config does not give.
         optional: Required ones for which the caller has a default.
     """
@@ -115,7 +118,8 @@ class Call(Fields):
     ) -> None:
         found = (parameters or parameters_of(function)).values()
         named = [p for p in found if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)]
-        named = [p for p in named if p.name not in hidden]
+        # As in scikit-learn, a name that ends in `_` holds what was learned.
+        named = [p for p in named if p.name not in hidden and not p.name.endswith("_")]
         super().__init__(
             title or f"`{function.__name__}`",
             {p.name: _shape_of_parameter(p, rule) for p in named},
@@ -128,7 +132,7 @@ class Call(Fields):
         return self.call(node, self.arguments(node, scope))
 
     def call(self, node: Node, arguments: Mapping[str, Any]) -> Any:
-        # Other libraries refuse an argument with whatever exception comes to hand.
+        # Other libraries refuse an argument with any type of exception.
         with located(node, Exception):
             return self.function(**arguments)
 
@@ -141,26 +145,49 @@ class Choice(Shape):
         calls: Returns each call by its full name. It runs at first use, so choices can nest.
         spellings: Returns the other names for a full name.
         short: Whether a name alone stands for a call with no arguments.
+        plugins: Returns further calls. It runs only for the schema, or for a name not in `calls`.
     """
 
     def __init__(
         self,
         noun: str,
-        calls: Callable[[], Mapping[str, Fields]],
+        calls: Calls,
         spellings: Callable[[str], Collection[str]] = lambda name: (),
         *,
         short: bool = False,
+        plugins: Calls | None = None,
     ) -> None:
-        self._noun, self._spellings, self._short = noun, spellings, short
-        self.calls = functools.cache(calls)
+        self._noun = noun
+        self._spellings = spellings
+        self._short = short
+        self._plugins = plugins
+        self._calls = functools.cache(calls)
         self.expected = f"{'an' if noun[0] in 'aeiou' else 'a'} {noun} with a `type`"
 
+    @classmethod
+    def registered(
+        cls, kind: registry.Kind, call: Callable[[Any], Fields | None], **options: Any
+    ) -> "Choice":
+        """Returns the choice among the registry's units for which `call` gives a call."""
+
+        def calls(built_in: bool) -> dict[str, Fields]:
+            units = registry.imported(kind) if built_in else registry.registered(kind)
+            own = {name: u for name, u in units.items() if registry.is_built_in(u) == built_in}
+            if not built_in:
+                own |= {registry.full_name(kind, unit): unit for unit in own.values()}
+            return {name: made for name, unit in own.items() if (made := call(unit))}
+
+        return cls(kind, lambda: calls(True), plugins=lambda: calls(False), **options)
+
     @functools.cached_property
-    def _names(self) -> dict[str, str]:
-        names = {name: name for name in self.calls()}
-        for name in self.calls():
-            names = dict.fromkeys(self._spellings(name), name) | names
-        return names
+    def _built_in(self) -> dict[str, Fields]:
+        """The call for each name and spelling. A full name wins over another's spelling."""
+        calls = self._calls()
+        spelled = {s: calls[name] for name in reversed(list(calls)) for s in self._spellings(name)}
+        return spelled | dict(calls)
+
+    def _all(self) -> dict[str, Fields]:
+        return {**(self._plugins() if self._plugins else {}), **self._built_in}
 
     def fits(self, node: Node) -> bool:
         is_name = shapes.is_text(node) and not node.is_null and node.value[:1].isalpha()
@@ -179,34 +206,37 @@ class Choice(Shape):
             hint = suggest("", self._shortest_names())
             raise node.error(f"This {self._noun} needs a `type`. {hint}")
         name = shapes.TEXT.read(named, Scope())
-        if name not in self._names:
-            hint = suggest(name, self._names)
-            hint = hint if hint.startswith("Did") else suggest(name, self._shortest_names())
+        calls = self._built_in if name in self._built_in else self._all()
+        if name not in calls:
+            hint = suggest(name, calls if nearest(name, calls) else self._shortest_names())
+            hint = registry.advice(name, calls, hint) if self._plugins else hint
             raise named.error(f"There is no {self._noun} {name!r:.80}. {hint}")
-        rest = node.holding({}) if named is node else node.without("type")
-        return self.calls()[self._names[name]], rest
+        return calls[name], node.holding({}) if named is node else node.without("type")
 
     def _shortest_names(self) -> list[str]:
-        return [min((name, *self._spellings(name)), key=len) for name in self.calls()]
+        ours = [min((name, *self._spellings(name)), key=len) for name in self._calls()]
+        return [*ours, *self._all().keys() - self._built_in.keys()]
 
     def schema(self, definitions: dict[str, Schema]) -> Schema:
         if self._noun not in definitions:
             definitions[self._noun] = {}
-            names = {"enum": sorted(self._names)}
+            calls = self._all()
+            full_names = [*self._calls(), *calls.keys() - self._built_in.keys()]
+            names = {"enum": sorted(calls)}
             mapping = {
                 "type": "object",
                 "required": ["type"],
                 "properties": {"type": names},
-                "allOf": [self._case(name, definitions) for name in self.calls()],
+                "allOf": [self._case(name, calls, definitions) for name in sorted(full_names)],
             }
             definitions[self._noun] = {"anyOf": [names, mapping]} if self._short else mapping
         return {"$ref": f"#/definitions/{self._noun}"}
 
-    def _case(self, name: str, definitions: dict[str, Schema]) -> Schema:
-        call, key = self.calls()[name], f"{self._noun}.{name}"
-        definitions[key] = described = call.schema(definitions)
-        described["properties"]["type"] = {}
-        names = sorted(spelling for spelling, full in self._names.items() if full == name)
+    def _case(self, name: str, calls: Mapping[str, Fields], definitions: Schema) -> Schema:
+        key = f"{self._noun}.{name}"
+        definitions[key] = calls[name].schema(definitions)
+        definitions[key]["properties"]["type"] = {}
+        names = sorted(spelling for spelling, call in calls.items() if call is calls[name])
         return {
             "if": {"properties": {"type": {"enum": names}}},
             "then": {"$ref": f"#/definitions/{key}"},

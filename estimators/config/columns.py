@@ -4,7 +4,6 @@ import typing
 from collections.abc import Callable
 from typing import Any
 
-from estimators import feature_column as fc
 from estimators.config import shapes
 from estimators.config.calls import Call, Choice, Fields
 from estimators.config.entries import FOR_EACH, Entries
@@ -18,6 +17,7 @@ from estimators.encoding.column import (
 )
 from estimators.errors import suggest
 from estimators.feature_column.composite import CrossedColumn
+from estimators.registry import is_built_in
 
 _KEYS = ("key", "column_name")
 _MAX_CROSSED = 64
@@ -68,19 +68,14 @@ def column_rule(name: str, annotation: Any) -> Shape | None:
     return None
 
 
-def _calls() -> dict[str, Call]:
-    names = [name for name in fc.__all__ if name.islower() and name != "make_parse_example_spec"]
-    return {name: _ColumnCall(getattr(fc, name)) for name in names}
+def _call(unit: Any) -> Call | None:
+    """Our own classes are made by their functions, which check the arguments."""
+    return None if isinstance(unit, type) and is_built_in(unit) else _ColumnCall(unit)
 
 
 def _spellings(name: str) -> set[str]:
     short = name.replace("categorical_column_with_", "").removesuffix("_column")
     return {short, short.removesuffix("_categorical")}
-
-
-def entries_of(scope: Scope) -> Entries:
-    assert scope.entries is not None
-    return scope.entries
 
 
 def _words(words: list[str], node: Node, scope: Scope) -> list[str] | list[int]:
@@ -101,12 +96,12 @@ def _one(columns: list[Column], node: Node, scope: Scope) -> Column:
 
 
 def _weight(name: str, node: Node, scope: Scope) -> str | Column:
-    entries = entries_of(scope)
+    entries = scope.entries
     return _one(entries.resolve(node, scope), node, scope) if name in entries.names() else name
 
 
 def _cross_key(name: str, node: Node, scope: Scope) -> list[Any]:
-    entries = entries_of(scope)
+    entries = scope.entries
     meanings = entries.meanings(node, scope)
     crossable = [m for m in meanings if all(isinstance(c, CategoricalColumn) for c in m)]
     if crossable:
@@ -137,9 +132,9 @@ def by_variable(shape: Shape) -> Shape:
     """Returns the shape of a mapping whose keys are entries or the names of variables."""
 
     def resolve(values: dict[str, Any], node: Node, scope: Scope) -> dict[Any, Any]:
-        entries = entries_of(scope)
+        entries = scope.entries
         keys = {name: _variables(node.value[name].holding(name), entries) for name in values}
-        # What is said of one column holds over what is said of its group.
+        # A setting for one column overrides the setting for its group.
         ordered = sorted(values, key=lambda name: -len(keys[name]))
         return {key: values[name] for name in ordered for key in keys[name]}
 
@@ -165,15 +160,15 @@ def _variables(node: Node, entries: Entries) -> list[Any]:
 
 
 def _inline(columns: list[Column], node: Node, scope: Scope) -> list[Column]:
-    entries_of(scope).inline += columns
+    scope.entries.inline += columns
     return columns
 
 
 def _named(name: str, node: Node, scope: Scope) -> list[Column]:
-    return entries_of(scope).resolve(node, scope)
+    return scope.entries.resolve(node, scope)
 
 
-DECLARED = Choice("column", _calls, _spellings)
+DECLARED = Choice.registered("column", _call, spellings=_spellings)
 _NAME = shapes.Leaf("a name in `columns`", shapes.is_text, shapes.TEXT.value, shapes.TEXT.described)
 _GROUP = Then(_NAME, _named) | Then(DECLARED, _inline)
 COLUMNS = Then(ListOf(_GROUP), _flat) | _GROUP

@@ -3,14 +3,13 @@
 import dataclasses
 import math
 import os
-import re
 from collections.abc import Iterable
 from typing import Any
 
 from estimators.config import columns, data, models, shapes, yaml_file
 from estimators.config.calls import Call, Fields
 from estimators.config.entries import Entries
-from estimators.config.nodes import Node, at, culprit, located
+from estimators.config.nodes import Node, at, located, node_of
 from estimators.config.shapes import NULL, WHOLE, Scope, Shape, Then
 from estimators.data import Dataset
 from estimators.errors import ConfigError, DataError, check_count
@@ -27,7 +26,7 @@ def _count(value: int, node: Node, scope: Scope) -> int:
     return value
 
 
-def _watcher(kind: type[Hook]) -> Shape:
+def _hook(kind: type[Hook]) -> Shape:
     by_default = Then(shapes.BOOLEAN, lambda wanted, *_: kind() if wanted else None)
     return NULL | by_default | Call(kind)
 
@@ -39,8 +38,8 @@ _TRAIN = Fields(
         "max_steps": _COUNT,
         "eval_every_steps": _COUNT,
         "eval_every_epochs": _COUNT,
-        "early_stopping": _watcher(EarlyStopping),
-        "reduce_rate": _watcher(ReduceRateOnPlateau),
+        "early_stopping": _hook(EarlyStopping),
+        "reduce_rate": _hook(ReduceRateOnPlateau),
         "validation": NULL | shapes.NUMBER,
     },
 )
@@ -88,10 +87,9 @@ class Experiment:
         try:
             return self._run(list(hooks))
         except ConfigError as error:
-            raise at(culprit(root, str(error)) or root.value["model"], error) from error
+            raise at(node_of(error, root) or root.value["model"], error) from error
         except DataError as error:
-            field = re.search(r"has no field '([^']+)'", str(error))
-            if named := field and root.find(field[1]):
+            if named := node_of(error, root):
                 raise at(named, error) from error
             raise
 
@@ -104,16 +102,16 @@ class Experiment:
 
     def _run(self, hooks: list[Hook]) -> dict[str, Any]:
         settings = self._train
-        watchers = [settings[k] for k in ("early_stopping", "reduce_rate") if settings.get(k)]
+        steering = [settings[k] for k in ("early_stopping", "reduce_rate") if settings.get(k)]
         watched = self.validation_data or self.eval_data
         final = self.eval_data or watched or self.train_data.replace(epochs=1, shuffle=False)
-        hooks = [_NoteEvalData(self.eval_data or watched), *watchers, *hooks]
+        hooks = [_NoteEvalData(self.eval_data or watched), *steering, *hooks]
         steps, epochs = settings.get("eval_every_steps"), settings.get("eval_every_epochs")
-        if watchers and not steps:
+        if steering and not steps:
             epochs = epochs or 1
         spec = TrainSpec(self.train_data, settings.get("max_steps"), hooks, resume=True)
         name = None if self.validation_data is None else "validation"
-        # With neither interval, the clock that would call for an evaluation never runs out.
+        # The infinite delay turns off evaluation by the clock, leaving only these intervals.
         when: dict[str, Any] = {"every_steps": steps, "every_epochs": epochs}
         evaluation = EvalSpec(watched or final, None, name, start_delay_secs=math.inf, **when)
         metrics, _ = train_and_evaluate(self.estimator, spec, evaluation)
@@ -154,7 +152,7 @@ def from_config(
     if train.get("validation") is not None:
         train_data, validation_data = data.split(train_data, given["train"].value["validation"])
     if validation_data is None and eval_data is None:
-        _refuse_watching(given["train"], train)
+        _check_needs_no_evaluation(given["train"], train)
     estimator = models.build_estimator(
         given["model"],
         scope,
@@ -173,7 +171,7 @@ def _scope(node: Node, folder: str) -> Scope:
     return entries.scope
 
 
-def _refuse_watching(node: Node, train: dict[str, Any]) -> None:
+def _check_needs_no_evaluation(node: Node, train: dict[str, Any]) -> None:
     for key in ("early_stopping", "reduce_rate", "eval_every_steps", "eval_every_epochs"):
         if train.get(key):
             advice = "Set `train.validation` or `data.eval`."

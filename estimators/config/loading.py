@@ -6,15 +6,13 @@ from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from estimators import declarations
+from estimators import canned, declarations, registry  # noqa: F401  It registers the classes.
 from estimators.checkpoint import Checkpoint, open_checkpoint
-from estimators.config.models import estimator_classes
 from estimators.config.optimizers import build_optimizer, build_schedule
 from estimators.declarations import PythonCode
 from estimators.errors import CheckpointError
 from estimators.estimator import Estimator, manager_of
 from estimators.feature_column import Column
-from estimators.feature_column.stored import from_json
 from estimators.step.definition import Unavailable
 from estimators.step.run_config import RunConfig
 
@@ -28,7 +26,7 @@ def load(
     feature_columns: Iterable[Column] | None = None,
     **options: Any,
 ) -> Any:
-    """Opens a saved model, slots included. It imports and unpickles nothing.
+    """Opens a saved model, slots included. It unpickles nothing, and imports only plug-ins.
 
     Args:
         path: A model folder, which stays the `model_dir`; one checkpoint in it; or an export.
@@ -45,60 +43,57 @@ def load(
             path, model_fn=model_fn, params=params, feature_columns=feature_columns
         )
     checkpoint = open_checkpoint(path)
-    stored = _Stored(checkpoint, feature_columns)
+    given = None if feature_columns is None else list(feature_columns)
+    stored = _Stored(checkpoint, given)
     is_model_dir = checkpoint.path != Path(path).absolute()
     arguments = {
-        "feature_columns": stored.columns,
-        "params": stored.params(params or {}),
+        "feature_columns": stored.columns if given is None else given,
+        "params": stored.all_params(params or {}),
         "model_dir": path if is_model_dir else None,
         "config": stored.run_config(),
         **stored.training(optimizer),
         **options,
     }
-    estimator = (kind := stored.kind()).__new__(kind)
-    Estimator.__init__(estimator, model_fn or stored.model_fn(), **arguments)
+    model_fn = model_fn or stored.model_fn()
+    estimator = object.__new__(stored.estimator_class())
+    Estimator.__init__(estimator, model_fn, **arguments)
     if not is_model_dir or "model_dir" in options:
         manager_of(estimator).origin = checkpoint
     return estimator
 
 
-class _Stored:
+class _Stored(declarations.StoredModel):
     """The arguments in a checkpoint's metadata."""
 
     def __init__(self, checkpoint: Checkpoint, columns: Iterable[Column] | None) -> None:
-        metadata, self._path = checkpoint.metadata, checkpoint.path
+        metadata = checkpoint.metadata
         if "estimator" not in metadata:
             writer = "TensorFlow" if checkpoint.format == "tensorflow" else "no estimator"
             raise CheckpointError(
-                f"{self._path} was written by {writer}, and does not declare its model. Declare "
-                "the model, and give it this path as `warm_start_from`."
+                f"{checkpoint.path} was written by {writer}, and does not declare its model. "
+                "Declare the model, and give it this path as `warm_start_from`."
             )
-        self._declared, self._arguments = metadata["estimator"], metadata["estimator"]["arguments"]
-        self._in_order = list(from_json(metadata["columns"], need_code=columns is None))
-        self.columns = self._in_order if columns is None else list(columns)
-        # Stored arguments name a column by its place, and the caller's may be in another order.
-        given = {(c.kind, c.name): c for c in self.columns if isinstance(c, Column)}
-        self._in_order = [given.get((c.kind, c.name), c) for c in self._in_order]
+        super().__init__(metadata["columns"], columns, build_optimizer)
+        self._declared = metadata["estimator"]
+        self._arguments = self._declared["arguments"]
 
-    def kind(self) -> type[Estimator]:
-        return estimator_classes().get(self._declared["class"], Estimator)
+    def estimator_class(self) -> type[Estimator]:
+        """A class that is not registered loads as `Estimator`."""
+        classes = [unit for unit in registry.imported("model").values() if isinstance(unit, type)]
+        return next((c for c in classes if c.__name__ == self._declared["class"]), Estimator)
 
     def run_config(self) -> RunConfig:
         known = {field.name for field in dataclasses.fields(RunConfig)} - {"devices"}
         return RunConfig(**{k: v for k, v in self._declared["run"].items() if k in known})
 
     def model_fn(self) -> Any:
-        return self._needed(self._arguments["model_fn"], "`model_fn`", "model_fn=...")
+        return self.argument(self._arguments["model_fn"], "model_fn=...")
 
-    def params(self, given: Mapping[str, Any]) -> dict[str, Any]:
+    def all_params(self, given: Mapping[str, Any]) -> dict[str, Any]:
         stored = self._arguments["params"]
         if "dict" not in stored:  # Some key was not text.
-            return dict(given or self._needed(stored, "`params`", "params=..."))
-        return {
-            key: self._needed(value, f"`params[{key!r}]`", f"params={{{key!r}: ...}}")
-            for key, value in stored["dict"].items()
-            if key not in given
-        } | dict(given)
+            return dict(given or self.argument(stored, "params=..."))
+        return self.params(stored["dict"], given)
 
     def training(self, optimizer: Any) -> dict[str, Any]:
         """Returns the arguments that only training needs."""
@@ -109,7 +104,7 @@ class _Stored:
         else:
             tables = {name: own for name, own in tables.items() if not isinstance(own, Unavailable)}
         return {
-            **{name: value for name, value in stored.items() if _is_plain(value)},
+            **{name: value for name, value in stored.items() if not isinstance(value, dict | list)},
             "optimizer": optimizer,
             "table_optimizers": tables,
             **{
@@ -124,27 +119,9 @@ class _Stored:
 
     def _optional(self, stored: Any, build: Callable[[Any], Any], argument: str) -> Any:
         try:
-            return declarations.rebuild(stored, self._in_order, build)
+            return declarations.rebuild(stored, self.columns, build)
         except PythonCode:
             return Unavailable(
                 f"This model's `{argument}` was Python code, which is never stored. To train on, "
                 f"pass it again: `load(path, {argument}=...)`."
             )
-
-    def _needed(self, stored: Any, what: str, argument: str) -> Any:
-        try:
-            return declarations.rebuild(stored, self._in_order, build_optimizer)
-        except PythonCode as code:
-            raise CheckpointError(
-                f"In {self._path}, {what} was Python code ({code}), which is never stored. Pass "
-                f"it again, as in `load(path, {argument})`, or use an export of the model."
-            ) from None
-        except KeyError as unknown:
-            raise CheckpointError(
-                f"In {self._path}, {what} names {unknown}, which this version of the library "
-                f"does not have. Upgrade it, or pass `{argument}`."
-            ) from None
-
-
-def _is_plain(stored: Any) -> bool:
-    return not isinstance(stored, dict | list)

@@ -1,17 +1,17 @@
 """The estimators and heads that a config can name."""
 
-import inspect
 from typing import Any
 
-from estimators import canned, heads
+from estimators import heads, registry
+from estimators.canned.base import CannedEstimator
 from estimators.checkpoint import WarmStartSettings
 from estimators.config import shapes
 from estimators.config.calls import Call, Choice, parameters_of
-from estimators.config.columns import by_variable, column_rule, entries_of
+from estimators.config.columns import by_variable, column_rule
 from estimators.config.entries import Entries
 from estimators.config.nodes import Node
 from estimators.config.optimizers import MULTIPLIER, OPTIMIZER
-from estimators.config.shapes import Scope, Shape, Words
+from estimators.config.shapes import Schema, Scope, Shape, Words
 from estimators.encoding.column import (
     CategoricalColumn,
     Column,
@@ -20,7 +20,7 @@ from estimators.estimator import Estimator
 from estimators.feature_column.numeric import BucketizedColumn
 from estimators.models.parts import ACTIVATIONS
 
-_NOT_OPTIONS = ("model_fn", "feature_columns", "params")
+_NOT_OPTIONS = ("model_fn", "feature_columns", "params", "head", "options")
 
 
 def _rule(name: str, annotation: Any) -> Shape | None:
@@ -28,6 +28,8 @@ def _rule(name: str, annotation: Any) -> Shape | None:
         return OPTIMIZER
     if name.endswith("activation_fn"):
         return Words(ACTIVATIONS) | shapes.NULL
+    if name == "metrics":
+        return shapes.ListOf(_MetricName())
     if name == "ckpt_to_initialize_from":
         return shapes.PATH
     if name == "warm_start_from":
@@ -37,47 +39,43 @@ def _rule(name: str, annotation: Any) -> Shape | None:
     return _BY_VARIABLE.get(name) or column_rule(name, annotation)
 
 
-def estimator_classes() -> dict[str, type[Estimator]]:
-    found = {name: getattr(canned, name) for name in canned.__all__}
-    return {n: c for n, c in found.items() if isinstance(c, type) and issubclass(c, Estimator)}
+class _MetricName(Shape):
+    expected = "the name of a metric"
+
+    def fits(self, node: Node) -> bool:
+        return shapes.is_text(node)
+
+    def convert(self, node: Node, scope: Scope) -> str:
+        return node.value
+
+    def schema(self, definitions: dict[str, Schema]) -> Schema:
+        return {"enum": sorted(registry.registered("metric"))}
 
 
-def _parameters(kind: type[Estimator]) -> dict[str, inspect.Parameter]:
-    """Returns a class's parameters, with `**options` spelled out as those of `Estimator`."""
-    own = parameters_of(kind)
+def _model_call(unit: Any) -> Call | None:
+    """Returns the call of an estimator's class, with its `**options` spelled out."""
+    if not isinstance(unit, type):  # A `model_fn` is registered only so that it can be stored.
+        return None
+    own = parameters_of(unit)
     named = {name: p for name, p in own.items() if p.kind is not p.VAR_KEYWORD}
-    options = parameters_of(Estimator) if len(named) < len(own) else {}
-    return named | {n: p for n, p in options.items() if n not in (*named, *_NOT_OPTIONS)}
-
-
-def _model_calls() -> dict[str, Call]:
-    return {
-        name: Call(
-            kind,
-            _rule,
-            parameters=_parameters(kind),
-            hidden=("model_dir", "config"),
-            optional=["feature_columns"],
-        )
-        for name, kind in estimator_classes().items()
-    }
-
-
-def _head_calls() -> dict[str, Call]:
-    names = [name for name in heads.__all__ if name.endswith("Head") and name != "Head"]
-    return {name: Call(getattr(heads, name), _rule) for name in names}
+    if len(named) < len(own):
+        base = CannedEstimator if issubclass(unit, CannedEstimator) else Estimator
+        options = parameters_of(Estimator) | parameters_of(base)
+        named |= {n: p for n, p in options.items() if n not in (*named, *_NOT_OPTIONS)}
+    hidden = ("model_dir", "config")
+    return Call(unit, _rule, parameters=named, hidden=hidden, optional=["feature_columns"])
 
 
 def build_estimator(node: Node, scope: Scope, **settings: Any) -> Estimator:
     """Returns the estimator that `model` declares. `settings` are further arguments."""
     call, rest = MODEL.pick(node)
     arguments = call.arguments(rest, scope)
-    defaults = _default_columns(set(call.fields), set(arguments), entries_of(scope))
+    defaults = _default_columns(set(call.fields), set(arguments), scope.entries)
     return call.call(rest, defaults | arguments | settings)
 
 
 def _default_columns(takes: set[str], given: set[str], entries: Entries) -> dict[str, list[Column]]:
-    """Hands out the entries that the model's other arguments do not name."""
+    """Returns the column arguments that take the entries which no other argument names."""
     left = [column for column in entries.all() if column not in entries.named]
     wide_and_deep = {"linear_feature_columns", "dnn_feature_columns"}
     if wide_and_deep <= takes and not wide_and_deep & given:
@@ -101,5 +99,5 @@ _BY_VARIABLE = {
     "gradient_multipliers": by_variable(shapes.NUMBER),
     "table_optimizers": by_variable(OPTIMIZER),
 }
-_HEAD = Choice("head", _head_calls, short=True)
-MODEL = Choice("model", _model_calls)
+_HEAD = Choice.registered("head", lambda unit: Call(unit, _rule), short=True)
+MODEL = Choice.registered("model", _model_call)

@@ -112,11 +112,11 @@ class Node:
 
 @contextlib.contextmanager
 def located(node: Node, *kinds: type[Exception]) -> Iterator[None]:
-    """Gives errors of these kinds the line, within `node`, of what their message names."""
+    """Gives errors of these kinds the line, within `node`, of their argument or value."""
     try:
         yield
     except kinds as error:
-        raise at(culprit(node, str(error)) or node, error) from error
+        raise at(node_of(error, node) or node, error) from error
 
 
 def at(node: Node, error: Exception) -> EstimatorsError:
@@ -125,9 +125,10 @@ def at(node: Node, error: Exception) -> EstimatorsError:
     return kind(f"{node.where}: {str(error) or 'These arguments do not fit together.'}")
 
 
-def culprit(node: Node, message: str) -> Node | None:
-    """Finds the `argument` that a message names, and within that the 'value' that it names."""
-    arguments = map(node.find, re.findall(r"`(\w+)`", message)[:4])
-    argument = next(filter(None, arguments), None)
-    values = map((argument or node).find, re.findall(r"(?<!\w)'([^']+)'", message)[:4])
-    return next(filter(None, values), argument)
+def node_of(error: Exception, within: Node) -> Node | None:
+    """Returns the node of an error's `argument`, or within that of its `value`."""
+    if not isinstance(error, EstimatorsError):
+        return None
+    argument = within.find(error.argument) if error.argument else None
+    value = (argument or within).find(error.value) if error.value else None
+    return value or argument

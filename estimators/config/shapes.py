@@ -1,17 +1,14 @@
-"""What a position in a config takes. A shape reads a node, and describes itself as JSON Schema."""
+"""The types of a config's values. A `Shape` converts a node, and gives its own JSON Schema."""
 
 import dataclasses
 import glob
 import os
 from collections.abc import Callable, Iterable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from estimators.config.nodes import Node
 from estimators.config.yaml_file import OVERRIDE
 from estimators.errors import suggest
-
-if TYPE_CHECKING:
-    from estimators.config.entries import Entries
 
 Schema = dict[str, Any]
 _BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
@@ -23,12 +20,12 @@ class Scope:
 
     Attributes:
         folder: What paths are relative to.
-        entries: The named columns.
+        entries: The named columns, as `Entries`.
         key: The field that a column reads unless it names one.
     """
 
     folder: str = ""
-    entries: "Entries | None" = None
+    entries: Any = None
     key: str | None = None
 
 
@@ -89,7 +86,7 @@ def _path(node: Node, scope: Scope) -> str:
     beside = os.path.join(scope.folder, path)
     if not os.path.exists(beside) and glob.escape(path) != path:
         beside = os.path.join(glob.escape(scope.folder), path)
-    # What is typed in a shell may have been completed there.
+    # A path in `--set` may be relative to the shell's folder, as tab completion makes it.
     if node.where.startswith(OVERRIDE) and not _exists(beside) and _exists(path):
         return os.path.abspath(path)
     return beside

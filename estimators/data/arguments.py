@@ -17,7 +17,9 @@ from estimators.errors import ConfigError, suggest
 
 def require(holds: object, name: str, expected: str, value: Any) -> None:
     if not holds:
-        raise ConfigError(f"Dataset: `{name}` should be {expected}, but is {repr(value)[:200]}.")
+        raise ConfigError(
+            f"Dataset: `{name}` should be {expected}, but is {repr(value)[:200]}.", argument=name
+        )
 
 
 def check(dataset: Any) -> None:
@@ -120,7 +122,8 @@ def _encoding(value: Any) -> str | None:
         return codecs.lookup(value).name
     except (LookupError, TypeError, ValueError):
         raise ConfigError(
-            f"Dataset: there is no text encoding {value!r}. Try 'utf-8', 'utf-16' or 'cp1252'."
+            f"Dataset: there is no text encoding {value!r}. Try 'utf-8', 'utf-16' or 'cp1252'.",
+            argument="encoding",
         ) from None
 
 
@@ -167,5 +170,9 @@ def _thresholds(dataset: Any, labels: tuple[str, ...]) -> dict[str, float]:
 def _by_label(name: str, given: Mapping[str, Any], labels: tuple[str, ...]) -> Mapping[str, Any]:
     for key in given:
         if labels and key not in labels:
-            raise ConfigError(f"Dataset: `{name}` names {key!r}, no label. {suggest(key, labels)}")
+            raise ConfigError(
+                f"Dataset: `{name}` names {key!r}, no label. {suggest(key, labels)}",
+                argument=name,
+                value=key,
+            )
     return given

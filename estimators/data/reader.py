@@ -91,7 +91,8 @@ class Reader:
             advice = suggest(key, fragment.keys())
             if not fragment.open_ended:
                 raise DataError(
-                    f"{fragment.name} has no field {key!r}. {advice}{_header_advice(fragment)}"
+                    f"{fragment.name} has no field {key!r}. {advice}{_header_advice(fragment)}",
+                    value=key,
                 )
             if fragment.keys():
                 warnings.warn(

@@ -4,6 +4,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from estimators.data import Rows, rows
+
 _SAMPLE_SIZE = 500_000
 
 
@@ -35,28 +37,26 @@ class Moments:
 
 
 class Sample:
-    """A uniform sample of at most half a million rows: those that drew the lowest lots."""
+    """A uniform sample: each row gets a random `priority`, and the lowest `size` are kept."""
 
-    def __init__(self) -> None:
+    def __init__(self, size: int = _SAMPLE_SIZE) -> None:
+        self._size = size
         self._random = np.random.default_rng(0)
-        self._blocks: list[np.ndarray] = []
-        self._lots: list[np.ndarray] = []
-        self._size = 0
+        self._blocks: list[Rows] = []
+        self._held = 0
 
-    def add(self, block: np.ndarray) -> None:
-        self._blocks.append(block.copy())
-        self._lots.append(self._random.random(len(block)))
-        self._size += len(block)
-        if self._size > 2 * _SAMPLE_SIZE:
-            self.rows()
+    def add(self, block: Rows) -> None:
+        self._blocks.append({**block, "priority": self._random.random(rows.count(block))})
+        self._held += rows.count(block)
+        if self._held > 2 * self._size:
+            self._blocks = [self.rows()]
+            self._held = self._size
 
-    def rows(self) -> np.ndarray:
-        rows, lots = np.concatenate(self._blocks), np.concatenate(self._lots)
-        if len(rows) > _SAMPLE_SIZE:
-            lowest = np.argpartition(lots, _SAMPLE_SIZE)[:_SAMPLE_SIZE]
-            rows, lots = rows[lowest], lots[lowest]
-        self._blocks, self._lots, self._size = [rows], [lots], len(rows)
-        return rows
+    def rows(self) -> Rows:
+        held = rows.concatenate(self._blocks)
+        if self._held <= self._size:
+            return held
+        return rows.take(held, np.argpartition(held["priority"], self._size)[: self._size])
 
 
 def quantile_boundaries(values: np.ndarray, count: int) -> np.ndarray:

@@ -18,7 +18,6 @@ from estimators.export import graphs, normalizers, versions
 from estimators.export.exported import Export, ExportedModel
 from estimators.export.predictor import Predictor
 from estimators.feature_column import Column
-from estimators.feature_column.stored import from_json
 from estimators.feeding.training_data import TrainingData
 from estimators.persistence import compatibility, state_arrays
 from estimators.step.definition import ModelDefinition
@@ -137,29 +136,12 @@ def _rebuild(
 ) -> Model:
     declaration = weights.metadata
     try:
-        stored_columns = from_json(declaration["columns"], need_code=columns is None)
+        stored = declarations.StoredModel(declaration["columns"], columns, _absent)
+        model_fn = model_fn or stored.argument(declaration["model_fn"], "model_fn=...")
+        params = stored.params(declaration["params"], params)
     except CheckpointError as error:
         raise CheckpointError(f"{problem}. {error}") from None
-    declared = {column.name: column for column in columns or ()}
-    # The stored `params` name columns by their place in the stored order.
-    by_place = [declared.get(column.name, column) for column in stored_columns]
-
-    def rebuild(stored: Any, argument: str) -> Any:
-        try:
-            return declarations.rebuild(stored, by_place, _absent)
-        except declarations.PythonCode as code:
-            raise CheckpointError(
-                f"{problem}, and `{code}` was Python code, which is never stored. Pass it again: "
-                f"`load(path, {argument})`."
-            ) from None
-
-    model_fn = model_fn or rebuild(declaration["model_fn"], "model_fn=...")
-    others = {
-        name: rebuild(stored, f"params={{{name!r}: ...}}")
-        for name, stored in declaration["params"].items()
-        if name not in params
-    }
-    model = _model(ModelDefinition.of(model_fn, by_place, {**others, **params}), declaration)
+    model = _model(ModelDefinition.of(model_fn, stored.columns, params), declaration)
     compatibility.check(model, declaration, weights.path)
     return model
 

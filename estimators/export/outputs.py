@@ -1,10 +1,12 @@
 """What an export keeps of a head, and the signatures that TensorFlow Serving's clients ask for."""
 
+import dataclasses
 import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
-from estimators import heads
+from estimators import heads, registry
+from estimators.encoding.column import Column
 
 DEFAULT = "serving_default"
 Method = Literal["predict", "classify", "regress"]
@@ -25,10 +27,14 @@ def plain_head(head: heads.Head | None) -> Any:
     """Returns a head that holds no code, and decodes predictions as `head` does."""
     if head is None:
         return None
-    if not type(head).decode_predictions.__module__.startswith("estimators."):
+    if not registry.is_built_in(type(head).decode_predictions):
+        if registry.full_name("head", type(head)) and dataclasses.is_dataclass(head):
+            code = [k for k, v in vars(head).items() if callable(v) or isinstance(v, Column)]
+            fields = {field.name for field in dataclasses.fields(head)}
+            return dataclasses.replace(head, **dict.fromkeys(fields & {*code, "metrics"}))
         warnings.warn(
             f"An export cannot hold the Python code of `{type(head).__name__}.decode_predictions`, "
-            "so it lacks the predictions which that adds.",
+            "so it lacks the predictions which that adds. Register the head to keep them.",
             stacklevel=2,
         )
     match head:

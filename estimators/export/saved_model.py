@@ -23,11 +23,13 @@ from estimators.encoding.column import (
 from estimators.encoding.encoder import Encoder
 from estimators.encoding.packer import sequence_lookups
 from estimators.encoding.values import MISSING
+from estimators.errors import ConfigError
 from estimators.export import graphs, xla_call
 from estimators.export.example_parser import Examples, Schema, checked
 from estimators.export.outputs import signatures
 from estimators.feature_column.composite import WeightedColumn
 from estimators.feeding.training_data import TrainingData
+from estimators.registry import is_built_in
 from estimators.step.model import Model
 
 v1 = tf.compat.v1
@@ -170,6 +172,11 @@ def _decoded(traced: graphs.Graphs, results: list[tf.Tensor]) -> dict[Any, tf.Te
     several = hasattr(traced.head, "heads")
     count = tf.shape(results[0])[0]
     for head in traced.head.heads if several else [traced.head]:  # type: ignore[attr-defined]
+        if not is_built_in(type(head)):
+            raise ConfigError(
+                f"A SavedModel cannot run `{type(head).__name__}.decode_predictions`, which is "
+                "Python code. Export in the default format."
+            )
         full = (lambda key, name=head.name: (name, key)) if several else str
         n = getattr(head, "n_classes", 0)
         every = {"class_ids": np.zeros((1, 1), int), "probabilities": np.zeros((1, n))}

@@ -22,7 +22,8 @@ _DTYPES = {
 
 
 def refuse(column: str, argument: str, expected: str, got: object) -> ConfigError:
-    return ConfigError(f"Column {column!r}: `{argument}` must be {expected}, not {got!r:.200}.")
+    message = f"Column {column!r}: `{argument}` must be {expected}, not {got!r:.200}."
+    return ConfigError(message, argument=argument)
 
 
 def key(value: object, argument: str = "key") -> str:
@@ -41,7 +42,8 @@ def integer(column: str, argument: str, value: Any, minimum: int = 1) -> int:
 def choice(column: str, argument: str, value: Any, choices: Iterable[str]) -> str:
     if value not in tuple(choices):
         raise ConfigError(
-            f"Column {column!r}: there is no `{argument}` {value!r}. {suggest(value, choices)}"
+            f"Column {column!r}: there is no `{argument}` {value!r}. {suggest(value, choices)}",
+            argument=argument,
         )
     return value
 
@@ -78,7 +80,8 @@ def boundaries(column: str, value: Any) -> tuple[float, ...]:
         if not low < high:
             raise ConfigError(
                 f"Column {column!r}: `boundaries` must rise, but {high} comes after {low}. "
-                "Put them in order, each once."
+                "Put them in order, each once.",
+                argument="boundaries",
             )
     return edges
 
@@ -92,7 +95,10 @@ def words(column: str, value: Any) -> tuple[str, ...] | tuple[int, ...]:
         raise refuse(column, "vocabulary_list", "all text or all integers, and not empty", listed)
     word, times = collections.Counter(listed).most_common(1)[0]
     if times > 1:
-        raise ConfigError(f"Column {column!r}: {word!r} is in the vocabulary {times} times.")
+        raise ConfigError(
+            f"Column {column!r}: {word!r} is in the vocabulary {times} times.",
+            argument="vocabulary_list",
+        )
     return listed
 
 

@@ -182,7 +182,8 @@ def crossed_column(
     for key in sparse_keys:
         if key not in raw:
             raise ConfigError(
-                f"Column {name!r}: {key!r} in `sparse_keys` is not a raw key. {suggest(key, raw)}"
+                f"Column {name!r}: {key!r} in `sparse_keys` is not a raw key. {suggest(key, raw)}",
+                argument="sparse_keys",
             )
     inherited = [k for key in keys if isinstance(key, CrossedColumn) for k in key.sparse_keys]
     return CrossedColumn(

@@ -278,7 +278,8 @@ def check_date_format(subject: str, format: Any) -> None:
         if written != format and datetime.datetime.strptime(written, format):
             return
     raise ConfigError(
-        f"{subject} must be a format for `strptime`, such as '%d/%m/%Y', not {format!r:.200}."
+        f"{subject} must be a format for `strptime`, such as '%d/%m/%Y', not {format!r:.200}.",
+        argument="date_format",
     )
 
 
@@ -371,11 +372,11 @@ class _QuantilesLearner(_MomentsLearner):
 
     def _add(self, numbers: np.ndarray) -> None:
         super()._add(numbers)
-        self._sample.add(numbers)
+        self._sample.add({"numbers": numbers.copy()})
 
     def result(self) -> dict[str, list[float]]:
         moments = super().result()
         source = self._source.with_learned({str(self._source.learned_key): moments})
-        numbers = source.normalize(self._sample.rows())
+        numbers = source.normalize(self._sample.rows()["numbers"])
         edges = quantile_boundaries(numbers[np.isfinite(numbers)], self._count)
         return {"boundaries": edges.astype(np.float32).tolist(), "mean": moments["mean"]}

@@ -242,7 +242,9 @@ def read_vocabulary(column: VocabularyFileColumn) -> list[Any]:
         words = read_words(column.vocabulary_file, column.file_format)[: column.vocabulary_size]
     except (OSError, EOFError, UnicodeError, struct.error, zlib.error) as error:
         reason = getattr(error, "strerror", None) or error
-        raise ConfigError(f"{where} cannot be read: {reason}.") from None
+        raise ConfigError(
+            f"{where} cannot be read: {reason}.", argument="vocabulary_file"
+        ) from None
     if len(words) < max(column.vocabulary_size or 1, column.default_value + 1):
         raise ConfigError(
             f"{where} has {len(words)} words, too few for `vocabulary_size` "

@@ -11,7 +11,7 @@ from estimators.encoding.statistics import Moments
 from estimators.encoding.values import flatten
 from estimators.errors import DataError
 from estimators.heads import Head
-from estimators.heads._single_head import SingleHead
+from estimators.heads.single_head import SingleHead
 from estimators.step.model import label_topic
 
 

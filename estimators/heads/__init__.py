@@ -1,4 +1,4 @@
-"""Heads: from logits and labels to a loss, predictions and metrics."""
+"""Heads. A head reads the labels, and turns a model's logits into loss, predictions and metrics."""
 
 from estimators.heads._classification import BinaryClassHead, MultiClassHead
 from estimators.heads._head import Head

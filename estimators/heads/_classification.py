@@ -17,8 +17,9 @@ from estimators.data.records import Field
 from estimators.heads._head import Metrics, Predictions
 from estimators.heads._labels import Cells, class_hint
 from estimators.heads._losses import sigmoid_cross_entropy, sparse_softmax_cross_entropy_with_logits
-from estimators.heads._single_head import SingleHead
+from estimators.heads.single_head import SingleHead
 from estimators.metrics._metric import accuracy_baseline
+from estimators.registry import register
 
 
 class Classifier(SingleHead):
@@ -31,7 +32,7 @@ class Classifier(SingleHead):
         super().__post_init__()
         for threshold in self._store_tuple("thresholds") if hasattr(self, "thresholds") else ():
             if not isinstance(threshold, numbers.Real) or not 0 < float(threshold) < 1:
-                self._fail(f"`thresholds` must lie between 0 and 1, but one is {threshold!r}.")
+                self._refuse("thresholds", f"must lie between 0 and 1, but one is {threshold!r}.")
         if self.label_vocabulary is not None:
             self._store_vocabulary()
 
@@ -39,13 +40,13 @@ class Classifier(SingleHead):
         words = tuple(map(as_word, self._store_tuple("label_vocabulary")))
         object.__setattr__(self, "label_vocabulary", words)
         if len(words) != self.n_classes:
-            self._fail(
-                f"`label_vocabulary` must name all {self.n_classes} classes, but has "
-                f"{len(words)} words."
+            self._refuse(
+                "label_vocabulary",
+                f"must name all {self.n_classes} classes, but has {len(words)} words.",
             )
         [(word, count)] = collections.Counter(words).most_common(1)
         if count > 1:
-            self._fail(f"`label_vocabulary` lists {word!r} {count} times. List each word once.")
+            self._refuse("label_vocabulary", f"lists {word!r} {count} times. List each word once.")
 
     @functools.cached_property
     def _class_names(self) -> np.ndarray:
@@ -83,6 +84,7 @@ class Classifier(SingleHead):
         return cells.word_ids(self.label_vocabulary or ())[:, None]
 
 
+@register("head")
 @dataclasses.dataclass(frozen=True)
 class BinaryClassHead(Classifier):
     """Two classes from one logit, by sigmoid cross-entropy.
@@ -95,6 +97,7 @@ class BinaryClassHead(Classifier):
         loss_fn: Replaces the loss. It takes `labels`, `logits` and, if it names them, `features`,
             and returns `[batch, 1]`.
         name: Ends each metric's key, and picks the head's label from a dict.
+        metrics: Further metrics to report: names, or functions of `(labels, predictions, weights)`.
     """
 
     weight_column: Any = None
@@ -103,6 +106,7 @@ class BinaryClassHead(Classifier):
     loss_reduction: str = "sum_over_batch_size"
     loss_fn: Callable[..., jax.Array] | None = None
     name: str | None = None
+    metrics: Sequence[Any] | None = None
 
     n_classes = 2
 
@@ -115,7 +119,7 @@ class BinaryClassHead(Classifier):
             return self._word_ids(cells).astype(np.float32)
         return cells.numbers(1, 0, 1, class_hint(cells.raw_numbers(), 2))
 
-    def _predictions(self, logits: jax.Array) -> Predictions:
+    def predictions(self, logits: jax.Array) -> Predictions:
         logistic = jax.nn.sigmoid(logits)
         return {
             "logits": logits,
@@ -124,10 +128,10 @@ class BinaryClassHead(Classifier):
             "class_ids": (logits > 0).astype(jnp.int32),
         }
 
-    def _default_losses(self, labels: jax.Array, logits: jax.Array) -> jax.Array:
+    def losses(self, labels: jax.Array, logits: jax.Array) -> jax.Array:
         return sigmoid_cross_entropy(labels, logits)
 
-    def _metrics(self, labels: jax.Array, predictions: Predictions, weights: Any) -> Metrics:
+    def default_metrics(self, labels: jax.Array, predictions: Predictions, weights: Any) -> Metrics:
         logistic = predictions["logistic"]
         return {
             **_decision_metrics(labels, predictions["logits"], weights, 0.0),
@@ -139,6 +143,7 @@ class BinaryClassHead(Classifier):
         }
 
 
+@register("head")
 @dataclasses.dataclass(frozen=True)
 class MultiClassHead(Classifier):
     """One of `n_classes` classes, two or more, by softmax cross-entropy.
@@ -153,6 +158,7 @@ class MultiClassHead(Classifier):
     loss_reduction: str = "sum_over_batch_size"
     loss_fn: Callable[..., jax.Array] | None = None
     name: str | None = None
+    metrics: Sequence[Any] | None = None
 
     def __post_init__(self) -> None:
         self._check_count("n_classes", 2)
@@ -163,7 +169,7 @@ class MultiClassHead(Classifier):
         return self.n_classes
 
     @property
-    def _label_width(self) -> int:
+    def label_width(self) -> int:
         return 1
 
     def _encode(self, cells: Cells) -> np.ndarray:
@@ -172,17 +178,17 @@ class MultiClassHead(Classifier):
         cells.check_width(1)
         return cells.class_ids(self.n_classes)[:, None]
 
-    def _predictions(self, logits: jax.Array) -> Predictions:
+    def predictions(self, logits: jax.Array) -> Predictions:
         return {
             "logits": logits,
             "probabilities": jax.nn.softmax(logits),
             "class_ids": jnp.argmax(logits, axis=1, keepdims=True),
         }
 
-    def _default_losses(self, labels: jax.Array, logits: jax.Array) -> jax.Array:
+    def losses(self, labels: jax.Array, logits: jax.Array) -> jax.Array:
         return sparse_softmax_cross_entropy_with_logits(labels=labels, logits=logits)[:, None]
 
-    def _metrics(self, labels: jax.Array, predictions: Predictions, weights: Any) -> Metrics:
+    def default_metrics(self, labels: jax.Array, predictions: Predictions, weights: Any) -> Metrics:
         return {"accuracy": metrics.accuracy(labels, predictions["class_ids"], weights)}
 
 

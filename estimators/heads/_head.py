@@ -22,8 +22,8 @@ Metrics = dict[str, metrics.Metric]
 class Head(abc.ABC):
     """Turns logits into a loss, predictions and metrics.
 
-    `create_estimator_spec` is pure and runs on the device. The other methods are its two ends on
-    the host: they say what to read, turn that into arrays, and turn class ids back into words.
+    `create_estimator_spec` is pure and runs on the device. The other methods run on the host.
+    They say what to read, turn that into arrays, and turn class ids back into words.
     """
 
     name: str | None
@@ -83,6 +83,9 @@ class Head(abc.ABC):
     def _fail(self, problem: str) -> NoReturn:
         raise ConfigError(f"{self._title()}: {problem}")
 
+    def _refuse(self, argument: str, problem: str) -> NoReturn:
+        raise ConfigError(f"{self._title()}: `{argument}` {problem}", argument=argument)
+
     def _title(self) -> str:
         return type(self).__name__
 
@@ -92,7 +95,7 @@ class Head(abc.ABC):
         if values is None:
             return ()
         if isinstance(values, str | bytes | set | frozenset) or not isinstance(values, Iterable):
-            self._fail(f"`{field}` must be a list, but is {values!r}.")
+            self._refuse(field, f"must be a list, but is {values!r}.")
         values = tuple(v.item() if isinstance(v, np.generic) else v for v in values)
         object.__setattr__(self, field, values)
         return values
@@ -100,7 +103,7 @@ class Head(abc.ABC):
     def _check_count(self, field: str, least: int) -> None:
         value = getattr(self, field)
         if not isinstance(value, numbers.Integral) or isinstance(value, bool) or value < least:
-            self._fail(f"`{field}` must be a whole number of at least {least}, but is {value!r}.")
+            self._refuse(field, f"must be a whole number of at least {least}, but is {value!r}.")
         object.__setattr__(self, field, int(value))
 
     def _logits(self, logits: Any) -> jax.Array:

@@ -14,10 +14,12 @@ from estimators import metrics
 from estimators.data.records import Field, Records
 from estimators.errors import DataError
 from estimators.heads._head import Features, Head, Metrics, Predictions
-from estimators.heads._single_head import SingleHead
 from estimators.heads._spec import EstimatorSpec, ModeKeys, without_train_op
+from estimators.heads.single_head import SingleHead
+from estimators.registry import register
 
 
+@register("head")
 @dataclasses.dataclass(frozen=True)
 class MultiHead(Head):
     """Trains named heads together, on the weighted sum of their losses.
@@ -32,14 +34,14 @@ class MultiHead(Head):
     def __post_init__(self) -> None:
         heads = self._store_tuple("heads")
         if not heads or not all(isinstance(head, SingleHead) for head in heads):
-            self._fail(f"`heads` must list heads with one label each, but is {self.heads!r}.")
+            self._refuse("heads", f"must list heads with one label each, but is {self.heads!r}.")
         names = [head.name for head in heads]
         if None in names or len(set(names)) < len(names):
             self._fail(f"each head needs its own `name`, its label's key, but they are {names}.")
         weights = self._store_tuple("head_weights")
         finite = all(isinstance(w, numbers.Real) and math.isfinite(w) for w in weights)
         if self.head_weights is not None and not (finite and len(weights) == len(heads)):
-            self._fail(f"`head_weights` needs a number for each of {names}, but is {weights}.")
+            self._refuse("head_weights", f"needs a number for each of {names}, but is {weights}.")
 
     @property
     def name(self) -> str:  # type: ignore[override]

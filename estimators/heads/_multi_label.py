@@ -21,10 +21,12 @@ from estimators.heads._classification import (
 from estimators.heads._head import Metrics, Predictions
 from estimators.heads._labels import Cells
 from estimators.heads._losses import sigmoid_cross_entropy
+from estimators.registry import register
 
 _FORMS = "Give all rows as multi-hot rows, or all as lists of distinct class ids."
 
 
+@register("head")
 @dataclasses.dataclass(frozen=True)
 class MultiLabelHead(Classifier):
     """Any number of `n_classes` classes, by the mean of their sigmoid cross-entropies.
@@ -44,6 +46,7 @@ class MultiLabelHead(Classifier):
     loss_fn: Callable[..., jax.Array] | None = None
     classes_for_class_based_metrics: Sequence[int | str] | None = None
     name: str | None = None
+    metrics: Sequence[Any] | None = None
 
     def __post_init__(self) -> None:
         self._check_count("n_classes", 2)
@@ -66,9 +69,10 @@ class MultiLabelHead(Classifier):
             return chosen
         words = self.label_vocabulary or ()
         if as_word(chosen) not in words:
-            self._fail(
-                f"`classes_for_class_based_metrics` takes ids below {self.n_classes} or words of "
-                f"`label_vocabulary`, but has {chosen!r}. {suggest(chosen, words) if words else ''}"
+            self._refuse(
+                "classes_for_class_based_metrics",
+                f"takes ids below {self.n_classes} or words of `label_vocabulary`, but has "
+                f"{chosen!r}. {suggest(chosen, words) if words else ''}",
             )
         return words.index(as_word(chosen))
 
@@ -105,13 +109,13 @@ class MultiLabelHead(Classifier):
         # [0, 1] beside [1, 0], and nothing else, is multi-hot for the wrong number of classes.
         return bool(large.any() or (lengths != 2).any() or len(np.unique(values[::2])) < 2)
 
-    def _predictions(self, logits: jax.Array) -> Predictions:
+    def predictions(self, logits: jax.Array) -> Predictions:
         return {"logits": logits, "probabilities": jax.nn.sigmoid(logits)}
 
-    def _default_losses(self, labels: jax.Array, logits: jax.Array) -> jax.Array:
+    def losses(self, labels: jax.Array, logits: jax.Array) -> jax.Array:
         return sigmoid_cross_entropy(labels, logits).mean(axis=1, keepdims=True)
 
-    def _metrics(self, labels: jax.Array, predictions: Predictions, weights: Any) -> Metrics:
+    def default_metrics(self, labels: jax.Array, predictions: Predictions, weights: Any) -> Metrics:
         scores = predictions["probabilities"]
         found = area_metrics(labels, scores, weights)
         found |= threshold_metrics(labels, scores, weights, self.thresholds)

@@ -1,5 +1,6 @@
 """Heads that predict numbers."""
 
+from collections.abc import Sequence
 import dataclasses
 from collections.abc import Callable
 from typing import Any
@@ -13,7 +14,8 @@ from estimators.data.records import SOLE_LABEL
 from estimators.heads._head import Features, Metrics, Predictions
 from estimators.heads._labels import Cells
 from estimators.heads._losses import poisson, sigmoid_cross_entropy
-from estimators.heads._single_head import SingleHead
+from estimators.heads.single_head import SingleHead
+from estimators.registry import register
 
 
 def label_moments_key(head_name: str | None) -> str:
@@ -36,13 +38,14 @@ class _Regressor(SingleHead):
     def _loss_width(self) -> int:
         return self.label_dimension
 
-    def _metrics(self, labels: jax.Array, predictions: Predictions, weights: Any) -> Metrics:
+    def default_metrics(self, labels: jax.Array, predictions: Predictions, weights: Any) -> Metrics:
         return {
             "prediction/mean": metrics.mean(predictions["predictions"], weights),
             "label/mean": metrics.mean(labels, weights),
         }
 
 
+@register("head")
 @dataclasses.dataclass(frozen=True)
 class RegressionHead(_Regressor):
     """`label_dimension` numbers, by squared error.
@@ -56,6 +59,7 @@ class RegressionHead(_Regressor):
         name: Ends each metric's key, and picks the head's label from a dict.
         label_normalizer: `"standard"` trains on labels of mean 0 and deviation 1. Predictions and
             evaluation stay in the label's units.
+        metrics: Further metrics to report, as for `BinaryClassHead`.
     """
 
     label_dimension: int = 1
@@ -65,17 +69,18 @@ class RegressionHead(_Regressor):
     inverse_link_fn: Callable[[jax.Array], jax.Array] | None = None
     name: str | None = None
     label_normalizer: str | None = None
+    metrics: Sequence[Any] | None = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
         if self.label_normalizer not in (None, "standard"):
-            self._fail(
-                f"`label_normalizer` must be 'standard' or None, but is {self.label_normalizer!r}."
+            self._refuse(
+                "label_normalizer", f"must be 'standard' or None, but is {self.label_normalizer!r}."
             )
         if self.label_normalizer and self.inverse_link_fn:
-            self._fail(
-                "`label_normalizer` and `inverse_link_fn` both turn logits into the label's units. "
-                "Keep one of them."
+            self._refuse(
+                "label_normalizer",
+                "and `inverse_link_fn` both turn logits into the label's units. Keep one of them.",
             )
 
     def scaled_labels(self) -> dict[str, str]:
@@ -86,9 +91,10 @@ class RegressionHead(_Regressor):
         try:
             return jnp.asarray(features[key]).reshape(2, 1, -1)
         except KeyError:
-            self._fail(
-                f"`label_normalizer` needs the labels' mean and standard deviation in "
-                f"features[{key!r}]. An Estimator learns them for a head among its `params`."
+            self._refuse(
+                "label_normalizer",
+                f"needs the labels' mean and standard deviation in "
+                f"features[{key!r}]. An Estimator learns them for a head among its `params`.",
             )
 
     def _in_label_units(self, features: Features, logits: jax.Array) -> jax.Array:
@@ -103,18 +109,16 @@ class RegressionHead(_Regressor):
         mean, deviation = self._moments(features)
         return (labels - mean) / deviation
 
-    def _encode(self, cells: Cells) -> np.ndarray:
-        return cells.numbers(self.label_dimension)
-
-    def _predictions(self, logits: jax.Array) -> Predictions:
+    def predictions(self, logits: jax.Array) -> Predictions:
         if self.inverse_link_fn is None:
             return {"predictions": logits}
         return {"predictions": self.inverse_link_fn(logits), "logits": logits}
 
-    def _default_losses(self, labels: jax.Array, logits: jax.Array) -> jax.Array:
+    def losses(self, labels: jax.Array, logits: jax.Array) -> jax.Array:
         return jnp.square(labels - logits)
 
 
+@register("head")
 @dataclasses.dataclass(frozen=True)
 class PoissonRegressionHead(_Regressor):
     """Counts, predicted as `exp(logits)`. The other arguments are as for `RegressionHead`.
@@ -128,17 +132,19 @@ class PoissonRegressionHead(_Regressor):
     loss_reduction: str = "sum_over_batch_size"
     compute_full_loss: bool = True
     name: str | None = None
+    metrics: Sequence[Any] | None = None
 
     def _encode(self, cells: Cells) -> np.ndarray:
         return cells.numbers(self.label_dimension, 0, hint="A RegressionHead takes any number.")
 
-    def _predictions(self, logits: jax.Array) -> Predictions:
+    def predictions(self, logits: jax.Array) -> Predictions:
         return {"predictions": jnp.exp(logits), "logits": logits}
 
-    def _default_losses(self, labels: jax.Array, logits: jax.Array) -> jax.Array:
+    def losses(self, labels: jax.Array, logits: jax.Array) -> jax.Array:
         return poisson(labels, logits, full=self.compute_full_loss)
 
 
+@register("head")
 @dataclasses.dataclass(frozen=True)
 class LogisticRegressionHead(_Regressor):
     """A share from 0 to 1, predicted as `sigmoid(logits)`. Arguments as for `RegressionHead`."""
@@ -146,14 +152,15 @@ class LogisticRegressionHead(_Regressor):
     weight_column: Any = None
     loss_reduction: str = "sum_over_batch_size"
     name: str | None = None
+    metrics: Sequence[Any] | None = None
 
     label_dimension = 1
 
     def _encode(self, cells: Cells) -> np.ndarray:
         return cells.numbers(1, 0, 1, "Scale the labels, or use a RegressionHead.")
 
-    def _predictions(self, logits: jax.Array) -> Predictions:
+    def predictions(self, logits: jax.Array) -> Predictions:
         return {"predictions": jax.nn.sigmoid(logits), "logits": logits}
 
-    def _default_losses(self, labels: jax.Array, logits: jax.Array) -> jax.Array:
+    def losses(self, labels: jax.Array, logits: jax.Array) -> jax.Array:
         return sigmoid_cross_entropy(labels, logits)

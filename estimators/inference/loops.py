@@ -15,7 +15,7 @@ from estimators.feeding.encoded_input import EncodedInput, raw_text
 from estimators.heads import ModeKeys
 from estimators.inference.predictions import Predictions, select, with_kept
 from estimators.metrics import Tally
-from estimators.metrics._device_tally import DeviceTally
+from estimators.metrics.device_tally import DeviceTally
 from estimators.persistence.loaded import LoadedModel
 from estimators.persistence.manager import StateManager
 

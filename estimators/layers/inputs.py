@@ -63,7 +63,9 @@ def linear_model(
     inputs = inputs_of(features)
     if sparse_combiner not in COMBINERS:
         hint = suggest(sparse_combiner, COMBINERS)
-        raise ConfigError(f"There is no `sparse_combiner` {sparse_combiner!r}. {hint}")
+        raise ConfigError(
+            f"There is no `sparse_combiner` {sparse_combiner!r}. {hint}", argument="sparse_combiner"
+        )
     if name in inputs.linear_names:
         raise ConfigError(f"Two linear models are named {name!r}. Give each its own `name=`.")
     inputs.linear_names.add(name)

@@ -1,4 +1,4 @@
-"""Metrics: values that a jitted step returns, and the tally that adds them up on the host."""
+"""Metrics such as AUC. A jitted step returns one for its batch, and a `Tally` adds them up."""
 
 from estimators.metrics._metric import (
     Metric,

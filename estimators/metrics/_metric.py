@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from estimators.errors import ConfigError, suggest
+from estimators.registry import register
 
 Array = Any
 """A JAX or NumPy array, or a list. NumPy input stays on the host, with all its precision."""
@@ -62,6 +63,7 @@ def mean(values: Array, weights: Array | None = None) -> Metric:
     return Mean(values, _weights_for(values, weights))
 
 
+@register("metric")
 def accuracy(
     labels: Array, predictions: Array, weights: Array | None = None, threshold: float | None = None
 ) -> Metric:
@@ -79,6 +81,7 @@ def accuracy(
     )
 
 
+@register("metric")
 def precision(
     labels: Array, scores: Array, weights: Array | None = None, threshold: float = 0.5
 ) -> Metric:
@@ -90,6 +93,7 @@ def precision(
     return Mean(_positive_share(labels), _weighted(scores > threshold, weights), zero_if_empty=True)
 
 
+@register("metric")
 def recall(
     labels: Array, scores: Array, weights: Array | None = None, threshold: float = 0.5
 ) -> Metric:
@@ -104,11 +108,13 @@ def accuracy_baseline(labels: Array, weights: Array | None = None) -> Metric:
     return Mean(labels, _weights_for(labels, weights), finish="majority")
 
 
+@register("metric")
 def mean_absolute_error(labels: Array, predictions: Array, weights: Array | None = None) -> Metric:
     """Returns the mean of `|labels - predictions|`."""
     return mean(abs(_errors(labels, predictions)), weights)
 
 
+@register("metric")
 def root_mean_squared_error(
     labels: Array, predictions: Array, weights: Array | None = None
 ) -> Metric:
@@ -117,6 +123,7 @@ def root_mean_squared_error(
     return Mean(errors**2, _weights_for(errors, weights), finish="root")
 
 
+@register("metric")
 def auc(
     labels: Array,
     scores: Array,

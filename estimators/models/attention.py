@@ -15,8 +15,10 @@ from estimators.heads import EstimatorSpec, ModeKeys
 from estimators.layers.inputs import input_layer, sequence_input_layer
 from estimators.models.embeddings import by_column, partition
 from estimators.models.parts import Params, dense, hidden_layers, require
+from estimators.registry import register
 
 
+@register("model")
 def din_model_fn(features: Any, labels: Any, mode: ModeKeys, params: Params) -> EstimatorSpec:
     """A network over a candidate and the sum of a history, each step weighed against the candidate.
 

@@ -9,9 +9,11 @@ from estimators.heads import EstimatorSpec, ModeKeys
 from estimators.layers.features import inputs_of
 from estimators.layers.inputs import input_with_product, linear_model
 from estimators.models.parts import Params, dense, hidden_layers, require
+from estimators.registry import register
 from estimators.tables.variables import Variable
 
 
+@register("model")
 def dnn_model_fn(features: Any, labels: Any, mode: ModeKeys, params: Params) -> EstimatorSpec:
     """A feed-forward network.
 
@@ -23,12 +25,14 @@ def dnn_model_fn(features: Any, labels: Any, mode: ModeKeys, params: Params) -> 
     return head.create_estimator_spec(features, mode, logits, labels)
 
 
+@register("model")
 def linear_model_fn(features: Any, labels: Any, mode: ModeKeys, params: Params) -> EstimatorSpec:
     """A linear model. `params` holds `feature_columns`, `head` and maybe `sparse_combiner`."""
     columns, head = require(params, "feature_columns", "head")
     return head.create_estimator_spec(features, mode, _wide(features, columns, params), labels)
 
 
+@register("model")
 def dnn_linear_combined_model_fn(
     features: Any, labels: Any, mode: ModeKeys, params: Params
 ) -> EstimatorSpec:
@@ -42,6 +46,7 @@ def dnn_linear_combined_model_fn(
     return head.create_estimator_spec(features, mode, logits, labels)
 
 
+@register("model")
 def baseline_model_fn(features: Any, labels: Any, mode: ModeKeys, params: Params) -> EstimatorSpec:
     """A bias alone, which learns the labels' average. `params` holds `head`."""
     (head,) = require(params, "head")

@@ -8,8 +8,10 @@ import jax.numpy as jnp
 from estimators.heads import EstimatorSpec, ModeKeys, MultiHead
 from estimators.layers.inputs import input_layer
 from estimators.models.parts import Params, dense, hidden_layers, require
+from estimators.registry import register
 
 
+@register("model")
 def mmoe_model_fn(features: Any, labels: Any, mode: ModeKeys, params: Params) -> EstimatorSpec:
     """Shared experts, which each head mixes by a softmax gate and passes to its own tower.
 

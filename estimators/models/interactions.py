@@ -10,8 +10,10 @@ from estimators.heads import EstimatorSpec, ModeKeys
 from estimators.layers.inputs import input_layer, linear_model
 from estimators.models.embeddings import partition, stacked
 from estimators.models.parts import Params, dense, hidden_layers, require
+from estimators.registry import register
 
 
+@register("model")
 def deepfm_model_fn(features: Any, labels: Any, mode: ModeKeys, params: Params) -> EstimatorSpec:
     """A linear model, plus the dot product of each pair of embeddings, plus a network over them.
 
@@ -43,6 +45,7 @@ def deepfm_model_fn(features: Any, labels: Any, mode: ModeKeys, params: Params) 
     return head.create_estimator_spec(features, mode, logits, labels)
 
 
+@register("model")
 def dcn_model_fn(features: Any, labels: Any, mode: ModeKeys, params: Params) -> EstimatorSpec:
     """Cross layers, `x = x0 * (x @ W + b) + x`, beside a network or under it.
 
@@ -66,6 +69,7 @@ def dcn_model_fn(features: Any, labels: Any, mode: ModeKeys, params: Params) -> 
     return head.create_estimator_spec(features, mode, logits, labels)
 
 
+@register("model")
 def dlrm_model_fn(features: Any, labels: Any, mode: ModeKeys, params: Params) -> EstimatorSpec:
     """A network over the dot products of all embeddings and a summary of the other columns.
 

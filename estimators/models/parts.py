@@ -52,13 +52,18 @@ def activation(given: Activation) -> Callable[[jax.Array], jax.Array]:
 def check_units(argument: str, given: Iterable[int]) -> list[int]:
     units = list(given) if isinstance(given, Iterable) else None
     if units is None or not all(hasattr(size, "__index__") and size > 0 for size in units):
-        raise ConfigError(f"`{argument}` must be a list of layer sizes, not {given!r}.")
+        raise ConfigError(
+            f"`{argument}` must be a list of layer sizes, not {given!r}.", argument=argument
+        )
     return [int(size) for size in units]
 
 
 def check_dropout(dropout: float | None) -> float | None:
     if dropout is not None and not (hasattr(dropout, "__float__") and 0 <= dropout < 1):
-        raise ConfigError(f"`dropout` is the share to drop, from 0 to below 1, not {dropout!r}.")
+        raise ConfigError(
+            f"`dropout` is the share to drop, from 0 to below 1, not {dropout!r}.",
+            argument="dropout",
+        )
     return dropout
 
 

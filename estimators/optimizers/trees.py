@@ -46,7 +46,8 @@ def check_names(where: str, wanted: Iterable[str], params: Any, *, patterns: boo
         hint = f" {nearest}" if nearest.startswith("Did you mean") else ""
         raise ConfigError(
             f"{where}: {name!r} names no variable.{hint} "
-            f"The variables are {', '.join(map(repr, known))}."
+            f"The variables are {', '.join(map(repr, known))}.",
+            value=name,
         )
 
 

@@ -39,9 +39,8 @@ def declaration(model: Model) -> dict[str, Any]:
         names = [name for name, known in ACTIVATIONS.items() if known is function]
         settings["activation_fn"] = names[0] if names else None if given is None else PYTHON
     declared = {"columns": to_json(columns), "head": _labels(model.head), "settings": settings}
-    if (
-        model.definition.model_fn is din_model_fn
-    ):  # Alone among the models, it keeps columns as listed.
+    # The other models sort their columns by name, so only for this one does their order matter.
+    if model.definition.model_fn is din_model_fn:
         declared["order"] = {key: [c.name for c in params.get(key, ())] for key in _ORDERED}
     return declared
 
@@ -128,8 +127,10 @@ def _column_differences(stored: list[Any], columns: tuple[Column, ...]) -> Itera
 
 def _differences(old: Any, new: Any, owner: str, field: str = "") -> Iterator[str]:
     if isinstance(old, dict) and isinstance(new, dict):
-        same_kind = old.get("kind") == new.get("kind")
-        for key in sorted((old.keys() | new.keys()) - _MAY_CHANGE) if same_kind else ["kind"]:
+        same_kind = _kind(old) == _kind(new)
+        for key in (
+            sorted((old.keys() | new.keys()) - {"kind", *_MAY_CHANGE}) if same_kind else ["kind"]
+        ):
             yield from _differences(old.get(key), new.get(key), owner, key)
     elif isinstance(old, list) and isinstance(new, list) and len(old) == len(new):
         for i, (was, now) in enumerate(zip(old, new, strict=True) if old != new else ()):
@@ -140,8 +141,13 @@ def _differences(old: Any, new: Any, owner: str, field: str = "") -> Iterator[st
         yield f"{owner}`{field}` was {old!r:.80} and is now {new!r:.80}"
 
 
+def _kind(stored: Mapping[str, Any]) -> str:
+    """Leaves out the package, since a column may move from a script into one."""
+    return str(stored.get("kind")).rpartition(":")[2]
+
+
 def _changed_files(model: Model, metadata: Mapping[str, Any]) -> Iterator[str]:
-    """The stored words always hold. Naming another file, with other words, asks for a change."""
+    """A model keeps its stored words. An edited file gets a warning, and another file an error."""
     stored: Any = learning.learning_columns(from_json(metadata["columns"], need_code=False))
     for key, column in learning.learning_columns(model.definition.columns).items():
         if not isinstance(column, VocabularyFileColumn) or key not in stored:

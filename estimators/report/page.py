@@ -13,7 +13,7 @@ from estimators.data import rows
 from estimators.errors import ConfigError, DataError
 from estimators.estimator import Estimator, manager_of, open_input
 from estimators.heads import BinaryClassHead, ModeKeys, MultiClassHead, MultiLabelHead
-from estimators.heads._single_head import SingleHead
+from estimators.heads.single_head import SingleHead, metric_key
 from estimators.inference import loops
 from estimators.inference.predictions import as_list
 from estimators.metrics import Tally
@@ -85,7 +85,7 @@ def _head_figures(
 
     def of(head: SingleHead) -> list[Any]:
         if isinstance(head, BinaryClassHead | MultiLabelHead):
-            return ranking(head._metric_key("auc"), probabilities=True)
+            return ranking(metric_key(head, "auc"), probabilities=True)
         if isinstance(head, MultiClassHead):
             pairs = overview.confusions[head.name]
             return [figures.confusion(pairs, head.label_vocabulary)] if pairs else []

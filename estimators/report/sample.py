@@ -1,4 +1,4 @@
-"""A second look at the evaluation data: labels beside predictions, and a bounded sample."""
+"""A second pass over the evaluation data, for confusion matrices and a random sample of rows."""
 
 import collections
 import contextlib
@@ -9,8 +9,9 @@ import numpy as np
 
 from estimators.data import SOLE_LABEL, Input, Pass, Rows, rows
 from estimators.encoding.packer import EXTRAS, LABELS
+from estimators.encoding.statistics import Sample
 from estimators.heads import MultiClassHead, MultiHead
-from estimators.heads._single_head import SingleHead
+from estimators.heads.single_head import SingleHead
 from estimators.persistence.loaded import LoadedModel
 
 SAMPLE_ROWS = 10_000
@@ -42,16 +43,18 @@ def take_overview(loaded: LoadedModel, source: Input) -> Overview:
     reading = loaded.encoded(source, labelled=True)
     classifiers = [head for head in heads_of(loaded) if isinstance(head, MultiClassHead)]
     confusions: dict[Any, Any] = {head.name: collections.Counter() for head in classifiers}
-    reservoir, count = _Reservoir(), 0
+    sample = Sample(SAMPLE_ROWS)
+    count = 0
     with contextlib.closing(reading.rows(Pass())) as batches:
         for batch, _ in batches:
-            reservoir.add(batch)
+            sample.add(batch)
             count += rows.count(batch)
             predictions = predict(loaded, batch) if classifiers else {}
             for head in classifiers:
                 if found := outcomes(head, batch, predictions, "class_ids"):
                     _count_pairs(confusions[head.name], *found)
-    return Overview(count, reservoir.sample(), confusions)
+    kept = sample.rows()
+    return Overview(count, rows.take(kept, np.argsort(kept["priority"])), confusions)
 
 
 def run(loaded: LoadedModel, step: Any, encoded: Rows) -> list[Any]:
@@ -78,7 +81,7 @@ def outcomes(
         return None
     size = rows.count(encoded)
     features = {field.key: encoded[EXTRAS + field.key] for field in head.weight_fields()}
-    given = head._weights(features, size)
+    given = head.weights(features, size)
     weights = np.broadcast_to(1.0 if given is None else given, (size, labels.size // size))
     return labels.ravel(), predicted.ravel(), weights.ravel()
 
@@ -87,22 +90,3 @@ def _count_pairs(counter: Any, labels: np.ndarray, classes: np.ndarray, weights:
     pairs, places = np.unique(labels.astype(np.int64) << 32 | classes, return_inverse=True)
     for pair, weight in zip(pairs.tolist(), np.bincount(places, weights).tolist(), strict=True):
         counter[divmod(pair, 1 << 32)] += weight
-
-
-class _Reservoir:
-    """Gives each row a random number, and keeps the rows with the lowest."""
-
-    def __init__(self) -> None:
-        self._random = np.random.default_rng(0)
-        self._parts: list[Rows] = []
-        self._held = 0
-
-    def add(self, batch: Rows) -> None:
-        self._parts.append({**batch, "lot": self._random.random(rows.count(batch))})
-        self._held += rows.count(batch)
-        if self._held > 2 * SAMPLE_ROWS:
-            self._parts, self._held = [self.sample()], SAMPLE_ROWS
-
-    def sample(self) -> Rows:
-        held = rows.concatenate(self._parts)
-        return rows.take(held, np.argsort(held["lot"])[:SAMPLE_ROWS])

@@ -154,4 +154,6 @@ def find_variable(
             return guess
     listed = ", ".join(map(repr, sorted(names))) or "none"
     hint = suggest(name, names) if len(names) > 20 else f"Its {noun}s are: {listed}."
-    raise ConfigError(f"{asker} names {name!r}, but the model has no such {noun}. {hint}")
+    raise ConfigError(
+        f"{asker} names {name!r}, but the model has no such {noun}. {hint}", value=name
+    )

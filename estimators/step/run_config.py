@@ -71,10 +71,15 @@ class RunConfig:
                 check_count(name, value, least)
         seconds = self.save_checkpoints_secs
         if seconds is not None and not (isinstance(seconds, numbers.Real) and seconds >= 0):
-            raise ConfigError(f"`save_checkpoints_secs` must be 0 or more, not {seconds!r}.")
+            raise ConfigError(
+                f"`save_checkpoints_secs` must be 0 or more, not {seconds!r}.",
+                argument="save_checkpoints_secs",
+            )
         for name, choices in _CHOICES.items():
             if (value := getattr(self, name)) not in choices:
-                raise ConfigError(f"There is no `{name}` {value!r}. {suggest(value, choices)}")
+                raise ConfigError(
+                    f"There is no `{name}` {value!r}. {suggest(value, choices)}", argument=name
+                )
         for name in ("deterministic", "tune_memory"):
             if not isinstance(value := getattr(self, name), bool):
                 raise ConfigError(f"`{name}` must be true or false, not {value!r}.")

@@ -31,11 +31,13 @@ def choose(devices: int | str, min_sharded_rows: int, routing: str) -> Tables:
     if hosts.count() > 1 and count != len(present):
         raise ConfigError(
             f"`devices` is {count}, but a cluster trains on all of its {len(present)} devices. "
-            "Set it to 'all', or leave it out."
+            "Set it to 'all', or leave it out.",
+            argument="devices",
         )
     if count > len(present):
         raise ConfigError(
-            f"`devices` is {count}, but JAX finds {len(present)}. Lower it, or set it to 'all'."
+            f"`devices` is {count}, but JAX finds {len(present)}. Lower it, or set it to 'all'.",
+            argument="devices",
         )
     if count > 1:
         return _on_mesh(tuple(present[:count]), min_sharded_rows)

@@ -103,7 +103,8 @@ class _MetricWatcher(Hook):
         by_head = [v for name, v in metrics.items() if name.rpartition("/")[0] == self._metric]
         if not by_head:
             raise ConfigError(
-                f"There is no metric {self._metric!r}. {suggest(self._metric, metrics)}"
+                f"There is no metric {self._metric!r}. {suggest(self._metric, metrics)}",
+                value=self._metric,
             )
         return sum(by_head) / len(by_head)
 
@@ -178,7 +179,9 @@ class ReduceRateOnPlateau(_MetricWatcher):
     ) -> None:
         super().__init__(metric, patience, min_delta, higher_is_better)
         if not 0 < factor < 1:
-            raise ConfigError(f"`factor` must lie between 0 and 1, not {factor!r}.")
+            raise ConfigError(
+                f"`factor` must lie between 0 and 1, not {factor!r}.", argument="factor"
+            )
         self._factor, self._min_scale = factor, min_scale
 
     def begin(self, run: Run) -> None:

@@ -4,17 +4,21 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from estimators import models
-from estimators.canned._shared import checked_columns, checked_head, classifier_head, network
+from estimators.canned.base import CannedEstimator, checked_columns, network, with_head
 from estimators.checkpoint import WarmStartSource
-from estimators.estimator import Estimator, Path
+from estimators.estimator import Path
 from estimators.feature_column import Column
-from estimators.heads import Head, RegressionHead
+from estimators.heads import Head
 from estimators.models.parts import Activation
+from estimators.registry import register
 from estimators.step.run_config import RunConfig
 
 
-class DNNEstimator(Estimator):
+@register("model")
+class DNNEstimator(CannedEstimator):
     """A feed-forward network over dense columns, under any head. `options` go to `Estimator`."""
+
+    model_fn = staticmethod(models.dnn_model_fn)
 
     def __init__(
         self,
@@ -32,18 +36,12 @@ class DNNEstimator(Estimator):
     ) -> None:
         columns = checked_columns(feature_columns)
         layers = network(hidden_units, activation_fn, dropout, batch_norm)
-        super().__init__(
-            models.dnn_model_fn,
-            feature_columns=columns,
-            params={"feature_columns": columns, "head": checked_head(head), **layers},
-            optimizer=optimizer,
-            model_dir=model_dir,
-            config=config,
-            warm_start_from=warm_start_from,
-            **options,
-        )
+        params = {"feature_columns": columns, **layers}
+        options["warm_start_from"] = warm_start_from
+        super().__init__(head, params, model_dir, optimizer, config, **options)
 
 
+@register("model")
 class DNNClassifier(DNNEstimator):
     """A `DNNEstimator` for classes: labels from 0, or words of `label_vocabulary`."""
 
@@ -64,22 +62,10 @@ class DNNClassifier(DNNEstimator):
         batch_norm: bool = False,
         **options: Any,
     ) -> None:
-        head = classifier_head(n_classes, weight_column, label_vocabulary, loss_reduction)
-        super().__init__(
-            head,
-            hidden_units,
-            feature_columns,
-            model_dir,
-            optimizer,
-            activation_fn,
-            dropout,
-            config,
-            warm_start_from,
-            batch_norm,
-            **options,
-        )
+        super().__init__(**with_head(locals()))
 
 
+@register("model")
 class DNNRegressor(DNNEstimator):
     """A `DNNEstimator` for numbers, trained on their squared error."""
 
@@ -101,19 +87,4 @@ class DNNRegressor(DNNEstimator):
         label_normalizer: str | None = None,
         **options: Any,
     ) -> None:
-        head = RegressionHead(
-            label_dimension, weight_column, loss_reduction, label_normalizer=label_normalizer
-        )
-        super().__init__(
-            head,
-            hidden_units,
-            feature_columns,
-            model_dir,
-            optimizer,
-            activation_fn,
-            dropout,
-            config,
-            warm_start_from,
-            batch_norm,
-            **options,
-        )
+        super().__init__(**with_head(locals()))

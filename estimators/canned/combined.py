@@ -4,21 +4,26 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from estimators import models
-from estimators.canned._shared import checked_columns, checked_head, classifier_head, network
+from estimators.canned.base import CannedEstimator, checked_columns, network, with_head
 from estimators.checkpoint import WarmStartSource
 from estimators.errors import ConfigError
-from estimators.estimator import Estimator, Path
+from estimators.estimator import Path
 from estimators.feature_column import Column
-from estimators.heads import Head, RegressionHead
+from estimators.heads import Head
 from estimators.models.parts import Activation
+from estimators.registry import register
 from estimators.step.definition import resolve_optimizer
 from estimators.step.run_config import RunConfig
 
-_TENSORFLOW_LINEAR_RATE, _TENSORFLOW_DNN_RATE = 0.005, 0.001
+_TENSORFLOW_LINEAR_RATE = 0.005
+_TENSORFLOW_DNN_RATE = 0.001
 
 
-class DNNLinearCombinedEstimator(Estimator):
+@register("model")
+class DNNLinearCombinedEstimator(CannedEstimator):
     """A linear model plus a network, under any head. `options` go to `Estimator`."""
+
+    model_fn = staticmethod(models.dnn_linear_combined_model_fn)
 
     def __init__(
         self,
@@ -36,13 +41,13 @@ class DNNLinearCombinedEstimator(Estimator):
         linear_sparse_combiner: str = "sum",
         **options: Any,
     ) -> None:
-        linear, dnn = list(linear_feature_columns or ()), list(dnn_feature_columns or ())
+        linear = list(linear_feature_columns or ())
+        dnn = list(dnn_feature_columns or ())
         wide = checked_columns(linear, "linear_feature_columns") if linear or not dnn else []
         deep = checked_columns(dnn, "dnn_feature_columns") if dnn else []
         if deep and dnn_hidden_units is None:
             raise ConfigError("`dnn_feature_columns` need `dnn_hidden_units`, such as [64, 32].")
         params = {
-            "head": checked_head(head),
             "linear_feature_columns": wide,
             "dnn_feature_columns": deep,
             "sparse_combiner": linear_sparse_combiner,
@@ -57,17 +62,11 @@ class DNNLinearCombinedEstimator(Estimator):
                 "linear/*": wide_optimizer,
                 **(options.get("table_optimizers") or {}),
             }
-        super().__init__(
-            models.dnn_linear_combined_model_fn,
-            feature_columns=[*wide, *deep],
-            params=params,
-            optimizer=deep_optimizer if deep else wide_optimizer,
-            model_dir=model_dir,
-            config=config,
-            **options,
-        )
+        optimizer = deep_optimizer if deep else wide_optimizer
+        super().__init__(head, params, model_dir, optimizer, config, **options)
 
 
+@register("model")
 class DNNLinearCombinedClassifier(DNNLinearCombinedEstimator):
     """A `DNNLinearCombinedEstimator` for classes: labels from 0, or words of `label_vocabulary`."""
 
@@ -91,25 +90,10 @@ class DNNLinearCombinedClassifier(DNNLinearCombinedEstimator):
         linear_sparse_combiner: str = "sum",
         **options: Any,
     ) -> None:
-        head = classifier_head(n_classes, weight_column, label_vocabulary, loss_reduction)
-        super().__init__(
-            head,
-            model_dir,
-            linear_feature_columns,
-            linear_optimizer,
-            dnn_feature_columns,
-            dnn_optimizer,
-            dnn_hidden_units,
-            dnn_activation_fn,
-            dnn_dropout,
-            config,
-            batch_norm,
-            linear_sparse_combiner,
-            warm_start_from=warm_start_from,
-            **options,
-        )
+        super().__init__(**with_head(locals()))
 
 
+@register("model")
 class DNNLinearCombinedRegressor(DNNLinearCombinedEstimator):
     """A `DNNLinearCombinedEstimator` for numbers, trained on their squared error."""
 
@@ -134,22 +118,4 @@ class DNNLinearCombinedRegressor(DNNLinearCombinedEstimator):
         label_normalizer: str | None = None,
         **options: Any,
     ) -> None:
-        head = RegressionHead(
-            label_dimension, weight_column, loss_reduction, label_normalizer=label_normalizer
-        )
-        super().__init__(
-            head,
-            model_dir,
-            linear_feature_columns,
-            linear_optimizer,
-            dnn_feature_columns,
-            dnn_optimizer,
-            dnn_hidden_units,
-            dnn_activation_fn,
-            dnn_dropout,
-            config,
-            batch_norm,
-            linear_sparse_combiner,
-            warm_start_from=warm_start_from,
-            **options,
-        )
+        super().__init__(**with_head(locals()))

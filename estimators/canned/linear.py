@@ -4,19 +4,23 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from estimators import models
-from estimators.canned._shared import checked_columns, checked_head, classifier_head
+from estimators.canned.base import CannedEstimator, checked_columns, with_head
 from estimators.checkpoint import WarmStartSource
-from estimators.estimator import Estimator, Path
+from estimators.estimator import Path
 from estimators.feature_column import Column
-from estimators.heads import Head, RegressionHead
+from estimators.heads import Head
+from estimators.registry import register
 from estimators.step.definition import resolve_optimizer
 from estimators.step.run_config import RunConfig
 
 _TENSORFLOW_RATE = 0.2
 
 
-class LinearEstimator(Estimator):
+@register("model")
+class LinearEstimator(CannedEstimator):
     """A linear model over columns of any kind, under any head. `options` go to `Estimator`."""
+
+    model_fn = staticmethod(models.linear_model_fn)
 
     def __init__(
         self,
@@ -30,23 +34,13 @@ class LinearEstimator(Estimator):
         **options: Any,
     ) -> None:
         columns = checked_columns(feature_columns)
-        params = {
-            "feature_columns": columns,
-            "head": checked_head(head),
-            "sparse_combiner": sparse_combiner,
-        }
-        super().__init__(
-            models.linear_model_fn,
-            feature_columns=columns,
-            params=params,
-            optimizer=resolve_optimizer(optimizer, _TENSORFLOW_RATE),
-            model_dir=model_dir,
-            config=config,
-            warm_start_from=warm_start_from,
-            **options,
-        )
+        params = {"feature_columns": columns, "sparse_combiner": sparse_combiner}
+        optimizer = resolve_optimizer(optimizer, _TENSORFLOW_RATE)
+        options["warm_start_from"] = warm_start_from
+        super().__init__(head, params, model_dir, optimizer, config, **options)
 
 
+@register("model")
 class LinearClassifier(LinearEstimator):
     """A `LinearEstimator` for classes: labels from 0, or words of `label_vocabulary`."""
 
@@ -64,19 +58,10 @@ class LinearClassifier(LinearEstimator):
         sparse_combiner: str = "sum",
         **options: Any,
     ) -> None:
-        head = classifier_head(n_classes, weight_column, label_vocabulary, loss_reduction)
-        super().__init__(
-            head,
-            feature_columns,
-            model_dir,
-            optimizer,
-            config,
-            sparse_combiner,
-            warm_start_from,
-            **options,
-        )
+        super().__init__(**with_head(locals()))
 
 
+@register("model")
 class LinearRegressor(LinearEstimator):
     """A `LinearEstimator` for numbers, trained on their squared error."""
 
@@ -95,16 +80,4 @@ class LinearRegressor(LinearEstimator):
         label_normalizer: str | None = None,
         **options: Any,
     ) -> None:
-        head = RegressionHead(
-            label_dimension, weight_column, loss_reduction, label_normalizer=label_normalizer
-        )
-        super().__init__(
-            head,
-            feature_columns,
-            model_dir,
-            optimizer,
-            config,
-            sparse_combiner,
-            warm_start_from,
-            **options,
-        )
+        super().__init__(**with_head(locals()))

@@ -7,25 +7,29 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from estimators import models
-from estimators.canned._shared import checked_columns, checked_head, network
+from estimators.canned.base import CannedEstimator, checked_columns, network
 from estimators.encoding.encoder import check_columns
 from estimators.errors import ConfigError, check_count
-from estimators.estimator import Estimator, Path
+from estimators.estimator import Path
 from estimators.feature_column import Column, indicator_column
 from estimators.heads import Head
 from estimators.models.attention import check_pairs
 from estimators.models.embeddings import common_dimension, partition
 from estimators.models.parts import Activation, check_units
+from estimators.registry import register
 from estimators.step.run_config import RunConfig
 
 
-class DeepFMEstimator(Estimator):
+@register("model")
+class DeepFMEstimator(CannedEstimator):
     """A factorization machine and a network over the same embeddings, of one `dimension`.
 
     Args:
         linear_feature_columns: Those of the first-order term. Left out, they are the ids of each
             embedding column, and the other columns.
     """
+
+    model_fn = staticmethod(models.deepfm_model_fn)
 
     def __init__(
         self,
@@ -47,23 +51,15 @@ class DeepFMEstimator(Estimator):
         given = _first_order(columns) if linear_feature_columns is None else linear_feature_columns
         wide = list(check_columns(given, "linear_feature_columns"))
         params = {
-            "head": checked_head(head),
             "feature_columns": columns,
             "linear_feature_columns": wide,
             **network(hidden_units, activation_fn, dropout, batch_norm),
         }
-        super().__init__(
-            models.deepfm_model_fn,
-            feature_columns=[*columns, *wide],
-            params=params,
-            optimizer=optimizer,
-            model_dir=model_dir,
-            config=config,
-            **options,
-        )
+        super().__init__(head, params, model_dir, optimizer, config, **options)
 
 
-class DCNEstimator(Estimator):
+@register("model")
+class DCNEstimator(CannedEstimator):
     """A deep and cross network, version 2.
 
     Args:
@@ -71,6 +67,8 @@ class DCNEstimator(Estimator):
         rank: Makes each one's matrix the product of two that are this thin.
         stacked: Whether the network takes the cross layers' result, or runs beside them.
     """
+
+    model_fn = staticmethod(models.dcn_model_fn)
 
     def __init__(
         self,
@@ -94,30 +92,24 @@ class DCNEstimator(Estimator):
         if rank is not None:
             check_count("rank", rank)
         params = {
-            "head": checked_head(head),
             "feature_columns": columns,
             "cross_layers": cross_layers,
             "rank": rank,
             "stacked": bool(stacked),
             **network(hidden_units, activation_fn, dropout, batch_norm),
         }
-        super().__init__(
-            models.dcn_model_fn,
-            feature_columns=columns,
-            params=params,
-            optimizer=optimizer,
-            model_dir=model_dir,
-            config=config,
-            **options,
-        )
+        super().__init__(head, params, model_dir, optimizer, config, **options)
 
 
-class DLRMEstimator(Estimator):
+@register("model")
+class DLRMEstimator(CannedEstimator):
     """A network over the dot products of embeddings, of one `dimension`.
 
     Args:
         bottom_units: The layers that the other columns pass, before one of that dimension.
     """
+
+    model_fn = staticmethod(models.dlrm_model_fn)
 
     def __init__(
         self,
@@ -139,23 +131,15 @@ class DLRMEstimator(Estimator):
         if len(columns) < 2:
             raise ConfigError("A dot product takes two columns, but `feature_columns` has one.")
         params = {
-            "head": checked_head(head),
             "feature_columns": columns,
             "bottom_units": check_units("bottom_units", bottom_units),
             **network(hidden_units, activation_fn, dropout, batch_norm),
         }
-        super().__init__(
-            models.dlrm_model_fn,
-            feature_columns=columns,
-            params=params,
-            optimizer=optimizer,
-            model_dir=model_dir,
-            config=config,
-            **options,
-        )
+        super().__init__(head, params, model_dir, optimizer, config, **options)
 
 
-class MMoEEstimator(Estimator):
+@register("model")
+class MMoEEstimator(CannedEstimator):
     """A multi-gate mixture of experts, for the labels of a `MultiHead`.
 
     Args:
@@ -163,6 +147,8 @@ class MMoEEstimator(Estimator):
         num_experts: How many networks the heads share.
         expert_units: The layers of each.
     """
+
+    model_fn = staticmethod(models.mmoe_model_fn)
 
     def __init__(
         self,
@@ -183,24 +169,16 @@ class MMoEEstimator(Estimator):
         columns = checked_columns(feature_columns)
         check_count("num_experts", num_experts)
         params = {
-            "head": checked_head(head),
             "feature_columns": columns,
             "num_experts": num_experts,
             "expert_units": check_units("expert_units", expert_units),
             **network(hidden_units, activation_fn, dropout, batch_norm),
         }
-        super().__init__(
-            models.mmoe_model_fn,
-            feature_columns=columns,
-            params=params,
-            optimizer=optimizer,
-            model_dir=model_dir,
-            config=config,
-            **options,
-        )
+        super().__init__(head, params, model_dir, optimizer, config, **options)
 
 
-class DINEstimator(Estimator):
+@register("model")
+class DINEstimator(CannedEstimator):
     """A deep interest network, which weighs each step of a history against a candidate.
 
     Args:
@@ -209,6 +187,8 @@ class DINEstimator(Estimator):
         history_columns: For each of those, in order, a sequence embedding column as wide.
         attention_units: The layers that give a step its weight.
     """
+
+    model_fn = staticmethod(models.din_model_fn)
 
     def __init__(
         self,
@@ -232,26 +212,17 @@ class DINEstimator(Estimator):
         histories = checked_columns(history_columns, "history_columns")
         check_pairs(candidates, histories)
         params = {
-            "head": checked_head(head),
             "feature_columns": columns,
             "candidate_columns": candidates,
             "history_columns": histories,
             "attention_units": check_units("attention_units", attention_units),
             **network(hidden_units, activation_fn, dropout, batch_norm),
         }
-        super().__init__(
-            models.din_model_fn,
-            feature_columns=[*columns, *candidates, *histories],
-            params=params,
-            optimizer=optimizer,
-            model_dir=model_dir,
-            config=config,
-            **options,
-        )
+        super().__init__(head, params, model_dir, optimizer, config, **options)
 
 
 def _first_order(columns: Sequence[Column]) -> list[Column]:
-    """Ids that have the name of another column, as of the same field's number, go by another."""
+    """Returns each embedding's ids, as an indicator if their name is taken, and the others."""
     embeddings, others = partition(columns)
     taken = {column.name: column for column in others}
     ids = [column.categorical_column for column in embeddings]

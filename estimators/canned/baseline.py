@@ -4,18 +4,22 @@ from collections.abc import Sequence
 from typing import Any
 
 from estimators import models
-from estimators.canned._shared import checked_head, classifier_head
-from estimators.estimator import Estimator, Path
+from estimators.canned.base import CannedEstimator, with_head
+from estimators.estimator import Path
 from estimators.feature_column import Column
-from estimators.heads import Head, RegressionHead
+from estimators.heads import Head
+from estimators.registry import register
 from estimators.step.definition import resolve_optimizer
 from estimators.step.run_config import RunConfig
 
 _TENSORFLOW_RATE = 0.3
 
 
-class BaselineEstimator(Estimator):
+@register("model")
+class BaselineEstimator(CannedEstimator):
     """A bias that learns the labels' average, under any head. `options` go to `Estimator`."""
+
+    model_fn = staticmethod(models.baseline_model_fn)
 
     def __init__(
         self,
@@ -25,17 +29,11 @@ class BaselineEstimator(Estimator):
         config: RunConfig | None = None,
         **options: Any,
     ) -> None:
-        super().__init__(
-            models.baseline_model_fn,
-            feature_columns=[],
-            params={"head": checked_head(head)},
-            optimizer=resolve_optimizer(optimizer, _TENSORFLOW_RATE),
-            model_dir=model_dir,
-            config=config,
-            **options,
-        )
+        optimizer = resolve_optimizer(optimizer, _TENSORFLOW_RATE)
+        super().__init__(head, {}, model_dir, optimizer, config, **options)
 
 
+@register("model")
 class BaselineClassifier(BaselineEstimator):
     """A `BaselineEstimator` for classes: labels from 0, or words of `label_vocabulary`."""
 
@@ -50,10 +48,10 @@ class BaselineClassifier(BaselineEstimator):
         loss_reduction: str = "sum_over_batch_size",
         **options: Any,
     ) -> None:
-        head = classifier_head(n_classes, weight_column, label_vocabulary, loss_reduction)
-        super().__init__(head, model_dir, optimizer, config, **options)
+        super().__init__(**with_head(locals()))
 
 
+@register("model")
 class BaselineRegressor(BaselineEstimator):
     """A `BaselineEstimator` for numbers, trained on their squared error."""
 
@@ -69,7 +67,4 @@ class BaselineRegressor(BaselineEstimator):
         label_normalizer: str | None = None,
         **options: Any,
     ) -> None:
-        head = RegressionHead(
-            label_dimension, weight_column, loss_reduction, label_normalizer=label_normalizer
-        )
-        super().__init__(head, model_dir, optimizer, config, **options)
+        super().__init__(**with_head(locals()))

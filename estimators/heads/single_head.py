@@ -1,17 +1,18 @@
-"""The steps that all heads with one label share."""
+"""The base class of heads with one label, ours and those of plug-ins."""
 
 import abc
+import dataclasses
 import inspect
 import math
 import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from estimators import data, metrics
+from estimators import data, metrics, registry
 from estimators.data.records import SOLE_LABEL, Field, Records
 from estimators.errors import DataError, suggest
 from estimators.heads._head import Features, Head, Metrics, Predictions
@@ -19,25 +20,41 @@ from estimators.heads._labels import Cells
 from estimators.heads._losses import REDUCTIONS, at_least_float32
 from estimators.heads._spec import EstimatorSpec, ModeKeys, without_train_op
 
+_MAIN_PREDICTIONS = ("logistic", "predictions", "probabilities", "logits")
+
 
 class SingleHead(Head):
-    """A head with one label. Its subclasses fill in the abstract steps."""
+    """A head with one label. It reads and checks labels and weights, and reduces the loss.
 
-    weight_column: Any
-    loss_reduction: str
+    A subclass is a frozen dataclass that defines `logits_dimension`, `predictions` and `losses`.
+    It takes `weight_column`, `loss_reduction`, `name` and `metrics` if it has them as fields.
+
+    Attributes:
+        metrics: Further metrics to report: registered names, or functions of `(labels,
+            predictions, weights)` that return a `Metric`. They get the first of the predictions
+            `logistic`, `predictions`, `probabilities` and `logits` that the head has.
+        label_range: The lowest and the highest label. Any other is refused, with its row.
+    """
+
+    name: str | None = None
+    weight_column: Any = None
+    loss_reduction: str = "sum_over_batch_size"
+    metrics: Sequence[Any] | None = None
+    label_range = (-math.inf, math.inf)
 
     def __post_init__(self) -> None:
         if self.name is not None and not (isinstance(self.name, str) and self.name):
-            self._fail("`name` must be a string that is not empty.")
+            self._refuse("name", "must be a string that is not empty.")
         if not isinstance(self.loss_reduction, str) or self.loss_reduction not in REDUCTIONS:
-            self._fail(
-                f"`loss_reduction` must give a scalar, which {self.loss_reduction!r} does not. "
-                + suggest(self.loss_reduction, REDUCTIONS)
+            self._refuse(
+                "loss_reduction",
+                f"must give a scalar, which {self.loss_reduction!r} does not. "
+                + suggest(self.loss_reduction, REDUCTIONS),
             )
         if not isinstance(self._weight_key, str | None):
-            self._fail(
-                "`weight_column` must be a feature's key or a numeric column, but is "
-                f"{self.weight_column!r}."
+            self._refuse(
+                "weight_column",
+                f"must be a feature's key or a numeric column, but is {self.weight_column!r}.",
             )
         for owner, field in (
             (self, "loss_fn"),
@@ -46,24 +63,25 @@ class SingleHead(Head):
         ):
             function = getattr(owner, field, None)
             if function is not None and not callable(function):
-                self._fail(f"`{field}` must be a JAX function here, but is {function!r}.")
+                self._refuse(field, f"must be a JAX function here, but is {function!r}.")
+        if given := self._store_tuple("metrics"):
+            object.__setattr__(self, "metrics", tuple(map(self._metric_function, given)))
 
     @abc.abstractmethod
-    def _encode(self, cells: Cells) -> np.ndarray:
-        """Returns checked labels, from numbers or from words."""
+    def predictions(self, logits: jax.Array) -> Predictions:
+        """Returns `[batch, ...]` arrays by name, from `[batch, logits_dimension]` logits."""
 
     @abc.abstractmethod
-    def _predictions(self, logits: jax.Array) -> Predictions: ...
+    def losses(self, labels: jax.Array, logits: jax.Array) -> jax.Array:
+        """Returns each example's loss, unweighted, from `[batch, label_width]` labels."""
 
-    @abc.abstractmethod
-    def _default_losses(self, labels: jax.Array, logits: jax.Array) -> jax.Array:
-        """Returns unweighted `[batch, 1]` or `[batch, logits_dimension]` losses."""
-
-    @abc.abstractmethod
-    def _metrics(self, labels: jax.Array, predictions: Predictions, weights: Any) -> Metrics: ...
+    def default_metrics(self, labels: jax.Array, predictions: Predictions, weights: Any) -> Metrics:
+        """Returns what the head always reports, besides `average_loss`. `weights` may be `None`."""
+        return {}
 
     @property
-    def _label_width(self) -> int:
+    def label_width(self) -> int:
+        """The number of values in an example's label."""
         return self.logits_dimension
 
     @property
@@ -114,20 +132,24 @@ class SingleHead(Head):
         labels: Any = None,
         regularization_losses: Any = None,
     ) -> EstimatorSpec:
-        mode, logits = ModeKeys(mode), self._logits(logits)
+        mode = ModeKeys(mode)
+        logits = self._logits(logits)
         outputs = self._in_label_units(features, logits)
-        predictions = self._predictions(outputs)
-        loss, found = None, {}
+        predictions = self.predictions(outputs)
+        loss = None
+        found = {}
         if mode != ModeKeys.PREDICT:
             labels = self._labels(labels, len(logits))
-            weights = self._weights(features, len(logits))
+            weights = self.weights(features, len(logits))
             if mode == ModeKeys.TRAIN:
-                losses = self._losses(features, self._in_logit_units(features, labels), logits)
+                losses = self._checked_losses(
+                    features, self._in_logit_units(features, labels), logits
+                )
             else:
-                losses = self._losses(features, labels, outputs)
+                losses = self._checked_losses(features, labels, outputs)
                 found = {"average_loss": metrics.mean(losses, weights)}
-                found |= self._metrics(labels, predictions, weights)
-                found = {self._metric_key(key): metric for key, metric in found.items()}
+                found |= self._all_metrics(labels, predictions, weights)
+                found = {metric_key(self, key): metric for key, metric in found.items()}
             reduce = REDUCTIONS[self.loss_reduction]
             loss = reduce(losses, jnp.ones(()) if weights is None else weights)
         if not any(isinstance(value, jax.core.Tracer) for value in predictions.values()):
@@ -143,11 +165,28 @@ class SingleHead(Head):
     def _title(self) -> str:
         return super()._title() + (f" {self.name!r}" if self.name else "")
 
-    def _metric_key(self, key: str) -> str:
-        return f"{key}/{self.name}" if self.name else key
+    def _encode(self, cells: Cells) -> np.ndarray:
+        """Returns checked labels, from numbers or from words."""
+        return cells.numbers(self.label_width, *self.label_range)
+
+    def _metric_function(self, given: Any) -> Callable[..., Any]:
+        if isinstance(given, str):
+            return registry.find("metric", given)
+        if not (callable(given) and _metric_name(given) not in ("", "<lambda>")):
+            self._refuse("metrics", f"takes names and named functions, but has {given!r:.200}.")
+        return given
+
+    def _all_metrics(self, labels: jax.Array, predictions: Predictions, weights: Any) -> Metrics:
+        found = dict(self.default_metrics(labels, predictions, weights))
+        main = next((predictions[k] for k in _MAIN_PREDICTIONS if k in predictions), predictions)
+        for function in self.metrics or ():
+            # The head knows best how to take a built-in metric, such as at which threshold.
+            if not (_metric_name(function) in found and registry.is_built_in(function)):
+                found[_metric_name(function)] = function(labels, main, weights)
+        return found
 
     def _penalty_key(self) -> str:
-        return self._metric_key(super()._penalty_key())
+        return metric_key(self, super()._penalty_key())
 
     def _labels(self, labels: Any, size: int) -> jax.Array:
         key = SOLE_LABEL
@@ -165,13 +204,14 @@ class SingleHead(Head):
             field = self._host_field(key, labels)
             records = data.from_arrays({}, {key: labels} if key else labels, (field,))
             labels = self._encode(Cells.read(records, field))
-        return _matrix("labels", jnp.asarray(labels), size, {self._label_width})
+        return _matrix("labels", jnp.asarray(labels), size, {self.label_width})
 
     def _host_field(self, key: str, labels: Any) -> Field:
         """Returns how to read labels that may be raw or already encoded."""
         return self.label_field(key)
 
-    def _weights(self, features: Features, size: int) -> jax.Array | None:
+    def weights(self, features: Features, size: int) -> jax.Array | None:
+        """Returns the `[size, k]` weights of a batch, if there is a `weight_column`."""
         if self.weight_column is None:
             return None
         key = self._weight_key
@@ -184,17 +224,29 @@ class SingleHead(Head):
             weights = normalize(weights)
         return _matrix(f"weights {key!r}", weights, size, {1, self._loss_width})
 
-    def _losses(self, features: Features, labels: jax.Array, logits: jax.Array) -> jax.Array:
+    def _checked_losses(self, features: Features, labels: Any, logits: jax.Array) -> jax.Array:
         loss_fn = getattr(self, "loss_fn", None)
         if loss_fn is None:
-            return self._default_losses(labels, logits)
-        takes_features = "features" in inspect.signature(loss_fn).parameters
-        extra = {"features": features} if takes_features else {}
-        losses = at_least_float32(loss_fn(labels=labels, logits=logits, **extra))
+            losses = self.losses(labels, logits)
+        else:
+            takes_features = "features" in inspect.signature(loss_fn).parameters
+            extra = {"features": features} if takes_features else {}
+            losses = at_least_float32(loss_fn(labels=labels, logits=logits, **extra))
         shape = (len(logits), self._loss_width)
         if (losses.shape + (1,) * (losses.ndim == 1)) != shape:
-            self._fail(f"`loss_fn` must return losses of shape {shape}, but gave {losses.shape}.")
+            source = "loss_fn" if loss_fn else "losses"
+            self._refuse(source, f"must return losses of shape {shape}, but gave {losses.shape}.")
         return losses.reshape(shape)
+
+
+def metric_key(head: Head, name: str) -> str:
+    """Returns the key under which a head reports a metric."""
+    return f"{name}/{head.name}" if head.name else name
+
+
+def _metric_name(function: Any) -> str:
+    registered = registry.full_name("metric", function).rpartition(":")[2]
+    return registered or getattr(function, "__name__", "")
 
 
 def _matrix(what: str, values: jax.Array, size: int, widths: set[int]) -> jax.Array:

@@ -1,0 +1,105 @@
+"""The base class of the ready-made estimators, and the checks that they share."""
+
+import dataclasses
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+from estimators.encoding.encoder import check_columns, check_distinct_names
+from estimators.errors import ConfigError
+from estimators.estimator import Estimator, Path
+from estimators.feature_column import Column
+from estimators.heads import BinaryClassHead, Head, MultiClassHead, RegressionHead
+from estimators.heads.single_head import SingleHead
+from estimators.models import parts
+from estimators.step.run_config import RunConfig
+
+_HEAD_ARGUMENTS = (
+    *("n_classes", "label_vocabulary", "label_dimension", "label_normalizer"),
+    *("weight_column", "loss_reduction"),
+)
+
+
+class CannedEstimator(Estimator):
+    """An `Estimator` whose class has its `model_fn`, as a static method.
+
+    Args:
+        head: Becomes `params["head"]`.
+        params: The other settings of the `model_fn`. Lists of columns among them are declared.
+        metrics: Further metrics for the head to report, as its own `metrics` takes them.
+        **options: Other arguments of `Estimator`.
+    """
+
+    model_fn: Callable[..., Any]
+
+    def __init__(
+        self,
+        head: Head,
+        params: Mapping[str, Any],
+        model_dir: Path | None = None,
+        optimizer: Any = None,
+        config: RunConfig | None = None,
+        *,
+        metrics: Sequence[str | Callable[..., Any]] | None = None,
+        **options: Any,
+    ) -> None:
+        if not isinstance(head, Head):
+            raise ConfigError(f"`head` must be one such as `BinaryClassHead()`, not {head!r:.200}.")
+        if metrics is not None:
+            if vars(head).get("metrics", ()) is not None:
+                raise ConfigError(
+                    f"This {type(head).__name__} has `metrics` already, or takes none. List them "
+                    "all in the head, or in each part of a MultiHead.", argument="metrics"
+                )
+            head = dataclasses.replace(head, metrics=metrics)  # type: ignore[type-var]
+        lists = [value for value in params.values() if isinstance(value, list | tuple)]
+        super().__init__(
+            type(self).model_fn,
+            feature_columns=[item for own in lists for item in own if isinstance(item, Column)],
+            params={"head": head, **params},
+            optimizer=optimizer,
+            model_dir=model_dir,
+            config=config,
+            **options,
+        )
+
+
+def with_head(arguments: Mapping[str, Any]) -> dict[str, Any]:
+    """Turns the `locals()` of a `...Classifier` or `...Regressor` into its base class's arguments.
+
+    Those that describe the labels become one `head`, and the others are passed on as they are.
+    """
+    rest = {k: v for k, v in arguments.items() if k not in ("self", "__class__", "options")}
+    labels = {name: rest.pop(name) for name in _HEAD_ARGUMENTS if name in rest}
+    head: Head
+    if "n_classes" not in labels:
+        head = RegressionHead(**labels)
+    elif (n_classes := labels.pop("n_classes")) == 2:
+        head = BinaryClassHead(**labels)
+    else:
+        head = MultiClassHead(n_classes, **labels)
+    return dict(head=head, **rest, **arguments["options"])
+
+
+def checked_columns(columns: Iterable[Column], argument: str = "feature_columns") -> list[Column]:
+    listed = check_columns(columns, argument)
+    if not listed:
+        raise ConfigError(
+            f"`{argument}` is empty. Give the model at least one column.", argument=argument
+        )
+    check_distinct_names(listed)
+    return list(listed)
+
+
+def network(
+    hidden_units: Iterable[int],
+    activation_fn: parts.Activation,
+    dropout: float | None,
+    batch_norm: bool,
+) -> dict[str, Any]:
+    """Returns the checked `params` of a network's hidden layers."""
+    return {
+        "hidden_units": parts.check_units("hidden_units", hidden_units),
+        "activation_fn": None if activation_fn is None else parts.activation(activation_fn),
+        "dropout": parts.check_dropout(dropout),
+        "batch_norm": bool(batch_norm),
+    }
