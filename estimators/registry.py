@@ -32,7 +32,13 @@ def register(kind: Kind, name: str | None = None) -> Callable[[_Unit], _Unit]:
         raise ConfigError(f"The name of a {kind} must be text with no colon, not {name!r:.80}.")
 
     def add(unit: _Unit) -> _Unit:
-        _units[kind][name or unit.__name__, unit.__module__] = unit
+        own = name or unit.__name__
+        for (taken, module), other in _units[kind].copy().items():
+            # A module may register a name again, as when a notebook's cell is run twice.
+            clash = taken == own and module != unit.__module__
+            if clash and _full_name(own, other) == _full_name(own, unit):
+                raise ConfigError(f"{module} has a {kind} {own!r} already. Choose another name.")
+        _units[kind][own, unit.__module__] = unit
         return unit
 
     return add
@@ -96,7 +102,7 @@ def full_name(kind: Kind, unit: Any) -> str:
 
 def advice(name: str, names: Any, otherwise: str) -> str:
     """Explains why a name is not among `names`: packages clash over it, or one failed to import."""
-    clashing = [repr(full) for full in names if full.endswith(f":{name}")]
+    clashing = [repr(full) for full in sorted(names) if full.endswith(f":{name}")]
     hint = f"Several packages have one. Say {' or '.join(clashing)}." if clashing else otherwise
     return " ".join([hint, *_import_plugins().values()])
 

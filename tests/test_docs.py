@@ -11,6 +11,7 @@ import estimators as es
 from estimators.layers.compiled import CompiledColumns
 from estimators.program import Program
 from tests.deviations import DEVIATIONS
+from tests.plugins.installing import installed
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -32,7 +33,8 @@ def run(page, folder):
 def test_the_code_on_a_page_runs(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
-    assert run(page, tmp_path)
+    with installed(tmp_path):  # What a page registers must not stay for other tests.
+        assert run(page, tmp_path)
 
 
 def test_the_readmes_config_and_its_python_twin_give_the_same_model(tmp_path, monkeypatch):

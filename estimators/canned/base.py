@@ -9,7 +9,6 @@ from estimators.errors import ConfigError
 from estimators.estimator import Estimator, Path
 from estimators.feature_column import Column
 from estimators.heads import BinaryClassHead, Head, MultiClassHead, RegressionHead
-from estimators.heads.single_head import SingleHead
 from estimators.models import parts
 from estimators.step.run_config import RunConfig
 
@@ -48,7 +47,8 @@ class CannedEstimator(Estimator):
             if vars(head).get("metrics", ()) is not None:
                 raise ConfigError(
                     f"This {type(head).__name__} has `metrics` already, or takes none. List them "
-                    "all in the head, or in each part of a MultiHead.", argument="metrics"
+                    "all in the head, or in each part of a MultiHead.",
+                    argument="metrics",
                 )
             head = dataclasses.replace(head, metrics=metrics)  # type: ignore[type-var]
         lists = [value for value in params.values() if isinstance(value, list | tuple)]

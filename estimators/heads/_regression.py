@@ -1,8 +1,7 @@
 """Heads that predict numbers."""
 
-from collections.abc import Sequence
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax

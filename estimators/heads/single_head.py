@@ -1,7 +1,6 @@
 """The base class of heads with one label, ours and those of plug-ins."""
 
 import abc
-import dataclasses
 import inspect
 import math
 import warnings

@@ -24,7 +24,7 @@ class Pages(Format):
 
 @pytest.fixture
 def pages(tmp_path, monkeypatch):
-    monkeypatch.setitem(registry._units["format"], "pages", Pages)
+    monkeypatch.setitem(registry._units["format"], ("pages", __name__), Pages)
 
     def write(*pages, pack=bytes):
         lines = [json.dumps([{"id": value} for value in page]) for page in pages]
@@ -71,7 +71,7 @@ def test_our_formats_have_the_public_interface(tmp_path, name):
 def test_our_formats_do_not_look_for_plugins(tmp_path, monkeypatch):
     (tmp_path / "a.csv").write_text("id\n1\n")
     pq.write_table(pa.table({"id": [1]}), tmp_path / "b")
-    monkeypatch.setattr(registry, "_load_plugins", lambda: pytest.fail("Looked for plug-ins."))
+    monkeypatch.setattr(registry, "_import_plugins", lambda: pytest.fail("Looked for plug-ins."))
 
     assert read(Dataset(tmp_path), ID) == [1, 1]
     assert read(Dataset(tmp_path / "b", format="parquet"), ID) == [1]

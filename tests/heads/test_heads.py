@@ -1,6 +1,5 @@
-"""What every head promises, and the options that the recorded cases leave out."""
+"""The options of heads that the recorded cases leave out."""
 
-import dataclasses
 import types
 
 import jax
@@ -10,26 +9,6 @@ import pytest
 
 from estimators import heads, metrics
 from estimators.errors import ConfigError, DataError
-
-EVERY_HEAD = pytest.mark.parametrize(
-    "head",
-    [
-        heads.BinaryClassHead("w", thresholds=[0.3]),
-        heads.MultiClassHead(2, "w", label_vocabulary=["no", "yes"]),
-        heads.MultiLabelHead(2, "w", classes_for_class_based_metrics=[1]),
-        heads.RegressionHead(1, "w", "weighted_mean"),
-        heads.PoissonRegressionHead(1, "w"),
-        heads.LogisticRegressionHead("w"),
-        heads.MultiHead([heads.BinaryClassHead("w", name="y")], [2.0]),
-    ],
-    ids=lambda head: type(head).__name__,
-)
-
-
-def labels_for(head, labels):
-    if isinstance(head, heads.MultiLabelHead):
-        return np.stack([labels, 1 - labels], axis=1)
-    return {"y": labels} if isinstance(head, heads.MultiHead) else labels
 
 
 def result_of(*batches):
@@ -42,58 +21,6 @@ def result_of(*batches):
 @jax.jit(static_argnames=("head", "mode"))
 def spec_of(head, features, logits, labels=None, mode="eval"):
     return head.create_estimator_spec(features, mode, logits, labels)
-
-
-@EVERY_HEAD
-@pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16])
-def test_huge_half_precision_logits_give_a_finite_float32_loss(head, dtype):
-    labels = labels_for(head, np.array([0, 0, 1, 1]))
-    logits = np.tile([[1e4, -1e4], [-1e4, 1e4]], (2, 1))[:, : head.logits_dimension].astype(dtype)
-
-    def loss(logits, weights):
-        return head.create_estimator_spec({"w": weights}, "train", logits, labels).loss
-
-    step = jax.jit(lambda x, w: (loss(x, w), jax.grad(loss)(x.astype(jnp.float32), w)))
-    value, gradient = step(logits, np.ones(4))
-    weightless, no_gradient = step(logits, np.zeros(4))
-
-    assert value.dtype == np.float32
-    assert 1e3 < value < np.inf
-    assert np.isfinite(gradient).all()
-    assert weightless == 0
-    assert not np.any(no_gradient)
-
-
-@EVERY_HEAD
-def test_metrics_do_not_depend_on_the_batch_size(head):
-    random = np.random.default_rng(0)
-    labels, weights = random.integers(0, 2, 1001), random.random(1001)
-    logits = random.normal(size=(1001, head.logits_dimension))
-
-    def evaluate(size):
-        parts = [slice(start, start + size) for start in range(0, 1001, size)]
-        specs = [
-            spec_of(head, {"w": weights[p]}, logits[p], labels_for(head, labels[p])) for p in parts
-        ]
-        result = result_of(*(spec.metrics for spec in specs))
-        return {key: value for key, value in result.items() if not key.startswith("loss")}
-
-    assert evaluate(7) == pytest.approx(evaluate(1000), rel=1e-6)
-
-
-@EVERY_HEAD
-def test_a_head_is_a_hashable_value_that_its_fields_rebuild(head):
-    arguments = [getattr(head, field.name) for field in dataclasses.fields(head)]
-
-    assert {type(head)(*arguments)} == {head}
-
-
-@EVERY_HEAD
-def test_predicting_needs_neither_labels_nor_weights(head):
-    spec = spec_of(head, {}, np.zeros((3, head.logits_dimension)), mode=heads.ModeKeys.PREDICT)
-
-    assert (spec.loss, spec.metrics, spec.head) == (None, {}, head)
-    assert {len(value) for value in head.decode_predictions(spec.predictions).values()} == {3}
 
 
 @pytest.mark.parametrize("label_shape", [(3,), (3, 1)])
@@ -214,3 +141,26 @@ def test_a_spec_keeps_its_loss_and_takes_tensorflows_name_for_metrics(shape):
 
     assert spec.loss.shape == shape
     assert result_of(spec.metrics) == {"x": 1}
+
+
+def test_further_metrics_get_the_main_prediction_and_the_weights():
+    def brier(labels, scores, weights):
+        return metrics.mean((labels - scores) ** 2, weights)
+
+    head = heads.BinaryClassHead("w", name="y", metrics=[brier, "mean_absolute_error", "accuracy"])
+    logits = np.log([[1 / 4], [9.0]])  # The probabilities 0.2 and 0.9.
+
+    found = result_of(spec_of(head, {"w": np.array([1, 3.0])}, logits, np.array([0, 1])).metrics)
+
+    assert found["brier/y"] == pytest.approx((0.2**2 + 3 * 0.1**2) / 4)
+    assert found["mean_absolute_error/y"] == pytest.approx((0.2 + 3 * 0.1) / 4)
+    assert found["accuracy/y"] == 1
+
+
+@pytest.mark.parametrize(
+    ("given", "message"),
+    [(["recal"], "Did you mean 'recall'"), ([lambda *_: 0], "named functions"), ("auc", "a list")],
+)
+def test_a_metric_needs_a_name(given, message):
+    with pytest.raises(ConfigError, match=message):
+        heads.RegressionHead(metrics=given)

@@ -9,7 +9,6 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-
 from estimators import ConfigError
 from estimators.plugins import ColumnInputs, DenseColumn, Field, Records, register
 

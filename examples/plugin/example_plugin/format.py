@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from typing import BinaryIO
 
 import pyarrow as pa
-
 from estimators.plugins import Format, register
 
 

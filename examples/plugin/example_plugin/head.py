@@ -6,7 +6,6 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-
 from estimators import ConfigError, metrics
 from estimators.plugins import SingleHead, register
 

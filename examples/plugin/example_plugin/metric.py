@@ -3,7 +3,6 @@
 from typing import Any
 
 import jax.numpy as jnp
-
 from estimators import metrics
 from estimators.plugins import register
 

@@ -3,9 +3,8 @@
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-import flax.linen as nn
-
 import estimators as es
+import flax.linen as nn
 from estimators.feature_column import Column
 from estimators.plugins import CannedEstimator, register
 
