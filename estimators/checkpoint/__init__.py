@@ -15,5 +15,5 @@ from estimators.checkpoint.store import Store
 from estimators.checkpoint.tensorflow.contrib import InputColumn
 from estimators.checkpoint.tensorflow.translation import translate
 from estimators.checkpoint.vocabulary import VocabInfo
-from estimators.checkpoint.warm_start import WarmStart, plan_warm_start, selects, source_metadata
+from estimators.checkpoint.warm_start import plan_warm_start, selects, source_metadata
 from estimators.checkpoint.writer import ProcessGroup, write_checkpoint

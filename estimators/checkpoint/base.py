@@ -1,7 +1,10 @@
 """An open checkpoint, of either format, and the ways in which reading one fails."""
 
+import contextlib
 import dataclasses
-from collections.abc import Mapping
+import io
+import os
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, Literal
 
@@ -46,3 +49,18 @@ def damaged(file: Path, problem: str) -> DamagedCheckpointError:
 def unreadable(file: Path, error: OSError) -> CheckpointError:
     """Returns the error for a file that may be intact, but that the system cannot read."""
     return CheckpointError(f"Cannot read {file}: {error.strerror or error}.")
+
+
+@contextlib.contextmanager
+def open_range(file: Path, offset: int, size: int, name: str) -> Iterator[io.BufferedReader]:
+    """Opens a file at `offset`, having checked that it holds `size` bytes of the array `name`."""
+    try:
+        with file.open("rb") as stream:
+            if os.fstat(stream.fileno()).st_size < offset + size:
+                raise damaged(file, f"it ends in the middle of {name!r}")
+            stream.seek(offset)
+            yield stream
+    except (FileNotFoundError, NotADirectoryError) as error:
+        raise damaged(file, f"it is missing, and with it {name!r}") from error
+    except OSError as error:
+        raise unreadable(file, error) from error

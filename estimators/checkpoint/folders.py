@@ -1,6 +1,7 @@
 """Writes, commits and deletes checkpoint folders, so that a crash never leaves half of one."""
 
 import contextlib
+import dataclasses
 import errno
 import json
 import os
@@ -92,6 +93,7 @@ def commit(staging: Path, contents: manifest.Manifest, target: Path) -> None:
     A folder cannot be renamed over another. So an existing target takes in the new chunks
     beside its own, and changes over when its manifest is replaced.
     """
+    contents = dataclasses.replace(contents, data=f"data-{unique_name()}")
     data = (staging / STAGED_DATA).rename(staging / contents.data)
     (staging / manifest.FILE).write_bytes(contents.encode())
     for path in (staging / manifest.FILE, data, staging):

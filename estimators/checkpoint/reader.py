@@ -9,7 +9,13 @@ import numpy as np
 
 from estimators.checkpoint import manifest
 from estimators.checkpoint.arrays import RowReader, as_bytes, dtype_named
-from estimators.checkpoint.base import Checkpoint, VanishedCheckpointError, damaged, unreadable
+from estimators.checkpoint.base import (
+    Checkpoint,
+    DamagedCheckpointError,
+    VanishedCheckpointError,
+    damaged,
+    open_range,
+)
 
 # A read this small is still in the processor's cache when its checksum is taken.
 _CACHED_BYTES = 2**18
@@ -18,14 +24,12 @@ _CACHED_BYTES = 2**18
 def read_folder(folder: Path) -> Checkpoint:
     """Opens a checkpoint folder, reading nothing but its manifest."""
     folder = folder.absolute()
+    existed = folder.is_dir()  # It may be committed or pruned while its manifest is read.
     encoded = manifest.read_bytes(folder)
-    if encoded is None:
-        if not folder.is_dir():
-            raise VanishedCheckpointError(f"There is no checkpoint at {folder}.")
-        # A folder arrives whole, but it may have arrived just now.
-        encoded = manifest.read_bytes(folder)
-    if encoded is None:
+    if encoded is None and existed and folder.is_dir():
         raise damaged(folder / manifest.FILE, "it is missing")
+    if encoded is None:
+        raise VanishedCheckpointError(f"There is no checkpoint at {folder}.")
     contents = manifest.decode(encoded, folder)
     data = folder / contents.data
     arrays = {name: _array(data, name, entry) for name, entry in contents.arrays.items()}
@@ -62,24 +66,19 @@ def _read_rows(
 
 def _read_block(data: Path, name: str, block: manifest.Block, into: np.ndarray) -> None:
     file = manifest.chunk_file(data, block.chunk)
-    count = checksum = 0
+    checksum = 0
     try:
-        with file.open("rb") as stream:
-            stream.seek(block.offset)
+        with open_range(file, block.offset, into.size, name) as stream:
             for start in range(0, into.size, _CACHED_BYTES):
                 piece = into[start : start + _CACHED_BYTES]
-                count += stream.readinto(piece.data)
+                stream.readinto(piece.data)
                 checksum = google_crc32c.extend(checksum, piece)
-    except (FileNotFoundError, NotADirectoryError) as error:
+    except DamagedCheckpointError as error:
         if data.name.encode() in (manifest.read_bytes(data.parent) or b""):
-            raise damaged(file, f"it is missing, and with it {name!r}") from error
+            raise
         raise VanishedCheckpointError(
             f"{data.parent} was removed or replaced before {name!r} was read from it. "
             "Open the newest checkpoint, or raise `keep_checkpoint_max`."
         ) from error
-    except OSError as error:
-        raise unreadable(file, error) from error
-    if count < into.size:
-        raise damaged(file, f"it ends in the middle of {name!r}")
     if checksum != block.checksum:
         raise damaged(file, f"{name!r} does not match its checksum")

@@ -71,10 +71,11 @@ def patterns(settings: WarmStartSettings) -> list[str]:
 
 
 def matches(pattern: str, variable: str, from_tensorflow: bool) -> bool:
-    """Whether a pattern takes one of our variables.
+    """Whether a pattern selects one of our variables.
 
-    A table is under `embeddings/` for us and under `dnn/` for TensorFlow. So a pattern that
-    mentions the scopes of one side is read in its names, and any other in the source's too.
+    A table is under `embeddings/` for us and under `dnn/` for TensorFlow. So a pattern that has
+    a scope of one side is matched against that side's names, and any other also against the
+    source's.
 
     >>> [matches("dnn/", "embeddings/city_embedding", source) for source in (False, True)]
     [False, True]
@@ -82,7 +83,7 @@ def matches(pattern: str, variable: str, from_tensorflow: bool) -> bool:
     # TensorFlow matches patterns against a name that ends in the number of an output.
     theirs = [name + end for name in their_names(variable) for end in ("", ":0")]
     if _THEIR_SCOPES.search(pattern):
-        # A pattern that excludes by scope must not be passed by a spelling without that scope.
+        # If a pattern excludes a scope, a spelling without that scope must not slip through.
         excludes = "(?!" in pattern or "(?<!" in pattern
         names = theirs[:1] if excludes else [variable, *theirs]
     elif "embeddings" in pattern or (variable.startswith("embeddings/") and not from_tensorflow):

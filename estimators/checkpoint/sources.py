@@ -2,7 +2,6 @@
 
 import dataclasses
 import os
-import warnings
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
@@ -29,14 +28,13 @@ class Source:
     label: str
     arrays: Mapping[str, LazyArray]
     step: int | None
-    metadata: dict[str, Any]
     from_tensorflow: bool
 
     def find(self, variable: str) -> str | None:
         """Returns the name under which this holds a variable, given ours or TensorFlow's."""
         names = [variable, our_name(ATTRIBUTE.sub("", variable.removesuffix(":0")))]
         if self.from_tensorflow:
-            # A shared table that the user has named lies at the top, under just that name.
+            # TensorFlow stores a shared table that the user has named under that name alone.
             names += [scoped(variable), variable.removeprefix("embeddings/")]
         return next((name for name in names if name in self.arrays), None)
 
@@ -58,21 +56,11 @@ def open_source(
         own = {n: arrays.pop(n) for n in list(arrays) if n in ours and our_name(n) != n}
         translated = {**translate(arrays, inputs), **own}
         foreign = any(name not in translated for name in given)
-        return Source("the dict of arrays", translated, _step(translated), {}, foreign)
+        return Source("the dict of arrays", translated, _step(translated), foreign)
     checkpoint = open_checkpoint(given)
-    label, foreign = str(checkpoint.path), checkpoint.format == "tensorflow"
+    foreign = checkpoint.format == "tensorflow"
     found = translate(checkpoint.arrays, inputs) if foreign else checkpoint.arrays
-    return Source(label, found, checkpoint.step, checkpoint.metadata, foreign)
-
-
-def warn_of_centered_bias(source: Source) -> None:
-    """Warns of a term that contrib adds to the logits, and we have no variable for."""
-    if any(name.endswith("centered_bias_weight") for name in source.arrays):
-        warnings.warn(
-            f"{source.label} has a `centered_bias_weight`, which is not brought along. Add it "
-            "to the bias of the logits to get TensorFlow's predictions.",
-            stacklevel=3,
-        )
+    return Source(str(checkpoint.path), found, checkpoint.step, foreign)
 
 
 def _as_array(name: object, value: Any) -> LazyArray:

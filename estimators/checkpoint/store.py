@@ -1,7 +1,6 @@
 """A model folder: its checkpoints by step, one writer, and any number of readers."""
 
 import contextlib
-import dataclasses
 import itertools
 import logging
 import os
@@ -129,8 +128,7 @@ class Store:
             folders.check_replaceable(target)
             try:
                 folders.link_chunks(source / contents.data, staging / folders.STAGED_DATA)
-                copy = dataclasses.replace(contents, data=f"data-{folders.unique_name()}")
-                folders.commit(staging, copy, target)
+                folders.commit(staging, contents, target)
             finally:
                 folders.discard(staging)
 

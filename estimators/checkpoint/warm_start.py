@@ -12,14 +12,7 @@ from estimators.checkpoint.arrays import LazyArray, cast, take
 from estimators.checkpoint.keys import slot_key, split_key
 from estimators.checkpoint.opening import open_checkpoint
 from estimators.checkpoint.settings import EVERYTHING, WarmStartSettings, matches, patterns
-from estimators.checkpoint.sources import (
-    STEP,
-    Source,
-    WarmStartSource,
-    as_settings,
-    open_source,
-    warn_of_centered_bias,
-)
+from estimators.checkpoint.sources import STEP, Source, WarmStartSource, as_settings, open_source
 from estimators.checkpoint.tensorflow.contrib import InputColumn
 from estimators.checkpoint.tensorflow.slots import is_setting
 from estimators.checkpoint.tensorflow.variables import our_name, scoped
@@ -28,36 +21,21 @@ from estimators.errors import CheckpointError, suggest
 T = TypeVar("T")
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
-class WarmStart:
-    """What to overwrite in a new model.
-
-    Attributes:
-        arrays: New values for some of its variables and slots, in their shapes and dtypes.
-        step: The step to go on from, or `None` to start at 0.
-        metadata: That of the source, if it is one of our checkpoints.
-    """
-
-    arrays: Mapping[str, LazyArray]
-    step: int | None
-    metadata: dict[str, Any]
-
-
 @dataclasses.dataclass(frozen=True)
 class _Origin:
     """A variable's name in the source and, if its vocabulary changed, its rows there."""
 
     name: str
-    info: vocabulary.VocabInfo | None = None
-    indices: np.ndarray | None = None
+    info: vocabulary.VocabInfo | None
+    indices: np.ndarray | None
 
 
 def plan_warm_start(
     source: WarmStartSource,
     fresh: Mapping[str, LazyArray],
     input_widths: Sequence[InputColumn] = (),
-) -> WarmStart:
-    """Matches a source to a new model, reading no table yet.
+) -> dict[str, LazyArray]:
+    """Returns the arrays to overwrite in a new model, in its dtypes. No table is read yet.
 
     Args:
         source: A path, `WarmStartSettings`, or a dict from names to arrays.
@@ -71,24 +49,30 @@ def plan_warm_start(
     unused = _check_names(source, opened, fresh, origins) if isinstance(source, Mapping) else []
     if not origins:
         raise CheckpointError(
-            f"No variable of the model is in {opened.label}. The model has {_some(variables)}, "
-            f"and the source {_some(opened.arrays)}. See `var_name_to_prev_var_name`."
+            f"No variable of the model is in {opened.label}. The model has {_describe_some(variables)}, "
+            f"and the source {_describe_some(opened.arrays)}. See `var_name_to_prev_var_name`."
         )
     arrays = {name: _variable(name, origins[name], opened, fresh[name]) for name in origins}
-    step = opened.step if settings.include_slots else None
     if settings.include_slots:
         slots, absent = _slots(origins, opened, fresh, strict=isinstance(source, Mapping))
         arrays |= slots
-        has_slots = any(split_key(key)[1] for key in opened.arrays)
-        lacking += absent if has_slots or not isinstance(source, Mapping) else []
-    if step is not None and STEP in fresh:
-        arrays[STEP] = np.full(fresh[STEP].shape, step, fresh[STEP].dtype)
-    warn_of_centered_bias(opened)
+        if not isinstance(source, Mapping) or any(split_key(key)[1] for key in opened.arrays):
+            lacking += absent
+        if opened.step is not None and STEP in fresh:
+            arrays[STEP] = np.full(fresh[STEP].shape, opened.step, fresh[STEP].dtype)
+    if any(name.endswith("centered_bias_weight") for name in opened.arrays):
+        warnings.warn(
+            f"{opened.label} has a `centered_bias_weight`, which is not brought along. Add it "
+            "to the bias of the logits to get TensorFlow's predictions.",
+            stacklevel=2,
+        )
     if lacking:
-        warnings.warn(f"Not in {opened.label}, so starting afresh: {_all(lacking)}.", stacklevel=2)
+        warnings.warn(
+            f"Not in {opened.label}, so starting afresh: {_describe_all(lacking)}.", stacklevel=2
+        )
     if unused:
-        warnings.warn(f"The optimizer has no use for {_all(unused)}.", stacklevel=2)
-    return WarmStart({key: arrays[key] for key in fresh if key in arrays}, step, opened.metadata)
+        warnings.warn(f"The optimizer has no use for {_describe_all(unused)}.", stacklevel=2)
+    return {key: arrays[key] for key in fresh if key in arrays}
 
 
 def source_metadata(source: WarmStartSource) -> dict[str, Any]:
@@ -103,10 +87,10 @@ def selects(source: WarmStartSource, variable: str) -> bool:
     opened = open_source(settings, [variable], ())
     renames = settings.var_name_to_prev_var_name or {}
     name = next((renames[key] for key in renames if resolve_name(key, [variable])), variable)
-    return _asks_for(settings, opened, variable) and opened.find(name) is not None
+    return _is_selected(settings, opened, variable) and opened.find(name) is not None
 
 
-def _asks_for(settings: WarmStartSettings, source: Source, variable: str) -> bool:
+def _is_selected(settings: WarmStartSettings, source: Source, variable: str) -> bool:
     if not patterns(settings):
         return any(resolve_name(key, [variable]) for key in settings.var_name_to_vocab_info or {})
     return any(matches(p, variable, source.from_tensorflow) for p in patterns(settings))
@@ -142,14 +126,14 @@ def _origins(
     fresh: Mapping[str, LazyArray],
     variables: list[str],
 ) -> tuple[dict[str, _Origin], list[str]]:
-    """Returns where each chosen variable comes from, and those that may be left fresh."""
+    """Returns where each chosen variable comes from, and those that the source lacks."""
     for pattern in patterns(settings):
         if not any(matches(pattern, variable, source.from_tensorflow) for variable in variables):
             raise CheckpointError(
                 f"`vars_to_warm_start`: {pattern!r} matches the start of no variable's name. "
                 + suggest(pattern, variables)
             )
-    chosen = [variable for variable in variables if _asks_for(settings, source, variable)]
+    chosen = [variable for variable in variables if _is_selected(settings, source, variable)]
     infos = _by_variable(
         "var_name_to_vocab_info", settings.var_name_to_vocab_info, variables, chosen
     )
@@ -160,11 +144,10 @@ def _origins(
     for variable in chosen:
         wanted, info = renames.get(variable, variable), infos.get(variable)
         name = source.find(wanted)
-        if name is not None and info is not None:
-            indices = vocabulary.old_indices(variable, info, source.arrays[name], fresh[variable])
+        if name is not None:
+            old = source.arrays[name]
+            indices = vocabulary.old_indices(variable, info, old, fresh[variable]) if info else None
             origins[variable] = _Origin(name, info, indices)
-        elif name is not None:
-            origins[variable] = _Origin(name)
         elif EVERYTHING in patterns(settings) and not info and variable not in renames:
             lacking.append(variable)
         else:
@@ -179,7 +162,7 @@ def _check_names(
     fresh: Mapping[str, LazyArray],
     origins: Mapping[str, _Origin],
 ) -> list[str]:
-    """Refuses a dict's unknown names, and returns TensorFlow's slots that find no place."""
+    """Raises for a name that the model lacks, and returns TensorFlow's unused slots."""
     variables = {origin.name: variable for variable, origin in origins.items()}
     unused = []
     for key in source.arrays:
@@ -198,12 +181,12 @@ def _check_names(
 def _variable(name: str, origin: _Origin, source: Source, fresh: LazyArray) -> LazyArray:
     old = source.arrays[origin.name]
     if origin.info is None or origin.indices is None:
-        return _as_is(name, old, source, fresh)
+        return _unmapped(name, old, source, fresh)
     fill = vocabulary.backup(name, origin.info, fresh)
     return take(old, origin.indices, fill, origin.info.axis)
 
 
-def _as_is(key: str, old: LazyArray, source: Source, fresh: LazyArray) -> LazyArray:
+def _unmapped(key: str, old: LazyArray, source: Source, fresh: LazyArray) -> LazyArray:
     if old.shape != fresh.shape:
         raise CheckpointError(
             f"{_describe(key)} has the shape {list(fresh.shape)} in the model, but "
@@ -225,18 +208,20 @@ def _slots(
         if slot is None or not (variable is None or variable in origins):
             continue
         origin = None if variable is None else origins[variable]
-        old = source.arrays.get(slot_key(origin.name, slot)) if origin else _shared(slot, source)
-        if old is not None and origin and (moved := _with_its_rows(old, new, origin, source)):
+        old = (
+            source.arrays.get(slot_key(origin.name, slot)) if origin else _shared_slot(slot, source)
+        )
+        if old is not None and origin and (moved := _remapped_slot(old, new, origin, source)):
             arrays[key] = moved
         elif old is not None and (strict or old.shape == new.shape):
-            arrays[key] = _as_is(key, old, source, new)
+            arrays[key] = _unmapped(key, old, source, new)
         else:
             lacking.append(key)
     return arrays, lacking
 
 
-def _shared(slot: str, source: Source) -> LazyArray | None:
-    """Returns a leaf that all variables share. TensorFlow has one count for all of ours."""
+def _shared_slot(slot: str, source: Source) -> LazyArray | None:
+    """Returns optimizer state that belongs to no variable. TensorFlow has only one step count."""
     from estimators.optimizers.slots import Slot, counts
 
     found = source.arrays.get(slot_key(None, slot))
@@ -248,7 +233,7 @@ def _shared(slot: str, source: Source) -> LazyArray | None:
     return source.arrays.get(slot_key(None, "count"), step)
 
 
-def _with_its_rows(
+def _remapped_slot(
     old: LazyArray, new: LazyArray, origin: _Origin, source: Source
 ) -> LazyArray | None:
     """Returns a slot remapped like its variable, if it has a value for each word."""
@@ -268,9 +253,9 @@ def _describe(key: str) -> str:
     return f"slot {slot!r}" + ("" if variable is None else f" of {variable!r}")
 
 
-def _all(keys: Iterable[str]) -> str:
+def _describe_all(keys: Iterable[str]) -> str:
     return ", ".join(map(_describe, keys))
 
 
-def _some(keys: Collection[str]) -> str:
-    return _all(list(keys)[:5]) + (f" and {len(keys) - 5} more" if len(keys) > 5 else "")
+def _describe_some(keys: Collection[str]) -> str:
+    return _describe_all(list(keys)[:5]) + (f" and {len(keys) - 5} more" if len(keys) > 5 else "")

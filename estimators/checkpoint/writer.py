@@ -126,8 +126,7 @@ class CheckpointWriter:
             for plan, checksum in zip(plans, checksums[number], strict=True):
                 block = manifest.Block(number, plan.offset, checksum)
                 self._entries[plan.name].blocks.append(block)
-        data = f"data-{folders.unique_name()}"
-        contents = manifest.Manifest(self._step, data, self._entries, self._metadata)
+        contents = manifest.Manifest(self._step, folders.STAGED_DATA, self._entries, self._metadata)
         folders.commit(self._staging, contents, target)
 
     def _checksum_file(self, index: int) -> Path:

@@ -15,7 +15,7 @@ from estimators.config import shapes
 from estimators.config.calls import Call, Choice, parameters_of
 from estimators.config.nodes import Node, located
 from estimators.config.shapes import ListOf, Schema, Scope, Shape, Then
-from estimators.optimizers.tensorflow import _KERAS
+from estimators.optimizers.tensorflow import KERAS_OPTIMIZERS
 from estimators.step.definition import Declared
 
 _OPTAX = """
@@ -51,7 +51,7 @@ def _rule(name: str, annotation: Any) -> Shape | None:
 def _optimizer_calls() -> dict[str, Call]:
     calls = {name: Call(getattr(optimizers, name), _rule) for name in optimizers.__all__}
     common = parameters_of(optimizers.tensorflow_optimizer)
-    for name, function in _KERAS.items():
+    for name, function in KERAS_OPTIMIZERS.items():
         calls[name] = Call(
             functools.partial(optimizers.tensorflow_optimizer, name),
             _rule,
@@ -117,13 +117,15 @@ class _TensorFlowName(Shape):
     expected = "one of TensorFlow's optimizer names"
 
     def fits(self, node: Node) -> bool:
-        return isinstance(node.value, str) and node.value.lower() in map(str.lower, _KERAS)
+        return isinstance(node.value, str) and node.value.lower() in map(
+            str.lower, KERAS_OPTIMIZERS
+        )
 
     def convert(self, node: Node, scope: Scope) -> str:
         return node.value
 
     def schema(self, definitions: dict[str, Schema]) -> Schema:
-        return {"enum": list(_KERAS)}
+        return {"enum": list(KERAS_OPTIMIZERS)}
 
 
 SCHEDULE = Choice("schedule", lambda: _optax_calls(_SCHEDULES), _spellings)

@@ -1,4 +1,8 @@
-"""What optax lacks for embedding tables, as plain transformations that chain with any other."""
+"""The optimizers that optax lacks for embedding tables, as plain transformations.
+
+The package also builds the chain that a train step runs, and proves from an optimizer's traced
+update whether it can be applied to just the rows of a batch.
+"""
 
 from estimators.optimizers.adagrad import rowwise_adagrad
 from estimators.optimizers.gradients import add_l2, clip_gradients, scale_gradients

@@ -1,4 +1,4 @@
-"""The whole chain that a train step runs, around the user's optimizer."""
+"""Builds the chain that a train step runs, around the user's optimizer."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -28,7 +28,8 @@ def assemble(
     `loss_scaling` says. `update` takes the extra arguments `value` (the loss) and `rate_scale`.
     """
     if isinstance(optimizer, LossScaled):
-        wrap, optimizer = optimizer.wrap, optimizer.inner
+        wrap = optimizer.wrap
+        optimizer = optimizer.inner
     else:
         wrap = dynamic_loss_scale if loss_scaling else as_transformation
     inner = as_transformation(optimizer)

@@ -18,13 +18,10 @@ def check_range(
     if isinstance(value, jax.Array):  # As `optax.inject_hyperparams` passes it, perhaps traced.
         return
     is_number = isinstance(value, numbers.Real) and not isinstance(value, bool)
-    if (
-        is_number
-        and math.isfinite(value)
-        and low <= value <= high
-        and not (strict and value == low)
-    ):
-        return
+    if is_number and math.isfinite(value):
+        above_low = value > low if strict else value >= low
+        if above_low and value <= high:
+            return
     bounds = [f"above {low:g}" if strict else f"at least {low:g}"] if low > -math.inf else []
     bounds += [f"at most {high:g}"] if high < math.inf else []
     wanted = f"a finite number {' and '.join(bounds)}".strip()

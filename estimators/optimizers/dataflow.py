@@ -16,8 +16,8 @@ class Dataflow:
     """Interprets jaxprs over `Value`s.
 
     Attributes:
-        reasons: For each table that met an operation that is not row by row, the first reason.
-        statistics: The `terms` of each value that was used as it stands, not added to others.
+        reasons: For each table that meets an operation that is not row by row, the first reason.
+        statistics: The `terms` of each finished statistic, such as the sum in a global norm.
     """
 
     def __init__(self) -> None:
@@ -26,9 +26,10 @@ class Dataflow:
 
     def run(self, program: Any, inputs: Sequence[Value]) -> list[Value]:
         """Returns what is known of the outputs of `program`."""
-        return self._use(jaxprs.interpret(program, inputs, _constant, self._step))
+        return self._record_statistics(jaxprs.interpret(program, inputs, _constant, self._step))
 
-    def _use(self, values: list[Value]) -> list[Value]:
+    def _record_statistics(self, values: list[Value]) -> list[Value]:
+        """Records the statistics among `values` as finished: no more terms are added to them."""
         self.statistics |= {value.terms for value in values if value.terms}
         return [value._replace(terms=()) if value.terms else value for value in values]
 
@@ -38,7 +39,7 @@ class Dataflow:
         if name == "add" and not any(value.rows for value in inputs):
             result = primitives.apply(eqn, inputs, formula)
             return [result._replace(terms=inputs[0].terms + inputs[1].terms)]
-        inputs = self._use(inputs)
+        inputs = self._record_statistics(inputs)
         try:
             if name == "cond":
                 return self._cond(eqn, inputs)
@@ -53,7 +54,9 @@ class Dataflow:
         results = [
             result._replace(formula=hash((result.formula, i))) for i in range(len(eqn.outvars))
         ]
-        return results if name in ("reduce_sum", "dot_general") else self._use(results)
+        return (
+            results if name in ("reduce_sum", "dot_general") else self._record_statistics(results)
+        )
 
     def _mark_dense(self, values: Sequence[Value], reason: str) -> None:
         for value in values:
@@ -96,7 +99,7 @@ def _count_same_rank(outside: Sequence[Any], inside: Sequence[Any]) -> int:
 
 
 def _fixed_point(body: Callable[[list[Value]], list[Value]], carry: list[Value]) -> list[Value]:
-    """Runs a loop's body until rows reach no more of its carry; returns carry, then the rest."""
+    """Runs a loop's body until rows spread no further. Returns the carry, then other results."""
     carry = [Value(value.formula, value.rows) for value in carry]
     while True:
         results = body(carry)
@@ -108,7 +111,7 @@ def _fixed_point(body: Callable[[list[Value]], list[Value]], carry: list[Value])
 
 
 def _after_loop(results: list[Value], formula: int) -> list[Value]:
-    """Makes each result depend on all of them, as it may after several turns."""
+    """Makes each result depend on all of them, as it may after several iterations."""
     whole = _combine(results)
     return [Value(hash((formula, whole, i)), value.rows) for i, value in enumerate(results)]
 

@@ -20,7 +20,7 @@ class LossScaleState(NamedTuple):
 
 
 class LossScaled(optax.GradientTransformationExtraArgs):
-    """A loss-scaled optimizer that can be opened, to put clipping inside the scaling."""
+    """A loss-scaled optimizer that shows its parts, so that clipping can be put inside it."""
 
     inner: optax.GradientTransformation
     wrap: Callable[[optax.GradientTransformation], optax.GradientTransformationExtraArgs]

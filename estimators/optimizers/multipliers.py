@@ -108,7 +108,7 @@ def _is_constant(multiplier: Any, *values: float) -> bool:
 
 
 def _check_delivered(untaken: set[str], state: optax.OptState) -> None:
-    """Raises if a multiplier would scale the update of an optimizer that must take it itself."""
+    """Raises if a proximal optimizer did not get a multiplier to put into its step size."""
     slots = [found.accumulator for found in trees.find_states(state, FtrlState)]
     slots += [found.sum_of_squares for found in trees.find_states(state, ProximalAdagradState)]
     if lost := sorted(untaken.intersection(name for slot in slots for name in trees.names(slot))):

@@ -32,9 +32,9 @@ class LeafLocation(NamedTuple):
     """Where a leaf lies in an optimizer's state."""
 
     variable: str | None = None
-    owner: str = ""  # The type of the innermost state that holds it.
-    field: tuple[str, ...] = ()  # The path from there, without the variable.
-    labels: tuple[str, ...] = ()  # Of the partitions around it.
+    owner: str = ""  # The type of the innermost state that holds it, such as `ScaleByAdam`.
+    field: tuple[str, ...] = ()  # Its path within that state, without the variable's name.
+    labels: tuple[str, ...] = ()  # The labels of the partitions that it is in.
 
 
 def name_leaves(opt_state: optax.OptState, variable_names: Collection[str]) -> list[Slot]:

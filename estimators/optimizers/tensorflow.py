@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import math
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
@@ -37,10 +38,12 @@ def tensorflow_optimizer(
         >>> round(float(updates), 5)
         -0.98773
     """
-    known = {key.lower(): key for key in _KERAS}.get(str(name).lower())
+    known = {key.lower(): key for key in KERAS_OPTIMIZERS}.get(str(name).lower())
     if known is None:
-        raise ConfigError(f"TensorFlow has no optimizer {name!r}. {suggest(name, _KERAS)}")
-    build = (_V1 if v1 else _KERAS)[known]
+        raise ConfigError(
+            f"TensorFlow has no optimizer {name!r}. {suggest(name, KERAS_OPTIMIZERS)}"
+        )
+    build = (_V1 if v1 else KERAS_OPTIMIZERS)[known]
     allowed = inspect.signature(build).parameters
     for argument in arguments:
         if argument not in allowed:
@@ -128,7 +131,7 @@ def _divide_by_root(numerators: Any, squares: Any, epsilon: float) -> Any:
     return jax.tree.map(divide, numerators, squares)
 
 
-_KERAS: dict[str, Callable[..., _Optimizer]] = {
+KERAS_OPTIMIZERS: dict[str, Callable[..., _Optimizer]] = {
     "Adagrad": _adagrad,
     "Adam": _adam,
     "Ftrl": ftrl,
@@ -142,11 +145,5 @@ _V1: dict[str, Callable[..., _Optimizer]] = {
     "RMSProp": functools.partial(_rmsprop, True, epsilon=1e-10),
     "SGD": _v1_sgd,
 }
-_LIMITS = {
-    "beta_1": 1.0,
-    "beta_2": 1.0,
-    "epsilon": float("inf"),
-    "initial_accumulator_value": float("inf"),
-    "momentum": 1.0,
-    "rho": 1.0,
-}
+_LIMITS = dict.fromkeys(("beta_1", "beta_2", "momentum", "rho"), 1.0)
+_LIMITS |= dict.fromkeys(("epsilon", "initial_accumulator_value"), math.inf)

@@ -70,7 +70,7 @@ def _overwrite(
     """Writes the source over the variables in place, and then over slots that start from those."""
     fresh = state_arrays.to_arrays(steps, state, stored)
     del fresh[state_arrays.KEY]
-    arrays = dict(checkpoint.plan_warm_start(source, fresh, _dense_inputs(steps.model)).arrays)
+    arrays = checkpoint.plan_warm_start(source, fresh, _dense_inputs(steps.model))
     stored.arrays = {k: array for k, array in stored.arrays.items() if not state_arrays.is_slot(k)}
     for name, like in steps.structure.shapes.items():
         if name in arrays:

@@ -24,7 +24,7 @@ Places = Mapping[int, Sequence[Place]]
 
 
 class Route(abc.ABC):
-    """The rows that one batch names, within one step.
+    """Moves the rows that one batch names out of the tables and back, within one step.
 
     A row buffer has a row for each distinct id that the batch names in a stack, and then padding.
     """
@@ -32,7 +32,7 @@ class Route(abc.ABC):
     @property
     @abc.abstractmethod
     def rows(self) -> Arrays:
-        """What the model reads of each stack. A step differentiates by these."""
+        """What the model reads of each stack. A step takes the gradient with respect to these."""
 
     @property
     @abc.abstractmethod
@@ -79,7 +79,7 @@ class Tables(abc.ABC):
         kinds: Callable[[], Mapping[str, Hashable]] = dict,
         dense: Collection[str] = (),
     ) -> list[Stack]:
-        """Decides where each table lies.
+        """Groups the tables into stacks.
 
         Args:
             tables: In order of name.
@@ -92,7 +92,7 @@ class Tables(abc.ABC):
         """Inside a step, finds a batch's rows in the stacks that `arrays` holds."""
 
     def put(self, tree: Any) -> Any:
-        """Returns small host or device values as arrays of their own, on every device."""
+        """Places small values on every device, copying those that are on the host."""
         return jax.tree.map(lambda x: x if isinstance(x, jax.Array) else jnp.array(x), tree)
 
     def put_batch(self, batch: Batch, *, own: bool = False) -> Batch:
@@ -100,11 +100,11 @@ class Tables(abc.ABC):
         return batch if jax.default_backend() == "cpu" else jax.device_put(batch)
 
     def pin(self, tree: Any, stack: Stack | None = None) -> Any:
-        """Inside a step, lays results out as a stack's array is, or else whole on every device."""
+        """Inside a step, shards results like `stack`, or replicates them if there is none."""
         return tree
 
     def create(self, stack: Stack, tables: Mapping[str, Variable], key: jax.Array) -> jax.Array:
-        """Returns a stack's array with initial values, which do not depend on how tables lie."""
+        """Returns a stack's array with initial values, which do not depend on the stacking."""
         first = tables[stack.name]
         if stack.is_plain:
             return first.create(key)

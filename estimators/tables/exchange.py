@@ -45,21 +45,23 @@ def store(shards: Any, positions: jax.Array, values: Any, wanted: jax.Array) -> 
     return _exchange(positions, _rows_in(shards), write, shards, (values, wanted))[0]
 
 
-def total(positions: jax.Array, shard_rows: int, values: jax.Array) -> tuple[jax.Array, jax.Array]:
+def sum_across_devices(
+    positions: jax.Array, shard_rows: int, values: jax.Array
+) -> tuple[jax.Array, jax.Array]:
     """Adds up the values that all devices have for each position.
 
-    The sum goes back to the first device that has the position, which is said to lead it. A device
-    leads no more rows than its own batch names, however skewed the ids are, so one update of a
+    The sum goes back to the first device that has the position, which is called its owner. A device
+    owns no more rows than its own batch names, however skewed the ids are, so one update of a
     fixed size can cover every row.
 
     Returns:
-        The sums that this device leads, with zeros for the others, and which those are.
+        The sums that this device owns, with zeros for the others, and which those are.
     """
 
     def add(state: None, rows: jax.Array, values: jax.Array) -> tuple[None, Any]:
         distinct = Distinct.among(rows, len(rows))
-        leads = distinct.firsts()
-        return state, (take(distinct.sum(values), jnp.where(leads, distinct.places(), -1)), leads)
+        owned = distinct.firsts()
+        return state, (take(distinct.sum(values), jnp.where(owned, distinct.places(), -1)), owned)
 
     return _exchange(positions, shard_rows, add, None, values, together=True)[1]
 
@@ -102,7 +104,7 @@ def _exchange(
     bounds = jnp.searchsorted(positions, firsts, method="compare_all").astype(jnp.int32)
     ends = bounds[1:, None]
 
-    def is_left(starts: jax.Array) -> jax.Array:
+    def any_unsent(starts: jax.Array) -> jax.Array:
         return jax.lax.pmax(jnp.max(ends - starts), AXIS) > 0
 
     def one_round(carry: Any) -> Any:
@@ -114,9 +116,11 @@ def _exchange(
             sent &= due < jax.lax.pmin(next_round, AXIS)
         rows = jnp.where(sent, due - firsts[:-1, None], NO_ROW).ravel()
         places = jnp.where(sent, places, -1).ravel()
-        state, given = serve(state, *_swap((rows, jax.tree.map(lambda v: take(v, places), values))))
+        state, given = serve(
+            state, *_all_to_all((rows, jax.tree.map(lambda v: take(v, places), values)))
+        )
         starts += sent.sum(axis=1, keepdims=True, dtype=jnp.int32)
-        return is_left(starts), starts, state, _put_all(answers, places, _swap(given))
+        return any_unsent(starts), starts, state, _put_all(answers, places, _all_to_all(given))
 
     like = jax.eval_shape(serve, state, positions, values)[1]
     first = (True, bounds[:-1, None], state, jax.tree.map(jnp.zeros_like, like))
@@ -136,6 +140,6 @@ def _put_all(arrays: Any, positions: jax.Array, values: Any) -> Any:
     return jax.tree.map(lambda array, own: put(array, positions, own), arrays, values)
 
 
-_swap = functools.partial(
+_all_to_all = functools.partial(
     jax.lax.all_to_all, axis_name=AXIS, split_axis=0, concat_axis=0, tiled=True
 )

@@ -20,7 +20,13 @@ from estimators.tables import exchange
 from estimators.tables.base import Places
 from estimators.tables.initial_rows import InitialRows, NeedsWholeTableError
 from estimators.tables.rows import pad_rows
-from estimators.tables.sharded_route import SPLIT, WHOLE, ReplicatedRoute, ShardedRoute, on_each
+from estimators.tables.sharded_route import (
+    REPLICATED,
+    SHARDED,
+    ReplicatedRoute,
+    ShardedRoute,
+    on_each_device,
+)
 from estimators.tables.stack import Stack, Stacked
 from estimators.tables.stacked import StackedTables, StackRoute
 from estimators.tables.variables import Variable, default_rows
@@ -36,9 +42,12 @@ class ShardedTables(StackedTables):
     def __init__(self, devices: Sequence[Any], min_sharded_rows: int) -> None:
         self._devices, self._min_rows = devices, min_sharded_rows
         self._mesh = mesh = Mesh(np.array(devices), (exchange.AXIS,))
-        self._whole, self._split = NamedSharding(mesh, WHOLE), NamedSharding(mesh, SPLIT)
-        self._fetch = jax.jit(on_each(mesh, exchange.fetch))
-        self._store = jax.jit(on_each(mesh, exchange.store), donate_argnums=0)
+        self._replicated, self._sharded = (
+            NamedSharding(mesh, REPLICATED),
+            NamedSharding(mesh, SHARDED),
+        )
+        self._fetch = jax.jit(on_each_device(mesh, exchange.fetch))
+        self._store = jax.jit(on_each_device(mesh, exchange.store), donate_argnums=0)
         self._fill = jax.jit(self._initial_block, static_argnums=0, donate_argnums=1)
 
     @property
@@ -49,35 +58,35 @@ class ShardedTables(StackedTables):
         return self._mesh.size if table.shape[0] >= max(self._min_rows, 2) else 1
 
     def _route(self, stack: Stack, batch: Batch, places: Places) -> StackRoute:
-        kind = ShardedRoute if _is_split(stack) else ReplicatedRoute
+        kind = ShardedRoute if _is_sharded(stack) else ReplicatedRoute
         return kind(self._mesh, stack, batch, places)
 
     def put(self, tree: Any) -> Any:
-        return jax.tree.map(lambda x: _distribute(x, self._whole), tree)
+        return jax.tree.map(lambda x: _distribute(x, self._replicated), tree)
 
     def put_batch(self, batch: Batch, *, own: bool = False) -> Batch:
         place = _join_shares if own else _distribute
-        by_example = self._split if own or batch.size % self._mesh.size == 0 else self._whole
+        by_example = self._sharded if own or batch.size % self._mesh.size == 0 else self._replicated
         by_share = NamedSharding(self._mesh, jax.P(None, None, exchange.AXIS))
         examples = batch._replace(bags=None, bag_weights={})
         return jax.tree.map(lambda x: place(x, by_example), examples)._replace(
             bags=jax.tree.map(lambda x: place(x, by_share), batch.bags),
-            bag_weights=jax.tree.map(lambda x: place(x, self._split), batch.bag_weights),
+            bag_weights=jax.tree.map(lambda x: place(x, self._sharded), batch.bag_weights),
         )
 
     def pin(self, tree: Any, stack: Stack | None = None) -> Any:
-        if stack and _is_split(stack):
+        if stack and _is_sharded(stack):
             tree = jax.tree.map(lambda array: pad_rows(array, stack.rows), tree)
         return jax.lax.with_sharding_constraint(tree, self._sharding(stack))
 
     def _sharding(self, stack: Stack | None) -> NamedSharding:
-        return self._split if _is_split(stack) else self._whole
+        return self._sharded if _is_sharded(stack) else self._replicated
 
     def _zeros(self, shape: tuple[int, ...], dtype: Any, stack: Stack | None) -> jax.Array:
         return _zeros(shape, np.dtype(dtype), self._sharding(stack))
 
     def create(self, stack: Stack, tables: Mapping[str, Variable], key: jax.Array) -> jax.Array:
-        if not _is_split(stack):
+        if not _is_sharded(stack):
             return self.put(super().create(stack, tables, key))
         shape = (stack.rows, *tables[stack.name].shape[1:])
         stored = Stacked({stack.name: self._zeros(shape, jnp.float32, stack)}, [stack])
@@ -106,7 +115,7 @@ class ShardedTables(StackedTables):
             ids = shards * each + own if stack.dense else own * stack.shards + shards
             ids = np.minimum(ids.ravel(), table.shape[0] - 1).astype(np.uint32)
             given = [ids, *(vectors[ids] for vectors in getattr(initial, "tables", ()))]
-            given = [_distribute(x, self._split) for x in given]
+            given = [_distribute(x, self._sharded) for x in given]
             array, first = stored.arrays[stack.name], stack.starts[table.name] + start
             array = self._fill(initial, array, first, key, given)
             stored.arrays[stack.name] = jax.block_until_ready(array)
@@ -116,18 +125,20 @@ class ShardedTables(StackedTables):
             block = initial(key, given[0], given[1:])
             return jax.lax.dynamic_update_slice_in_dim(shard, block, start, 0)
 
-        return on_each(self._mesh, fill, (SPLIT, WHOLE, WHOLE, SPLIT))(array, start, key, given)
+        return on_each_device(self._mesh, fill, (SHARDED, REPLICATED, REPLICATED, SHARDED))(
+            array, start, key, given
+        )
 
     def _read(self, stored: Stacked, name: str, start: int, stop: int) -> np.ndarray:
         """Brings each block to this process alone. Others may read other rows at the same time."""
         stack = stored.stack_of(name)
-        if not (stack and _is_split(stack)):
+        if not (stack and _is_sharded(stack)):
             return super()._read(stored, name, start, stop)
         array = stored.arrays[stack.name]
         rows, size = np.empty((stop - start, *array.shape[1:]), array.dtype), block_rows(array)
         for first in range(start, stop, size):
             positions, order = self._positions(stack, name, first, min(first + size, stop), size)
-            found = self._fetch(array, _join_shares(positions, self._split))
+            found = self._fetch(array, _join_shares(positions, self._sharded))
             shards = sorted(found.addressable_shards, key=lambda shard: shard.index[0].start)
             wanted = positions != NO_ROW
             rows[first - start + order[wanted]] = np.concatenate([s.data for s in shards])[wanted]
@@ -136,7 +147,7 @@ class ShardedTables(StackedTables):
     def _write(self, stored: Stacked, name: str, source: LazyArray) -> None:
         """Has each process read its own blocks of `source`, and send the rows to their shards."""
         stack = stored.stack_of(name)
-        if not (stack and _is_split(stack)):
+        if not (stack and _is_sharded(stack)):
             return super()._write(stored, name, source)
         array, total = stored.arrays[stack.name], source.shape[0]
         size, count = block_rows(array), hosts.count()
@@ -152,18 +163,18 @@ class ShardedTables(StackedTables):
             padded = np.zeros((len(order), *array.shape[1:]), array.dtype)
             padded[: stop - start] = values
             given = (positions, padded[order], positions != NO_ROW)
-            array = self._store(array, *(_join_shares(x, self._split) for x in given))
+            array = self._store(array, *(_join_shares(x, self._sharded) for x in given))
             stored.arrays[stack.name] = jax.block_until_ready(array)
 
     def _positions(
         self, stack: Stack, name: str, start: int, stop: int, most: int
     ) -> tuple[np.ndarray, np.ndarray]:
-        """Deals up to `most` rows out to this process's devices, to fetch or to store.
+        """Divides up to `most` rows among this process's devices, to fetch or to store.
 
         Returns:
             Their positions as `exchange` takes them, and the row of each, counted from `start`.
         """
-        devices = len(self._split.addressable_devices)
+        devices = len(self._sharded.addressable_devices)
         each = math.ceil(min(most, max(stack.sizes)) / devices)
         positions = np.full(devices * each, NO_ROW, np.int32)
         positions[: stop - start] = stack.locate(np.arange(start, stop), stack.starts[name])
@@ -172,7 +183,7 @@ class ShardedTables(StackedTables):
         return positions[order], order
 
 
-def _is_split(stack: Stack | None) -> bool:
+def _is_sharded(stack: Stack | None) -> bool:
     return stack is not None and stack.shards > 1
 
 
@@ -183,7 +194,7 @@ def _zeros(shape: tuple[int, ...], dtype: Any, sharding: NamedSharding) -> jax.A
 
 @functools.lru_cache(maxsize=8)
 def _initial_rows(initializer: Any, shape: tuple[int, ...], key_type: Any) -> Any:
-    """Returns a function as `InitialRows` is. Like tables share it, and so a compiled program."""
+    """Returns a function of the wanted rows. Similar tables share it, and so compile once."""
     if callable(initializer):
         return InitialRows(initializer, shape, key_type)
     if initializer is None:

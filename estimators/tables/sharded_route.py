@@ -17,11 +17,11 @@ from estimators.tables.rows import pad_rows, take
 from estimators.tables.stack import Stack
 from estimators.tables.stacked import StackRoute, find_distinct, sum_rows
 
-WHOLE, SPLIT = PartitionSpec(), PartitionSpec(exchange.AXIS)
+REPLICATED, SHARDED = PartitionSpec(), PartitionSpec(exchange.AXIS)
 
 
-def on_each(
-    mesh: Mesh, function: Callable[..., Any], arguments: Any = SPLIT, results: Any = SPLIT
+def on_each_device(
+    mesh: Mesh, function: Callable[..., Any], arguments: Any = SHARDED, results: Any = SHARDED
 ) -> Callable[..., Any]:
     """Returns a function that runs `function` on each device's part of its arguments."""
     return jax.shard_map(
@@ -33,15 +33,15 @@ class ShardedRoute(StackRoute):
     """A batch's ids in a stack that is split over the devices.
 
     Each device's part of a row buffer has the distinct ids of that device's examples. Where several
-    have one id, only the device that leads it has its gradient, and writes its row back.
+    have one id, only the first of them, its owner, has its gradient, and writes its row back.
     """
 
     def __init__(self, mesh: Mesh, stack: Stack, batch: Batch, places: Places) -> None:
         super().__init__(stack, batch, places)
-        self._mesh, self._on_each = mesh, functools.partial(on_each, mesh)
+        self._mesh, self._on_each_device = mesh, functools.partial(on_each_device, mesh)
         self._shard_rows = -(-stack.rows // mesh.size)
 
-    def _even(self, arrays: Sequence[jax.Array], padding: int) -> list[jax.Array]:
+    def _pad_for_devices(self, arrays: Sequence[jax.Array], padding: int) -> list[jax.Array]:
         """Pads what the number of devices does not divide, such as an epoch's last batch."""
         return [pad_rows(own, len(own) + -len(own) % self._mesh.size, padding) for own in arrays]
 
@@ -51,8 +51,8 @@ class ShardedRoute(StackRoute):
 
     @functools.cached_property
     def distinct(self) -> Distinct:
-        keys = self._even([self._keys(own) for own in self.positions], NO_ROW)
-        return self._on_each(lambda own: find_distinct(own, self.stack.rows))(keys)
+        keys = self._pad_for_devices([self._keys(own) for own in self.positions], NO_ROW)
+        return self._on_each_device(lambda own: find_distinct(own, self.stack.rows))(keys)
 
     def look_up(self, array: jax.Array) -> list[jax.Array]:
         def spread(buffer: jax.Array, distinct: Distinct, shapes: Any) -> list[jax.Array]:
@@ -61,7 +61,9 @@ class ShardedRoute(StackRoute):
             return [take(buffer, p.reshape(s.shape)) for p, s in zip(places, shapes, strict=True)]
 
         self._buffer = self.gather(array)
-        rows = self._on_each(spread)(self._buffer, self.distinct, self._even(self.positions, 0))
+        rows = self._on_each_device(spread)(
+            self._buffer, self.distinct, self._pad_for_devices(self.positions, 0)
+        )
         return [own[: len(positions)] for own, positions in zip(rows, self.positions, strict=True)]
 
     def buffer(self, array: jax.Array) -> jax.Array:
@@ -69,22 +71,26 @@ class ShardedRoute(StackRoute):
 
     def sum_by_row(self, gradients: Sequence[jax.Array]) -> jax.Array:
         def add(distinct: Distinct, gradients: Any) -> tuple[jax.Array, jax.Array]:
-            return exchange.total(distinct.ids, self._shard_rows, sum_rows(distinct, gradients))
+            return exchange.sum_across_devices(
+                distinct.ids, self._shard_rows, sum_rows(distinct, gradients)
+            )
 
-        sums, self._leads = self._on_each(add)(self.distinct, self._even(gradients, 0))
+        sums, self._owned = self._on_each_device(add)(
+            self.distinct, self._pad_for_devices(gradients, 0)
+        )
         return sums
 
     def gather(self, arrays: Any) -> Any:
-        return self._on_each(exchange.fetch)(arrays, self.distinct.ids)
+        return self._on_each_device(exchange.fetch)(arrays, self.distinct.ids)
 
     def scatter(self, arrays: Any, buffers: Any) -> Any:
-        return self._on_each(exchange.store)(arrays, self.distinct.ids, buffers, self._leads)
+        return self._on_each_device(exchange.store)(arrays, self.distinct.ids, buffers, self._owned)
 
 
 class ReplicatedRoute(ShardedRoute):
     """A batch's ids in a stack of which every device has a copy.
 
-    Gradients are summed on the device that would hold their row if the rows were dealt out.
+    Gradients are summed on the device that would hold their row if the stack were sharded.
     """
 
     def _keys(self, positions: jax.Array) -> jax.Array:
@@ -104,8 +110,10 @@ class ReplicatedRoute(ShardedRoute):
         return jax.tree.map(lambda array: take(array, self._positions), arrays)
 
     def scatter(self, arrays: Any, buffers: Any) -> Any:
-        write = self._on_each(exchange.broadcast, (WHOLE, SPLIT, SPLIT, SPLIT), WHOLE)
-        return write(arrays, self._positions, buffers, self._leads)
+        write = self._on_each_device(
+            exchange.broadcast, (REPLICATED, SHARDED, SHARDED, SHARDED), REPLICATED
+        )
+        return write(arrays, self._positions, buffers, self._owned)
 
 
 def _transposed(places: jax.Array, columns: int, rows: int) -> jax.Array:

@@ -14,11 +14,11 @@ from estimators.tables.variables import Variable
 
 @dataclasses.dataclass(frozen=True)
 class Stack:
-    """Says where the rows of some tables lie in one array, which is stored under the first's name.
+    """The layout of several tables in one array, which is stored under the first table's name.
 
     The array is cut into one shard for each device. Every shard holds an equal part of each table,
-    one table after the other. Rows are dealt out in turn, which spreads a vocabulary's frequent
-    first rows over the devices.
+    one table after the other. Rows go to the shards round-robin, which spreads a vocabulary's
+    frequent first rows over the devices.
 
     Attributes:
         names: The tables, or one slot of each of them.
@@ -96,7 +96,7 @@ class Stack:
 
 @jax.tree_util.register_pytree_with_keys_class
 class Stacked(Mapping[str, Any]):
-    """A dict of arrays by name, some of which lie in stacks. As a pytree, its leaves are `arrays`.
+    """A dict of arrays by name, some of which are in stacks. As a pytree, its leaves are `arrays`.
 
     Attributes:
         arrays: What is stored: each stack under its name, and all else under its own.
@@ -121,7 +121,7 @@ class Stacked(Mapping[str, Any]):
         return self._stack_of.get(name)
 
     def stored_name(self, name: str) -> str:
-        """Returns the key in `arrays` under which a name's rows lie."""
+        """Returns the key in `arrays` of the array that holds a name's rows."""
         return self._stack_of[name].name if name in self._stack_of else name
 
     def restacked(self, stacks: Iterable[Stack]) -> "Stacked":

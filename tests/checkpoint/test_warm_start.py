@@ -43,7 +43,7 @@ def old(tmp_path_factory):
 
 
 def values(plan):
-    return {name: array[...].tolist() for name, array in plan.arrays.items()}
+    return {name: array[...].tolist() for name, array in plan.items()}
 
 
 def remap(source, info, fresh=FRESH, variable=TABLE):
@@ -54,15 +54,15 @@ def remap(source, info, fresh=FRESH, variable=TABLE):
 def test_a_path_brings_the_variables_alone(old):
     plan = plan_warm_start(old, FRESH)
     assert values(plan) == {name: OLD[name].tolist() for name in VARIABLES}
-    assert plan.step is None
-    assert plan.metadata == source_metadata(old) == {"learned": ["a"]}
+    assert "global_step" not in plan
+    assert source_metadata(old) == {"learned": ["a"]}
     assert source_metadata(OLD) == {}
 
 
 def test_slots_and_the_step_come_on_request(old):
     for source in (WarmStartSettings(old, include_slots=True), OLD):
         plan = plan_warm_start(source, FRESH)
-        assert (values(plan), plan.step) == ({k: v.tolist() for k, v in OLD.items()}, 7)
+        assert (values(plan), plan["global_step"]) == ({k: v.tolist() for k, v in OLD.items()}, 7)
 
 
 @pytest.mark.parametrize(
@@ -80,7 +80,7 @@ def test_slots_and_the_step_come_on_request(old):
 )
 def test_patterns_may_be_ours_or_tensorflows(old, pattern, chosen):
     settings = WarmStartSettings(old, pattern)
-    assert list(plan_warm_start(settings, FRESH).arrays) == chosen
+    assert list(plan_warm_start(settings, FRESH)) == chosen
     assert [name for name in VARIABLES if selects(settings, name)] == chosen
 
 
@@ -101,7 +101,7 @@ def test_what_the_source_lacks_is_named_in_one_warning(old):
     with pytest.warns(UserWarning, match=f"afresh: 'extra', slot 'nu' of '{TABLE}'") as caught:
         plan = plan_warm_start(WarmStartSettings(old, include_slots=True), fresh)
     assert len(caught) == 1
-    assert list(plan.arrays) == list(FRESH)
+    assert list(plan) == list(FRESH)
 
 
 @pytest.mark.parametrize(
@@ -147,11 +147,13 @@ def test_a_dict_takes_lists_and_tensorflows_names():
         "linear/a/weights": [[5], [6]],
     }
     names = ["linear/post code", slot_key("linear/post code", "linear"), "linear/a/weights"]
-    plan = plan_warm_start(source, {name: np.zeros((2, 1), "f") for name in names})
+    plan = plan_warm_start(
+        source, {name: np.zeros((2, 1), "f") for name in [*names, "global_step"]}
+    )
 
     assert list(values(plan).values()) == [[[1], [2]], [[3], [4]], [[5], [6]]]
-    assert {array[...].dtype for array in plan.arrays.values()} == {np.dtype("f")}
-    assert plan.step is None
+    assert {array[...].dtype for array in plan.values()} == {np.dtype("f")}
+    assert "global_step" not in plan
 
 
 @pytest.mark.parametrize(
@@ -179,10 +181,12 @@ def test_training_goes_on_where_tensorflow_stopped():
         COUNT: "global_step",
     }
     fresh = {ours: np.zeros(theirs[name].shape, "f") for ours, name in names.items()}
-    plan = plan_warm_start(WarmStartSettings(folder, include_slots=True), fresh)
+    step = {"global_step": np.int32(0)}
+    plan = plan_warm_start(WarmStartSettings(folder, include_slots=True), fresh | step)
 
+    assert plan.pop("global_step") == 3
     assert values(plan) == {ours: theirs[name][...].tolist() for ours, name in names.items()}
-    assert (plan.step, plan.metadata) == (3, {})
+    assert source_metadata(folder) == {}
 
 
 def test_rows_and_their_slots_follow_their_words(old):
@@ -234,7 +238,7 @@ def test_a_table_is_remapped_a_block_at_a_time_in_any_order(small_blocks, initia
     new = plan_warm_start(WarmStartSettings({TABLE: source}, None, {TABLE: info}), {TABLE: fresh})
     assert reads == []
 
-    whole, known = new.arrays[TABLE][...], words < 100
+    whole, known = new[TABLE][...], words < 100
     np.testing.assert_array_equal(whole[known], table[words[known]])
     assert np.array_equal(whole[~known], fresh[~known]) == (initializer is None)
     assert len(np.unique(whole)) == whole.size
@@ -242,5 +246,5 @@ def test_a_table_is_remapped_a_block_at_a_time_in_any_order(small_blocks, initia
         *row_blocks(fresh),
         *(slice(*sorted(rng.integers(121, size=2))) for _ in range(9)),
     ]:
-        np.testing.assert_array_equal(new.arrays[TABLE][rows], whole[rows])
+        np.testing.assert_array_equal(new[TABLE][rows], whole[rows])
     assert max(reads) == 8

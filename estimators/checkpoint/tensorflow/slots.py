@@ -73,7 +73,7 @@ def parse_slot(name: str, names: Container[str]) -> TensorFlowSlot | None:
     *scopes, leaf = name.split("/")
     if leaf not in _VERSION_1:
         return None
-    # Any scope may come before the variable's name, and a clipped piece of one after it.
+    # Up to two scopes may come before the variable's name, and part of another after it.
     spans = ((start, stop) for start in (0, 1, 2) for stop in range(len(scopes), start, -1))
     owners = ("/".join(scopes[start:stop]) for start, stop in spans)
     variable = next((owner for owner in owners if owner in names), None)
@@ -86,7 +86,7 @@ def parse_slot(name: str, names: Container[str]) -> TensorFlowSlot | None:
 
 
 def our_slot_name(slot: TensorFlowSlot, slots: Container[TensorFlowSlot]) -> str:
-    """Returns optax's name for a slot. FTRL's accumulator is told from Adagrad's by its fellow."""
+    """Returns our name for a slot. FTRL's accumulator, unlike Adagrad's, comes with `linear`."""
     if slot.name == "accumulator" and slot._replace(name="linear") in slots:
         return "accumulator"
     return _OURS[slot.name]

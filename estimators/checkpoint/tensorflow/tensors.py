@@ -1,18 +1,17 @@
 """Reads tensors from TensorFlow's `.data` files."""
 
-import contextlib
 import dataclasses
+import io
 import math
-import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from pathlib import Path
-from typing import BinaryIO
 
 import google_crc32c
 import numpy as np
 
 from estimators.checkpoint.arrays import BLOCK_BYTES, RowReader, as_bytes
-from estimators.checkpoint.base import damaged, unreadable
+from estimators.checkpoint.base import damaged, open_range
 from estimators.checkpoint.tensorflow.encodings import masked, take, varint
 from estimators.errors import CheckpointError
 
@@ -37,7 +36,7 @@ class Slice:
     verified: bool = False
 
     def rows(self, start: int, stop: int) -> np.ndarray:
-        """Returns some rows. The first call for less than all streams the rest, to verify it."""
+        """Returns some rows. There is one checksum for all, so the first call reads them all."""
         with self.opened() as stream:
             if self.dtype.hasobject:
                 return self._strings(stream.read(self.size))[start:stop]
@@ -46,27 +45,15 @@ class Slice:
                 self._verify(self._streamed_checksum(stream))
             rows = np.empty((stop - start, *self.shape[1:]), self.dtype)
             stream.seek(self.offset + start * (self.size // self.shape[0]))
-            if stream.readinto(as_bytes(rows).data) < rows.nbytes:  # type: ignore[attr-defined]
-                raise damaged(self.file, f"it ends in the middle of {self.name!r}")
+            stream.readinto(as_bytes(rows).data)
         if whole:
             self._verify(google_crc32c.value(as_bytes(rows)))
         return rows
 
-    @contextlib.contextmanager
-    def opened(self) -> Iterator[BinaryIO]:
-        """Opens the file at the tensor's first byte, having checked that it holds them all."""
-        try:
-            with self.file.open("rb") as stream:
-                if os.fstat(stream.fileno()).st_size < self.offset + self.size:
-                    raise damaged(self.file, f"it ends before {self.name!r} does")
-                stream.seek(self.offset)
-                yield stream
-        except FileNotFoundError as error:
-            raise damaged(self.file, f"it is missing, and with it {self.name!r}") from error
-        except OSError as error:
-            raise unreadable(self.file, error) from error
+    def opened(self) -> AbstractContextManager[io.BufferedReader]:
+        return open_range(self.file, self.offset, self.size, self.name)
 
-    def _streamed_checksum(self, stream: BinaryIO) -> int:
+    def _streamed_checksum(self, stream: io.BufferedReader) -> int:
         checksum = 0
         for done in range(0, self.size, BLOCK_BYTES):
             chunk = stream.read(min(BLOCK_BYTES, self.size - done))
@@ -79,7 +66,7 @@ class Slice:
         self.verified = True
 
     def _strings(self, data: bytes) -> np.ndarray:
-        """Parses all the lengths, then their own checksum, then all the strings."""
+        """Parses a tensor of strings: all the lengths, a checksum of those, then all the text."""
         lengths, position = [], 0
         strings = np.empty(math.prod(self.shape), object)
         try:
@@ -142,7 +129,7 @@ def _join(
     spans: list[tuple[Slice, int, int]], start: int, shape: tuple[int, ...], dtype: np.dtype
 ) -> np.ndarray:
     for piece, _, _ in spans:
-        # No memory is spent on a size that the files do not bear out.
+        # A damaged index may claim any size, so check the files before allocating.
         with piece.opened():
             pass
     rows = np.empty(shape, dtype)

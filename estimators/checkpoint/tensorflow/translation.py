@@ -29,12 +29,12 @@ def translate(
     ['linear/bias', '.slots/sum_of_squares/linear/bias']
     """
     arrays = {ATTRIBUTE.sub("", name): array for name, array in arrays.items()}
-    shards: dict[slots.TensorFlowSlot, list[str]] = {}
+    partitions: dict[slots.TensorFlowSlot, list[str]] = {}
     plain: list[str] = []
     for name in arrays:
         slot = None if split_key(name)[1] else slots.parse_slot(name, arrays)
-        (shards.setdefault(slot, []) if slot else plain).append(name)
-    renamed = _rename([*plain, *(slot.variable for slot in shards)])
+        (partitions.setdefault(slot, []) if slot else plain).append(name)
+    renamed = _rename([*plain, *(slot.variable for slot in partitions)])
     has_hidden = any(name.startswith("dnn/hiddenlayer_") for name in renamed)
     first = "dnn/hiddenlayer_0/weights" if has_hidden else "dnn/logits/weights"
 
@@ -42,8 +42,8 @@ def translate(
         return in_our_order(variable, array, input_widths) if variable == first else array
 
     result = {renamed[name]: ordered(name, arrays[name]) for name in plain}
-    for slot, names in shards.items():
-        key = slot_key(renamed[slot.variable], slots.our_slot_name(slot, shards))
+    for slot, names in partitions.items():
+        key = slot_key(renamed[slot.variable], slots.our_slot_name(slot, partitions))
         result[key] = ordered(slot.variable, _joined(names, arrays))
     return result
 
@@ -74,11 +74,8 @@ def _joined(names: list[str], arrays: Mapping[str, LazyArray]) -> LazyArray:
         return first
     slices: list[Slice] = []
     for name in names:
-        shard = arrays[name]
-        if not isinstance(shard, Tensor) or (shard.shape, shard.dtype) != (
-            first.shape,
-            first.dtype,
-        ):
+        part = arrays[name]
+        if not isinstance(part, Tensor) or part.shape != first.shape or part.dtype != first.dtype:
             raise CheckpointError(f"{names} all name one slot. Give it once, whole.")
-        slices.extend(shard.slices)
+        slices.extend(part.slices)
     return from_slices(names[0], first.shape, first.dtype, slices)

@@ -1,4 +1,4 @@
-"""Advice to Linux on the process's memory. Elsewhere it does nothing."""
+"""Tunes how the process uses memory on Linux, and does nothing elsewhere."""
 
 import contextlib
 import ctypes
