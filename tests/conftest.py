@@ -32,14 +32,15 @@ def pytest_configure(config):
 
 
 @pytest.hookimpl(tryfirst=True)
-def pytest_collection_modifyitems(config, items):
+def pytest_collection_modifyitems(session, config, items):
     """Marks the quick tests, before `-m` selects by marks."""
     lines = QUICK_TESTS.read_text().splitlines()
     patterns = [line for line in lines if line and not line.startswith("#")]
+    has_all_tests = config.args_source == config.ArgsSource.TESTPATHS and not session.testsfailed
     for pattern in patterns:
         glob = pattern.replace("[", "[[]") + "*"
         matches = [item for item in items if fnmatch.fnmatchcase(item.nodeid, glob)]
-        if not matches and config.args_source == config.ArgsSource.TESTPATHS:
+        if has_all_tests and not matches:
             raise pytest.UsageError(f"{pattern!r} in {QUICK_TESTS} matches no test. Update it.")
         for item in matches:
             item.add_marker("quick")

@@ -49,8 +49,9 @@ def plan_warm_start(
     unused = _check_names(source, opened, fresh, origins) if isinstance(source, Mapping) else []
     if not origins:
         raise CheckpointError(
-            f"No variable of the model is in {opened.label}. The model has {_describe_some(variables)}, "
-            f"and the source {_describe_some(opened.arrays)}. See `var_name_to_prev_var_name`."
+            f"No variable of the model is in {opened.label}. The model has "
+            f"{_describe_some(variables)}, and the source {_describe_some(opened.arrays)}. "
+            "See `var_name_to_prev_var_name`."
         )
     arrays = {name: _variable(name, origins[name], opened, fresh[name]) for name in origins}
     if settings.include_slots:

@@ -9,6 +9,7 @@ import numpy as np
 import optax
 import pytest
 
+import estimators as es
 from estimators.optimizers import jaxprs
 from estimators.tables.initial_rows import InitialRows, NeedsWholeTableError
 from tests.training.models import assert_same, classifier, everything, pair
@@ -79,3 +80,13 @@ def test_an_initializer_that_cannot_be_analyzed_asks_for_the_whole_table(monkeyp
 
     with pytest.warns(UserWarning, match="initialized whole"), pytest.raises(NeedsWholeTableError):
         InitialRows(jax.nn.initializers.normal(), (100, 4), jax.random.key(0).dtype)
+
+
+def test_windows_trains_without_the_kernels_and_is_refused_a_model_dir(monkeypatch, tmp_path):
+    expected = everything(classifier().train(pair()))
+    monkeypatch.setattr(sys, "platform", "win32")
+    monkeypatch.setattr("estimators.tables.cpu.dispatch._register", None)
+
+    assert_same(everything(classifier().train(pair())), expected, atol=1e-5)
+    with pytest.raises(es.CheckpointError, match="Run under WSL 2"):
+        classifier(tmp_path / "model").train(pair())
