@@ -1,6 +1,7 @@
 """Checks the arguments of `Dataset`, and puts them in the forms that the readers take."""
 
 import codecs
+import dataclasses
 import math
 import numbers
 from collections.abc import Iterable, Mapping
@@ -9,10 +10,36 @@ from typing import Any
 import numpy as np
 
 from estimators import registry
-from estimators.data import arrays, source
-from estimators.data.fragments import FileOptions
-from estimators.data.reader import ValueOptions
+from estimators.data import arrays, paths
 from estimators.errors import ConfigError, suggest
+
+
+@dataclasses.dataclass(frozen=True)
+class FileOptions:
+    """The arguments that decide how a source is cut into rows, fields and chunks."""
+
+    format: str | None = None
+    names: tuple[str, ...] | None = None
+    labels: tuple[str, ...] = ()
+    skip_rows: int = 0
+    delimiter: str | None = None
+    separators: frozenset[str] = frozenset()
+    quoting: bool = True
+    encoding: str | None = None
+    decimal: str | None = None
+    shuffle_buffer: int | None = None
+
+
+@dataclasses.dataclass(frozen=True)
+class ValueOptions:
+    """The arguments that decide what a stored value means. The mappings are by key."""
+
+    labels: tuple[str, ...]
+    na_values: frozenset[str] | None
+    separators: Mapping[str, str]
+    label_maps: Mapping[str, Mapping[str, Any]]
+    label_thresholds: Mapping[str, float]
+    skip_missing_labels: bool
 
 
 def require(holds: object, name: str, expected: str, value: Any) -> None:
@@ -23,12 +50,12 @@ def require(holds: object, name: str, expected: str, value: Any) -> None:
 
 
 def check(dataset: Any) -> None:
-    """Checks the arguments that neither `settings` nor `rules` looks at."""
-    table = dataset.source
-    if not (source.is_paths(table) or isinstance(table, Mapping) or arrays.is_frame(table)):
+    """Raises `ConfigError` for the first argument that is wrong."""
+    source = dataset.source
+    if not (paths.is_paths(source) or isinstance(source, Mapping) or arrays.is_frame(source)):
         raise ConfigError(
             "Dataset: `source` should be a path, a list of paths, a pandas, polars or Arrow table, "
-            f"or a dict of columns, but is a {type(table).__name__}."
+            f"or a dict of columns, but is a {type(source).__name__}."
         )
     _count("batch_size", dataset.batch_size, 1)
     _count("cache_bytes", dataset.cache_bytes, 0)
@@ -39,12 +66,14 @@ def check(dataset: Any) -> None:
     for name in ("shuffle", "quoting", "skip_missing_labels"):
         value = getattr(dataset, name)
         require(isinstance(value, bool | np.bool_), name, "True or False", value)
-
-
-def settings(dataset: Any) -> FileOptions:
     if dataset.format is not None:
         require(isinstance(dataset.format, str), "format", "a name, such as 'csv'", dataset.format)
         registry.find("format", dataset.format)
+    file_options(dataset)
+    value_options(dataset)
+
+
+def file_options(dataset: Any) -> FileOptions:
     require(dataset.decimal in (None, ".", ","), "decimal", "'.' or ','", dataset.decimal)
     names = None if dataset.names is None else _keys("names", dataset.names)
     require(names != () and not isinstance(dataset.names, str), "names", "a list", dataset.names)
@@ -63,9 +92,10 @@ def settings(dataset: Any) -> FileOptions:
     )
 
 
-def rules(dataset: Any) -> ValueOptions:
+def value_options(dataset: Any) -> ValueOptions:
     labels = _keys("label", dataset.label)
-    maps, thresholds = _label_maps(dataset.label_map, labels), _thresholds(dataset, labels)
+    maps = _label_maps(dataset.label_map, labels)
+    thresholds = _thresholds(dataset.label_threshold, labels)
     if both := maps.keys() & thresholds.keys():
         raise ConfigError(
             f"Dataset: {min(both)!r} has both a `label_map` and a `label_threshold`. Keep one."
@@ -157,8 +187,7 @@ def _label_value(value: Any) -> Any:
     return int(value) if isinstance(value, bool) else value
 
 
-def _thresholds(dataset: Any, labels: tuple[str, ...]) -> dict[str, float]:
-    value = dataset.label_threshold
+def _thresholds(value: Any, labels: tuple[str, ...]) -> dict[str, float]:
     if value is None:
         return {}
     given = value if isinstance(value, Mapping) else dict.fromkeys(labels, value)
@@ -171,7 +200,8 @@ def _by_label(name: str, given: Mapping[str, Any], labels: tuple[str, ...]) -> M
     for key in given:
         if labels and key not in labels:
             raise ConfigError(
-                f"Dataset: `{name}` names {key!r}, no label. {suggest(key, labels)}",
+                f"Dataset: `{name}` has an entry for {key!r}, which is not a label. "
+                + suggest(key, labels),
                 argument=name,
                 value=key,
             )

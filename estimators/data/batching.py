@@ -1,4 +1,4 @@
-"""Runs a plan on a pool of threads, and cuts what comes back into batches."""
+"""Reads the planned chunks on a pool of threads, shuffles their rows and cuts them into batches."""
 
 import bisect
 import concurrent.futures
@@ -18,10 +18,19 @@ from estimators.data.reader import Reader
 from estimators.data.records import Records
 from estimators.data.rows import Rows
 
-Tally = Callable[[int, int], None]
-"""Is told how many rows were selected, and how many of them had a label."""
-
 _ARRAY_OVERHEAD_BYTES = 200
+
+
+@dataclasses.dataclass
+class RowCounts:
+    """How many rows a pass has read so far, and how many of them had a label."""
+
+    selected: int = 0
+    labelled: int = 0
+
+    def add(self, chunks: Iterable[Chunk], labelled: int) -> None:
+        self.selected += sum(chunk.selected for chunk in chunks)
+        self.labelled += labelled
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,56 +54,57 @@ _Prepared = dict[tuple[int, int], tuple[Rows, list[int]]]
 """Prepared rows and how many each chunk gave, by where their first and last chunk begin."""
 
 
-class _Shelf(_Prepared):
-    nbytes = 0
+@dataclasses.dataclass
+class _Entries:
+    """What has been prepared from one `content`: a source, and a way to read it."""
+
+    content: Any = None
+    prepared: _Prepared = dataclasses.field(default_factory=dict)
+    nbytes: int = 0
 
 
 class Cache:
-    """Keeps the first prepared blocks that fit in a budget, for one dataset and one `prepare`."""
+    """Keeps the first prepared rows that fit in a budget, for one dataset and one `prepare`."""
 
     def __init__(self, budget_bytes: int) -> None:
         self.budget_bytes = budget_bytes
         self._lock = threading.Lock()
-        self._shelf, self._content = _Shelf(), None
+        self._entries = _Entries()
 
     @property
     def nbytes(self) -> int:
-        return self._shelf.nbytes
+        return self._entries.nbytes
 
-    def shelf(self, content: Any) -> _Shelf:
+    def entries(self, content: Any) -> _Entries:
         """Returns what is kept, after forgetting it if it was prepared from other content."""
         with self._lock:
-            if content != self._content:
-                self._shelf, self._content = _Shelf(), content
-            return self._shelf
+            if content != self._entries.content:
+                self._entries = _Entries(content)
+            return self._entries
 
-    def keep(self, shelf: _Shelf, block: _Prepared) -> None:
-        # The chunks of a block are views of the same arrays, so all are kept or none.
+    def keep(self, entries: _Entries, prepared: _Prepared) -> None:
+        # The chunks of a task are views of the same arrays, so all are kept or none.
         size = sum(
-            rows.nbytes(chunk) + _ARRAY_OVERHEAD_BYTES * len(chunk) for chunk, _ in block.values()
+            rows.nbytes(own) + _ARRAY_OVERHEAD_BYTES * len(own) for own, _ in prepared.values()
         )
         with self._lock:
-            if shelf.nbytes + size <= self.budget_bytes:
-                shelf.update(block)
-                shelf.nbytes += size
+            if entries.nbytes + size <= self.budget_bytes:
+                entries.prepared.update(prepared)
+                entries.nbytes += size
 
 
-def read_blocks(reader: Reader, tally: Tally) -> Iterator[Records]:
+def read_blocks(reader: Reader, counts: RowCounts) -> Iterator[Records]:
     """Yields all selected rows in order."""
 
-    def read(task: Task) -> tuple[int, list[Records]]:
-        return _selected(task.chunks), [records for records, _ in reader.read(task)]
+    def read(task: Task) -> tuple[Task, list[Records]]:
+        return task, [records for records, _ in reader.read(task.chunks)]
 
     with threads.pool() as pool:
         tasks = plan.tasks(plan.in_order(reader.source.fragments, reader.keys, reader.selection))
         for future in threads.ahead((pool.submit(read, task) for task in tasks), threads.count()):
-            selected, blocks = future.result()
-            tally(selected, sum(records.size for records in blocks))
+            task, blocks = future.result()
+            counts.add(task.chunks, sum(records.size for records in blocks))
             yield from (records for records in blocks if records.size)
-
-
-def _selected(chunks: Iterable[Chunk]) -> int:
-    return sum(chunk.selected for chunk in chunks)
 
 
 class _Window(NamedTuple):
@@ -112,85 +122,95 @@ class _Window(NamedTuple):
     futures: list[Future[_Prepared]]
 
 
+@dataclasses.dataclass
 class Batcher:
-    """Makes the batches of one epoch after another. All work on their rows is left to threads."""
+    """Makes the batches of one epoch after another, shuffled if there is a `seed`.
 
-    def __init__(
-        self,
-        reader: Reader,
-        prepare: Callable[[Records], Rows],
-        pool: concurrent.futures.Executor,
-        cache: Cache,
-        batch_size: int,
-        seed: Sequence[int] | None,
-        blocks: int,
-    ) -> None:
-        self._reader, self._prepare, self._pool, self._cache = reader, prepare, pool, cache
-        self._batch_size, self._seed, self._blocks = batch_size, seed, blocks
-        content = (reader.source, frozenset(reader.fields), reader.rules, reader.selection)
-        self._shelf = cache.shelf(content)
+    It only plans. The pool reads and prepares rows, and whoever first looks at a batch copies them.
+    """
 
-    def epoch(self, start: Position, tally: Tally) -> Iterator[tuple[Rows, Position]]:
+    reader: Reader
+    prepare: Callable[[Records], Rows]
+    pool: concurrent.futures.Executor
+    cache: Cache
+    batch_size: int
+    seed: Sequence[int] | None
+    blocks: int
+
+    def __post_init__(self) -> None:
+        reader = self.reader
+        content = (reader.source, frozenset(reader.fields), reader.options, reader.selection)
+        self._entries = self.cache.entries(content)
+
+    def epoch(self, start: Position, counts: RowCounts) -> Iterator[tuple[Rows, Position]]:
         """Yields the batches from `start` to the end of its epoch."""
         held: list[tuple[Rows, Any]] = []
-        given, room = start.row, self._batch_size
-        skip, begun = start.offset, {start.window: start.row - start.offset}
+        given = start.row
+        room = self.batch_size
+        skip = start.offset
+        # For each window or block, the number of rows that the epoch gave before it.
+        begun = {start.window: start.row - start.offset}
         for window in self._windows(start):
             prepared, sizes = self._collect(window)
-            size, ends = sum(sizes), list(itertools.accumulate(sizes))
-            tally(_selected(window.chunks), size)
-            shuffled = self._seed and size
-            order = (
-                self._rng(start.epoch, window.numbers[0]).permutation(size) if shuffled else None
-            )
+            size = sum(sizes)
+            ends = list(itertools.accumulate(sizes))
+            counts.add(window.chunks, size)
+            rng = self._rng(start.epoch, window.numbers[0]) if self.seed and size else None
+            order = rng.permutation(size) if rng else None
             for number, end, count in zip(window.numbers, ends, sizes, strict=True):
                 begun.setdefault(number, given - skip + end - count)
-            offset, skip = min(skip, size), max(skip - size, 0)
+            offset = min(skip, size)
+            skip -= offset
             while offset < size:
                 # A full batch waits for one more row, to learn whether it ends the epoch.
                 if not room:
                     number = window.numbers[bisect.bisect(ends, offset)]
                     position = Position(start.epoch, given, number, given - begun[number])
-                    yield _batch(self._batch_size, held), position
-                    held, room = [], self._batch_size
+                    yield _batch(self.batch_size, held), position
+                    held = []
+                    room = self.batch_size
                 taken = min(room, size - offset)
                 which = slice(offset, offset + taken)
                 held.append((prepared, which if order is None else order[which]))
-                offset, given, room = offset + taken, given + taken, room - taken
+                offset += taken
+                given += taken
+                room -= taken
             del prepared
         if held:
-            yield _batch(self._batch_size - room, held), Position(start.epoch + 1)
+            yield _batch(self.batch_size - room, held), Position(start.epoch + 1)
 
     def _rng(self, epoch: int, window: int = -1) -> np.random.Generator:
-        return np.random.default_rng([window + 1, epoch, *(self._seed or ())])
+        return np.random.default_rng([window + 1, epoch, *(self.seed or ())])
 
     def _windows(self, start: Position) -> Iterator[_Window]:
-        source = (self._reader.source.fragments, self._reader.keys, self._reader.selection)
+        source = (self.reader.source.fragments, self.reader.keys, self.reader.selection)
         windows: Iterator[_Window]
-        if self._seed:
+        if self.seed:
             dealt = plan.windows(*source, self._rng(start.epoch), start.window)
             windows = itertools.starmap(self._submit_shuffled, dealt)
         else:
-            tasks = plan.tasks(plan.in_order(*source, self._blocks), self._blocks, start.window)
+            tasks = plan.tasks(plan.in_order(*source, self.blocks), self.blocks, start.window)
             windows = map(self._submit_in_order, tasks)
+        # A window that is all cached counts as a full load, so that few of them pile up.
         return threads.ahead(
             windows, threads.count(), lambda window: len(window.futures) or threads.count()
         )
 
     def _submit_in_order(self, task: Task) -> _Window:
-        if (key := _key(task.chunks)) in self._shelf:
-            return _Window(task.chunks, task.blocks, {key: self._shelf[key]}, [])
-        return _Window(task.chunks, task.blocks, {}, [self._pool.submit(self._work, task)])
+        if kept := self._entries.prepared.get(key := _key(task.chunks)):
+            return _Window(task.chunks, task.blocks, {key: kept}, [])
+        return _Window(task.chunks, task.blocks, {}, [self.pool.submit(self._work, task)])
 
     def _submit_shuffled(self, number: int, chunks: list[Chunk]) -> _Window:
-        cached = {key: self._shelf[key] for p in chunks if (key := _key([p])) in self._shelf}
+        kept = self._entries.prepared
+        cached = {key: kept[key] for chunk in chunks if (key := _key([chunk])) in kept}
         tasks = plan.tasks(chunk for chunk in chunks if _key([chunk]) not in cached)
-        futures = [self._pool.submit(self._work_by_chunk, task) for task in tasks]
+        futures = [self.pool.submit(self._work_by_chunk, task) for task in tasks]
         return _Window(chunks, [number] * len(chunks), cached, futures)
 
     def _work(self, task: Task) -> _Prepared:
-        read = list(self._reader.read(task))
-        parts = [self._prepare(records) for records, _ in read if records.size]
+        read = list(self.reader.read(task.chunks))
+        parts = [self.prepare(records) for records, _ in read if records.size]
         sizes = [size for _, own in read for size in own.tolist()]
         return {_key(task.chunks): (rows.concatenate(parts) if parts else {}, sizes)}
 
@@ -208,7 +228,7 @@ class Batcher:
         prepared = dict(window.cached)
         while window.futures:
             done = window.futures.pop(0).result()
-            self._cache.keep(self._shelf, done)
+            self.cache.keep(self._entries, done)
             prepared |= done
         in_order = [prepared[key] for key in sorted(prepared)]
         parts = [part for part, sizes in in_order if any(sizes)]

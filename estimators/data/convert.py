@@ -14,13 +14,8 @@ from estimators.data.records import Field
 from estimators.data.text import BadValue
 from estimators.errors import DataError
 
-_TEXT_TYPES = frozenset(
-    kind().id
-    for kind in (
-        *(pa.binary, pa.large_binary, pa.binary_view),
-        *(pa.string, pa.large_string, pa.string_view),
-    )
-) | {pa.binary(1).id}
+_BINARY = (pa.binary(), pa.binary(1), pa.large_binary(), pa.binary_view())
+_TEXT_TYPES = {kind.id for kind in (*_BINARY, pa.string(), pa.large_string(), pa.string_view())}
 _LIST_TYPES = (
     pa.ListType,
     pa.LargeListType,
@@ -49,7 +44,8 @@ class Style:
     separator: str | None = None
 
 
-Step = Callable[[pa.Array], pa.Array]
+ReadFlat = Callable[[pa.Array, Field, Style], pa.Array]
+"""Converts an array that holds no lists."""
 
 
 def convert(
@@ -59,9 +55,9 @@ def convert(
     where: Callable[[int], str],
     *,
     name: str | None = None,
-    read: Step | None = None,
+    read: ReadFlat | None = None,
 ) -> pa.Array:
-    """Returns `array` as `Records` holds it. `read` replaces the reading of flat values."""
+    """Returns `array` as `Records` holds it. `read` stands in for `read_flat`."""
     if field.verbatim:
         style = dataclasses.replace(style, separator=None, na_values=frozenset())
     if field.coded and style.separator is None and _repeats_words(array):
@@ -71,10 +67,9 @@ def convert(
         array = simplify(array)
         if style.separator is not None:
             array = _map_values(array, functools.partial(_split, field=field, style=style))
-        return _map_values(array, read or functools.partial(read_flat, field=field, style=style))
+        return _map_values(array, lambda flat: (read or read_flat)(flat, field, style))
     except BadValue as bad:
-        subject = describe(field, name)
-        raise DataError(f"{where(bad.index)}: {subject} {bad.problem}") from None
+        raise DataError(f"{where(bad.index)}: {describe(field, name)} {bad.problem}") from None
 
 
 def describe(field: Field, name: str | None = None) -> str:
@@ -106,7 +101,7 @@ def simplify(array: pa.Array) -> pa.Array:
     return array
 
 
-def _map_values(array: pa.Array, step: Step) -> pa.Array:
+def _map_values(array: pa.Array, step: Callable[[pa.Array], pa.Array]) -> pa.Array:
     """Applies `step` to the innermost values, and flattens all lists of a row into one."""
     if type(array.type) not in _LIST_TYPES:
         return step(array)
@@ -118,8 +113,12 @@ def _map_values(array: pa.Array, step: Step) -> pa.Array:
         raise BadValue(row, bad.problem) from None
     if isinstance(values, pa.ListArray):
         offsets, values = buffers.offsets_of(values)[offsets], values.values
-    if len(values) > limits.VALUES_PER_ROW:
-        _check_lengths(np.diff(offsets))
+    if len(values) > limits.VALUES_PER_ROW and np.diff(offsets).max() > limits.VALUES_PER_ROW:
+        raise BadValue(
+            int(np.diff(offsets).argmax()),
+            f"has {np.diff(offsets).max():,} values, and the limit is {limits.VALUES_PER_ROW:,} "
+            "in a row. Shorten it.",
+        )
     return buffers.lists(
         offsets, values, buffers.flags(array.is_valid()) if array.null_count else None
     )
@@ -136,16 +135,6 @@ def _unnest(array: pa.Array) -> tuple[np.ndarray, pa.Array]:
     return np.concatenate([[0], ends]), array.flatten()
 
 
-def _check_lengths(lengths: np.ndarray) -> None:
-    row = int(lengths.argmax())
-    if lengths[row] > limits.VALUES_PER_ROW:
-        raise BadValue(
-            row,
-            f"has {lengths[row]:,} values, and the limit is {limits.VALUES_PER_ROW:,} in a row. "
-            "Shorten it.",
-        )
-
-
 def _split(array: pa.Array, field: Field, style: Style) -> pa.Array:
     if not is_text(array):
         return array
@@ -154,6 +143,7 @@ def _split(array: pa.Array, field: Field, style: Style) -> pa.Array:
 
 
 def missing_words(field: Field, style: Style) -> frozenset[str]:
+    """Returns the spellings that stand for a missing value in a field."""
     if style.na_values is not None:
         return style.na_values | {""}
     if style.plain and field.kind in ("string", "any"):

@@ -10,12 +10,15 @@ from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from typing import Any, Literal
 
 from estimators.data import arguments, batching, threads
-from estimators.data.batching import Cache, Position
+from estimators.data.arguments import file_options, value_options
+from estimators.data.batching import Cache, Position, RowCounts
+from estimators.data.memory_table import MemoryTable
+from estimators.data.paths import is_paths
 from estimators.data.plan import HoldOut, Selection
 from estimators.data.reader import Reader
 from estimators.data.records import Field, Records
 from estimators.data.rows import Rows
-from estimators.data.source import OpenedSource, is_paths, open_files, open_table
+from estimators.data.source import OpenedSource, open_files
 from estimators.errors import ConfigError, DataError
 
 _logger = logging.getLogger(__name__)
@@ -24,21 +27,11 @@ _START = Position()
 
 
 @dataclasses.dataclass
-class _Memory:
+class _State:
     """What a dataset remembers between calls."""
 
-    source: OpenedSource | None = None
-    counted_aloud: bool = False
-
-
-@dataclasses.dataclass
-class _Tally:
-    selected: int = 0
-    labelled: int = 0
-
-    def __call__(self, selected: int, labelled: int) -> None:
-        self.selected += selected
-        self.labelled += labelled
+    opened: OpenedSource | None = None
+    logged_skips: bool = False
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -102,16 +95,14 @@ class Dataset:
 
     def __post_init__(self) -> None:
         arguments.check(self)
-        arguments.settings(self)
-        arguments.rules(self)
 
     @functools.cached_property
-    def _memory(self) -> _Memory:
-        return _Memory()
+    def _state(self) -> _State:
+        return _State()
 
     def __getstate__(self) -> dict[str, Any]:
         # Open files and locks cannot be copied, and a copy opens the source for itself.
-        return {name: value for name, value in vars(self).items() if name != "_memory"}
+        return {name: value for name, value in vars(self).items() if name != "_state"}
 
     def replace(self, **changes: Any) -> "Dataset":
         """Returns a dataset with some arguments changed, on the same side of any split."""
@@ -129,28 +120,29 @@ class Dataset:
     def _with_splits(self, splits: tuple[HoldOut, ...], **changes: Any) -> "Dataset":
         copy = dataclasses.replace(self, **changes)
         object.__setattr__(copy, "_splits", splits)
-        if copy.source is self.source and arguments.settings(copy) == arguments.settings(self):
-            copy._memory.source = self._memory.source
+        if copy.source is self.source and file_options(copy) == file_options(self):
+            copy._state.opened = self._state.opened
         return copy
 
     def options(self) -> dict[str, Any]:
         """Returns, ready for JSON, the arguments with which to read other data like this."""
-        settings, rules = arguments.settings(self), arguments.rules(self)
+        files = file_options(self)
+        values = value_options(self)
         options = {
-            "label": self.label if isinstance(self.label, str) else list(rules.labels) or None,
+            "label": self.label if isinstance(self.label, str) else list(values.labels) or None,
             "batch_size": int(self.batch_size),
-            "format": settings.format,
-            "names": settings.names and list(settings.names),
-            "skip_rows": settings.skip_rows,
-            "delimiter": settings.delimiter,
-            "na_values": None if rules.na_values is None else sorted(rules.na_values),
-            "separators": rules.separators or None,
-            "label_map": rules.label_maps or None,
-            "label_threshold": rules.label_thresholds or None,
-            "skip_missing_labels": rules.skip_missing_labels,
-            "encoding": settings.encoding,
-            "decimal": settings.decimal,
-            "quoting": settings.quoting,
+            "format": files.format,
+            "names": files.names and list(files.names),
+            "skip_rows": files.skip_rows,
+            "delimiter": files.delimiter,
+            "na_values": None if values.na_values is None else sorted(values.na_values),
+            "separators": values.separators or None,
+            "label_map": values.label_maps or None,
+            "label_threshold": values.label_thresholds or None,
+            "skip_missing_labels": values.skip_missing_labels,
+            "encoding": files.encoding,
+            "decimal": files.decimal,
+            "quoting": files.quoting,
             "split": [split._asdict() for split in self._splits] or None,
         }
         return {name: value for name, value in options.items() if value is not None}
@@ -164,8 +156,7 @@ class Dataset:
 
     def fingerprint(self) -> str:
         """Returns a text that is equal for datasets that give the same batches in each epoch."""
-        settings = arguments.settings(self)
-        order = (bool(self.shuffle), int(self.seed), settings.shuffle_buffer)
+        order = (bool(self.shuffle), int(self.seed), file_options(self).shuffle_buffer)
         described = json.dumps([self._open().digest, self.options(), order], sort_keys=True)
         return hashlib.sha256(described.encode()).hexdigest()[:32]
 
@@ -180,10 +171,11 @@ class Dataset:
 
     def blocks(self, fields: Sequence[Field]) -> Generator[Records, None, None]:
         """Yields `fields` of every row once, in order, some thousands of rows at a time."""
-        reader, tally = self._reader(fields), _Tally()
-        yield from batching.read_blocks(reader, tally)
-        self._check_not_empty(reader, tally)
-        self._count_aloud(reader, tally)
+        reader = self._reader(fields)
+        counts = RowCounts()
+        yield from batching.read_blocks(reader, counts)
+        self._check_not_empty(reader, counts)
+        self._log_skipped(reader, counts)
 
     def batches(
         self,
@@ -222,65 +214,61 @@ class Dataset:
                 "Raise `batch_size`."
             )
         size = self.batch_size // hosts + (host < self.batch_size % hosts)
-        seed = [int(self.seed) % 2**64, salt % 2**64, host, hosts]
-        reader, tally, given = self._reader(fields, share), _Tally(), 0
+        shuffled = self.shuffle and not ordered
+        seed = [int(self.seed) % 2**64, salt % 2**64, host, hosts] if shuffled else None
+        reader = self._reader(fields, share)
+        given = 0
         with threads.pool() as pool:
-            batcher = batching.Batcher(
-                reader,
-                prepare,
-                pool,
-                cache or Cache(0),
-                size,
-                seed if self.shuffle and not ordered else None,
-                blocks,
-            )
+            batcher = batching.Batcher(reader, prepare, pool, cache or Cache(0), size, seed, blocks)
             for epoch in itertools.islice(itertools.count(), start.epoch, epochs):
-                position, tally = start if epoch == start.epoch else Position(epoch), _Tally()
+                position = start if epoch == start.epoch else Position(epoch)
+                counts = RowCounts()
                 try:
-                    for batch in batcher.epoch(position, tally):
+                    for batch in batcher.epoch(position, counts):
                         given += 1
                         yield batch
                 except GeneratorExit:
-                    # A look at the first batch leaves the counting to the run that follows it.
+                    # After a peek at the first batch, the run that follows logs the count.
                     if given > 1:
-                        self._count_aloud(reader, tally)
+                        self._log_skipped(reader, counts)
                     raise
-                self._count_aloud(reader, tally)
-                if not tally.labelled and not position.row:
+                self._log_skipped(reader, counts)
+                if not counts.labelled and not position.row:
                     if hosts == 1:
-                        self._check_not_empty(reader, tally)
+                        self._check_not_empty(reader, counts)
                     return
 
     def _open(self) -> OpenedSource:
-        memory = self._memory
+        state = self._state
         if is_paths(self.source):
-            memory.source = open_files(self.source, arguments.settings(self))
-        elif memory.source is None:
-            memory.source = open_table(self.source, arguments.settings(self))
-        return memory.source
+            # The files may have changed. Keeping the result keeps their indexes if they have not.
+            state.opened = open_files(self.source, file_options(self))
+        elif state.opened is None:
+            state.opened = OpenedSource([MemoryTable(self.source, file_options(self))])
+        return state.opened
 
     def _reader(self, fields: Sequence[Field], share: tuple[int, int] = (0, 1)) -> Reader:
         source = self._open()
         selection = Selection(self._splits).shared(source.fragments, *share)
-        return Reader(source, fields, arguments.rules(self), selection)
+        return Reader(source, fields, value_options(self), selection)
 
-    def _check_not_empty(self, reader: Reader, tally: _Tally) -> None:
-        if tally.labelled:
+    def _check_not_empty(self, reader: Reader, counts: RowCounts) -> None:
+        if counts.labelled:
             return
-        if tally.selected:
-            problem = f"has no row with a label: all {tally.selected:,} were skipped"
+        if counts.selected:
+            problem = f"has no row with a label: all {counts.selected:,} were skipped"
         elif any(fragment.estimated_rows() for fragment in reader.source.fragments):
             problem = "has too few rows to leave any on this side of the split"
         else:
             problem = "has a header but no rows"
         raise DataError(f"{reader.source.name} {problem}.")
 
-    def _count_aloud(self, reader: Reader, tally: _Tally) -> None:
-        if tally.selected > tally.labelled and not self._memory.counted_aloud:
-            self._memory.counted_aloud = True
+    def _log_skipped(self, reader: Reader, counts: RowCounts) -> None:
+        if counts.selected > counts.labelled and not self._state.logged_skips:
+            self._state.logged_skips = True
             _logger.warning(
                 "%s: skipped %s of the %s rows read, whose label is missing.",
                 reader.source.name,
-                f"{tally.selected - tally.labelled:,}",
-                f"{tally.selected:,}",
+                f"{counts.selected - counts.labelled:,}",
+                f"{counts.selected:,}",
             )

@@ -16,7 +16,7 @@ from estimators.errors import suggest
 
 
 def read_mapped(
-    array: pa.Array, field: Field, style: Style, label_map: Mapping[str, Any]
+    label_map: Mapping[str, Any], array: pa.Array, field: Field, style: Style
 ) -> pa.Array:
     """Replaces each label by its value in `label_map`, where `1`, `1.0` and `true` are alike."""
     if is_text(array):
@@ -51,7 +51,7 @@ def _number(word: str) -> decimal.Decimal | None:
     return number if number.is_finite() else None
 
 
-def read_above(array: pa.Array, field: Field, style: Style, threshold: float) -> pa.Array:
+def read_above(threshold: float, array: pa.Array, field: Field, style: Style) -> pa.Array:
     """Gives 1 where the label is above `threshold`, and 0 elsewhere."""
     numbers = read_flat(array, Field("", "float"), dataclasses.replace(style, plain=False))
     above = buffers.view(numbers) > threshold
@@ -60,7 +60,7 @@ def read_above(array: pa.Array, field: Field, style: Style, threshold: float) ->
 
 
 def missing_rows(labels: pa.Array, *, empty_too: bool) -> np.ndarray:
-    """Flags the rows whose label is null or holds a null, and perhaps those that hold nothing."""
+    """Flags the rows whose label is null or holds a null, and with `empty_too` empty lists."""
     missing = buffers.flags(labels.is_null())
     if not isinstance(labels, pa.ListArray):
         return missing

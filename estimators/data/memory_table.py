@@ -10,19 +10,22 @@ import numpy as np
 import pyarrow as pa
 
 from estimators.data import arrays, buffers
+from estimators.data.arguments import FileOptions
 from estimators.data.convert import Style, simplify
-from estimators.data.fragments import FileOptions, Fragment, Keys, Load, even_counts, loaded
+from estimators.data.fragments import Fragment, Keys, Load
 from estimators.errors import DataError
 
 _DIGEST_BYTES = 1 << 19
 
 
 class MemoryTable(Fragment):
-    name = "The table"
-    layout = "memory"
+    """A table whose columns are converted to Arrow when they are first used."""
 
-    def __init__(self, table: Any, settings: FileOptions) -> None:
-        super().__init__(settings)
+    name = "The table"
+    schema = "memory"
+
+    def __init__(self, table: Any, options: FileOptions) -> None:
+        self.options = options
         self._values = {str(key): value for key, value in arrays.as_columns(table).items()}
         self._columns: dict[str, pa.Array] = {}
         self._lock = threading.Lock()
@@ -37,8 +40,10 @@ class MemoryTable(Fragment):
                     f"Every column needs the same number of rows, but {next(iter(sizes))!r} "
                     f"has {self._rows} and {key!r} has {size}."
                 )
+        if not self._rows:
+            raise DataError("The table has no rows.")
         width = sum(getattr(value, "nbytes", 0) for value in self._values.values())
-        self.row_bytes = max(8 * len(sizes), width / max(self._rows, 1))
+        self.row_bytes = max(8 * len(sizes), width / self._rows)
 
     def _size(self, key: str) -> int:
         value = self._values[key]
@@ -55,29 +60,25 @@ class MemoryTable(Fragment):
         return list(self._values)
 
     def style(self, key: str) -> Style:
-        return Style(plain=arrays.is_plain(self._values[key]), decimal=self.settings.decimal)
+        return Style(plain=arrays.is_plain(self._values[key]), decimal=self.options.decimal)
 
     def estimated_rows(self) -> int:
         return self._rows
-
-    def counts(self, *, shuffling: bool = False) -> np.ndarray:
-        return even_counts(self._rows, self.chunk_rows)
 
     def where(self, row: int) -> str:
         return f"row {row}"
 
     def locate(self, number: int, keys: Keys) -> Load:
-        for key in keys:
-            self._column(key)
-        return loaded(number * self.chunk_rows)
+        return lambda: number * self.chunk_rows
 
     def decode(self, chunks: Sequence[int], rows: int, keys: Keys) -> Mapping[str, pa.Array]:
-        size = self.chunk_rows
-        if chunks[-1] - chunks[0] == (len(chunks) - 1) * size:
-            chunks, size = chunks[:1], rows
+        # A chunk is the number of its first row. Consecutive ones need only one slice.
+        consecutive = chunks[-1] - chunks[0] == (len(chunks) - 1) * self.chunk_rows
+        slices = [(chunks[0], rows)] if consecutive else [(at, self.chunk_rows) for at in chunks]
+        columns = {key: self._column(key) for key in keys}
         return {
-            key: pa.concat_arrays([simplify(self._columns[key].slice(at, size)) for at in chunks])
-            for key in keys
+            key: pa.concat_arrays([simplify(column.slice(*own)) for own in slices])
+            for key, column in columns.items()
         }
 
     def digest(self) -> bytes:
@@ -86,7 +87,7 @@ class MemoryTable(Fragment):
         stride = int(self._rows * self.row_bytes / _DIGEST_BYTES) + 1
         sample = buffers.wrap(np.arange(0, self._rows, stride))
         for key in sorted(self._values):
-            # A column that cannot be read is no fragment of the input.
+            # A column that cannot be read is no part of the input.
             with contextlib.suppress(ValueError, OverflowError, pa.ArrowException):
                 digest.update(repr(self._column(key).take(sample).to_pylist()).encode())
         return digest.digest()

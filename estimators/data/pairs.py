@@ -9,9 +9,9 @@ from estimators.data import arrays
 from estimators.data.dataset import Dataset
 from estimators.data.input import DatasetInput, Encoded, Input, Pass
 from estimators.data.memory_batch import LabelShapes, from_arrays, label_shapes
+from estimators.data.paths import is_paths
 from estimators.data.records import Field, Records
 from estimators.data.rows import Rows
-from estimators.data.source import is_paths
 from estimators.errors import DataError
 
 _EXPECTED = "a Dataset, a pair (features, labels), features alone, or an iterable of either"

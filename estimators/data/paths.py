@@ -11,6 +11,11 @@ _PACKAGE = "package://"
 _NOT_DATA = (".crc", ".json", ".md", ".names", ".pbtxt", ".yaml", ".yml")
 
 
+def is_paths(source: object) -> bool:
+    items = source if isinstance(source, list | tuple) else [source]
+    return all(isinstance(item, str | os.PathLike) for item in items)
+
+
 def find(sources: Sequence[str | os.PathLike]) -> list[Path]:
     """Expands paths, globs and folders, each in order of name."""
     if not sources:

@@ -1,4 +1,9 @@
-"""Decides which rows are read, and which of them together. It decodes nothing."""
+"""Decides which rows are read, in what order, and which of them together. It decodes nothing.
+
+Rows are read in chunks. In order, consecutive chunks make a block. When shuffling, chunks from all
+over the source make a window. A stored `Position` counts those blocks or windows, so a change to
+how they are formed would make old checkpoints resume at the wrong row.
+"""
 
 import dataclasses
 import fractions
@@ -10,15 +15,15 @@ import numpy as np
 
 from estimators.data.fragments import Fragment, Keys, Load
 
-_BLOCK_ROWS, _BLOCK_BYTES, _BLOCK_CHUNKS = 16384, 4 << 20, 24
-"""Stored positions count blocks, so these cannot change."""
+_BLOCK_ROWS = 16384
+_BLOCK_BYTES = 4 << 20
+_BLOCK_CHUNKS = 24
 
 
 class Chunk(NamedTuple):
-    """Consecutive rows, which start at `row` in their fragment and at `first` in the source.
+    """Consecutive `rows`, of which `selected` are wanted.
 
-    Of its `rows`, so many are `selected`. `locate` must be called, if at all, before the next chunk
-    is asked for.
+    They start at `row` in their fragment, and at `first` in the whole source.
     """
 
     fragment: Fragment
@@ -26,10 +31,12 @@ class Chunk(NamedTuple):
     first: int
     rows: int
     selected: int
-    locate: Callable[[], Load]
+    load: Load
 
 
 class HoldOut(NamedTuple):
+    """One side of `Dataset.split`."""
+
     fraction: float
     held_out: bool
 
@@ -42,6 +49,11 @@ class Selection:
     low: int = 0
     high: int = 1 << 62
 
+    @property
+    def is_share(self) -> bool:
+        """Whether other hosts read the rest, in which case all rows have been counted."""
+        return self != Selection(self.splits)
+
     def before(self, row: Any) -> Any:
         """Counts the selected rows before a row of the source, or before each of an array."""
         for fraction, held_out in self.splits:
@@ -52,8 +64,9 @@ class Selection:
             return min(max(row, self.low), self.high) - self.low
         return np.clip(row, self.low, self.high) - self.low
 
-    def mask(self, chunk: Chunk) -> np.ndarray:
-        return np.diff(self.before(np.arange(chunk.first, chunk.first + chunk.rows + 1))) > 0
+    def mask(self, first: int, rows: int) -> np.ndarray:
+        """Flags the selected rows among some consecutive ones."""
+        return np.diff(self.before(np.arange(first, first + rows + 1))) > 0
 
     def shared(self, fragments: Sequence[Fragment], host: int, hosts: int) -> "Selection":
         """Narrows to one host's consecutive run of rows."""
@@ -77,25 +90,30 @@ def in_order(
     """Yields the chunks that hold selected rows, for tasks of so many `blocks`."""
     first = before = 0
     for fragment in fragments:
-        row, together = 0, max(int(blocks / _fullness(fragment.chunk_rows, fragment)), 1)
-        for rows, locate in fragment.walk(keys(fragment), together):
+        if selection.is_share and not selection.before(first + fragment.estimated_rows()):
+            first += fragment.estimated_rows()
+            continue
+        row = 0
+        together = max(int(blocks / _share_of_block(fragment.chunk_rows, fragment)), 1)
+        for rows, load in fragment.walk(keys(fragment), together):
             after = selection.before(first + row + rows)
             if after > before:
-                yield Chunk(fragment, row, first + row, rows, after - before, locate)
-            row, before = row + rows, after
+                yield Chunk(fragment, row, first + row, rows, after - before, load)
+            if after == selection.high - selection.low:
+                return
+            row += rows
+            before = after
         first += row
 
 
-def _fullness(rows: int, fragment: Fragment) -> float:
-    """Returns how much of a block a chunk fills."""
+def _share_of_block(rows: int, fragment: Fragment) -> float:
     return max(rows / _BLOCK_ROWS, rows * fragment.row_bytes / _BLOCK_BYTES, 1 / _BLOCK_CHUNKS)
 
 
 class Task(NamedTuple):
-    """Chunks that one thread decodes at once, each with its `Load` and the number of its block."""
+    """Chunks that one thread decodes at once, each with the number of its block."""
 
     chunks: list[Chunk]
-    loads: list[Load]
     blocks: list[int]
 
 
@@ -104,20 +122,23 @@ def tasks(chunks: Iterable[Chunk], blocks: int = 1, start: int = 0) -> Iterator[
 
     A task that has a block's worth ends with its fragment, so that one row group is one task.
     """
-    task, number, in_block, in_task = Task([], [], []), 0, 0.0, 0.0
+    task = Task([], [])
+    number = 0
+    in_block = in_task = 0.0
     for chunk in chunks:
-        share = _fullness(chunk.rows, chunk.fragment)
+        share = _share_of_block(chunk.rows, chunk.fragment)
         if in_block and in_block + share > 1:
-            number, in_block = number + 1, 0.0
+            number += 1
+            in_block = 0.0
         in_block += share
         if number < start:
             continue
         if in_task and in_task + share > (blocks if chunk.row else 1):
             yield task
-            task, in_task = Task([], [], []), 0.0
+            task = Task([], [])
+            in_task = 0.0
         in_task += share
         task.chunks.append(chunk)
-        task.loads.append(chunk.locate())
         task.blocks.append(number)
     if task.chunks:
         yield task
@@ -130,32 +151,28 @@ def windows(
     rng: np.random.Generator,
     start: int,
 ) -> Iterator[tuple[int, list[Chunk]]]:
-    """Deals the chunks into windows, and yields those from `start` on.
+    """Deals the chunks into windows, and yields those from `start` on with their numbers.
 
     Each run of as many chunks as there are windows gives one chunk to each window. So every
     window samples the whole source evenly, however that is sorted.
     """
-    counts = [
-        fragment.counts(shuffling=selection == Selection(selection.splits))
-        for fragment in fragments
-    ]
-    fragment_starts = np.cumsum([0, *map(len, counts)])
-    firsts = np.concatenate([[0], np.cumsum(np.concatenate(counts))]).astype(np.int64)
-    selected = np.diff(selection.before(firsts))
+    counts = [fragment.counts(shuffling=not selection.is_share) for fragment in fragments]
+    first_chunks = np.cumsum([0, *map(len, counts)])
+    first_rows = np.concatenate([[0], np.cumsum(np.concatenate(counts))]).astype(np.int64)
+    selected = np.diff(selection.before(first_rows))
     wanted = np.flatnonzero(selected)
-    rows = int(np.diff(firsts)[wanted].sum())
+    rows = int(np.diff(first_rows)[wanted].sum())
     count = max(1, -(-rows // min(fragment.window_rows for fragment in fragments)))
     runs = np.append(wanted, np.full(-len(wanted) % count, -1)).reshape(-1, count)
     dealt = rng.permuted(runs, axis=1)
 
     def chunk(index: int) -> Chunk:
-        owner = int(np.searchsorted(fragment_starts, index, side="right")) - 1
-        fragment, first, origin = fragments[owner], int(firsts[index]), int(fragment_starts[owner])
-        locate = functools.partial(fragment.locate, index - origin, keys(fragment))
-        size = int(firsts[index + 1]) - first
-        return Chunk(
-            fragment, first - int(firsts[origin]), first, size, int(selected[index]), locate
-        )
+        owner = int(np.searchsorted(first_chunks, index, side="right")) - 1
+        fragment = fragments[owner]
+        first, end = first_rows[index : index + 2].tolist()
+        row = first - int(first_rows[first_chunks[owner]])
+        load = fragment.locate(index - int(first_chunks[owner]), keys(fragment))
+        return Chunk(fragment, row, first, end - first, int(selected[index]), load)
 
     for number in range(start, count):
         yield number, [chunk(index) for index in dealt[:, number].tolist() if index >= 0]

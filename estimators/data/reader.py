@@ -5,61 +5,46 @@ import functools
 import itertools
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
 from estimators.data import buffers, labels
-from estimators.data.convert import Style, convert, describe, missing
+from estimators.data.arguments import ValueOptions
+from estimators.data.convert import ReadFlat, convert, describe, missing, read_flat
 from estimators.data.fragments import Fragment, Keys, load_all
-from estimators.data.plan import Chunk, Selection, Task
+from estimators.data.plan import Chunk, Selection
 from estimators.data.records import SOLE_LABEL, Field, Records
 from estimators.data.source import OpenedSource
 from estimators.data.text import BadValue
 from estimators.errors import DataError, suggest
 
 
-@dataclasses.dataclass(frozen=True)
-class ValueOptions:
-    """The arguments of `Dataset` that decide what a stored value means, by key."""
-
-    labels: tuple[str, ...]
-    na_values: frozenset[str] | None
-    separators: Mapping[str, str]
-    label_maps: Mapping[str, Mapping[str, Any]]
-    label_thresholds: Mapping[str, float]
-    skip_missing_labels: bool
-
-
+@dataclasses.dataclass(eq=False)
 class Reader:
     """Reads `fields` from the selected rows of a source. Any thread may call `read`."""
 
-    def __init__(
-        self,
-        source: OpenedSource,
-        fields: Sequence[Field],
-        rules: ValueOptions,
-        selection: Selection,
-    ) -> None:
-        self.source, self.fields, self.rules, self.selection = source, fields, rules, selection
-        self._keys = {field: self._key(field) for field in fields}
+    source: OpenedSource
+    fields: Sequence[Field]
+    options: ValueOptions
+    selection: Selection
+
+    def __post_init__(self) -> None:
+        self._keys = {field: self._key(field) for field in self.fields}
+        # For each fragment, the name under which it stores each field.
         self._stored: dict[Fragment, dict[Field, str]] = {}
-        previous = None
-        for fragment in source.fragments:
-            alike = previous is not None and previous.layout == fragment.layout
-            self._stored[fragment] = (
-                self._stored[previous] if previous and alike else self._find(fragment)
-            )
-            previous = fragment
-        self._check_separators(source.fragments[0])
+        for _, run in itertools.groupby(self.source.fragments, lambda own: own.schema):
+            alike = list(run)
+            self._stored |= dict.fromkeys(alike, self._find(alike[0]))
+        self._check_separators(self.source.fragments[0])
 
     def keys(self, fragment: Fragment) -> Keys:
         """Returns the names under which a fragment stores the fields."""
         return tuple(sorted(set(self._stored[fragment].values())))
 
     def _key(self, field: Field) -> str | None:
-        known = self.rules.labels
+        """Returns the key to look for, which for the only label is `Dataset.label`."""
+        known = self.options.labels
         if not field.label or field.key in known:
             return field.key
         if field.key == SOLE_LABEL and len(known) == 1:
@@ -73,8 +58,8 @@ class Reader:
         raise DataError(f"The model needs the label {field.key!r}, but `label` is {list(known)}.")
 
     def _check_separators(self, fragment: Fragment) -> None:
-        known = {*self._keys.values(), *self.rules.labels, *fragment.keys()}
-        for key in self.rules.separators.keys() - known:
+        known = {*self._keys.values(), *self.options.labels, *fragment.keys()}
+        for key in self.options.separators.keys() - known:
             warnings.warn(
                 f"`separators` names {key!r}, which is no field. {suggest(key, fragment.keys())}",
                 stacklevel=2,
@@ -100,14 +85,13 @@ class Reader:
                 )
         return stored
 
-    def read(self, task: Task) -> Iterator[tuple[Records, np.ndarray]]:
-        """Yields the records of each run of chunks of one layout, and how many each chunk gave."""
-        located = zip(task.chunks, task.loads, strict=True)
-        for _, run in itertools.groupby(located, lambda item: item[0].fragment.layout):
-            chunks, loads = zip(*run, strict=True)
-            yield self._read(chunks, load_all(loads))
+    def read(self, chunks: Sequence[Chunk]) -> Iterator[tuple[Records, np.ndarray]]:
+        """Yields the records of each run of chunks of one schema, and how many each chunk gave."""
+        for _, run in itertools.groupby(chunks, lambda chunk: chunk.fragment.schema):
+            yield self._read(list(run))
 
-    def _read(self, chunks: Sequence[Chunk], contents: list[Any]) -> tuple[Records, np.ndarray]:
+    def _read(self, chunks: Sequence[Chunk]) -> tuple[Records, np.ndarray]:
+        contents = load_all([chunk.load for chunk in chunks])
         fragment = chunks[0].fragment
         starts = np.cumsum([0, *(chunk.rows for chunk in chunks)])
         places = [(chunk.fragment, chunk.row) for chunk in chunks]
@@ -123,7 +107,8 @@ class Reader:
         except BadValue as bad:
             raise DataError(f"{where(rows, bad.index)}: {bad.problem}") from None
         if any(chunk.selected < chunk.rows for chunk in chunks):
-            rows = rows[np.concatenate([self.selection.mask(chunk) for chunk in chunks])]
+            masks = [self.selection.mask(chunk.first, chunk.rows) for chunk in chunks]
+            rows = rows[np.concatenate(masks)]
 
         def read(label: bool) -> dict[Field, pa.Array]:
             located = functools.partial(where, rows)
@@ -133,10 +118,12 @@ class Reader:
                 if field.label == label
             }
 
+        # Labels come first, so that a bad feature in a row that is skipped does no harm.
         columns = read(label=True)
         unlabelled = self._unlabelled(columns, len(rows), functools.partial(where, rows))
         if unlabelled.any():
-            rows, kept = rows[~unlabelled], buffers.wrap(np.flatnonzero(~unlabelled))
+            rows = rows[~unlabelled]
+            kept = buffers.wrap(np.flatnonzero(~unlabelled))
             columns = {field: column.take(kept) for field, column in columns.items()}
         columns |= read(label=False)
         sparse = frozenset(
@@ -153,41 +140,38 @@ class Reader:
         rows: np.ndarray,
         where: Callable[[int], str],
     ) -> pa.Array:
-        name, key, rules = self._stored[fragment].get(field), str(self._keys[field]), self.rules
+        name = self._stored[fragment].get(field)
         if name is None:
             return missing(field, len(rows))
         array = raw[name] if len(raw[name]) == len(rows) else raw[name].take(buffers.wrap(rows))
-        style = self._style(fragment.style(name), field, key)
-        read = None
-        if field.label and key in rules.label_maps:
-            read = functools.partial(
-                labels.read_mapped, field=field, style=style, label_map=rules.label_maps[key]
-            )
-        elif field.label and key in rules.label_thresholds:
-            read = functools.partial(
-                labels.read_above, field=field, style=style, threshold=rules.label_thresholds[key]
-            )
-        return convert(array, field, style, where, name=key, read=read)
-
-    def _style(self, style: Style, field: Field, key: str) -> Style:
-        return dataclasses.replace(
+        key = str(self._keys[field])
+        style = fragment.style(name)
+        style = dataclasses.replace(
             style,
+            # Even in a plain array, a label of NaN is a missing one.
             plain=style.plain and not (field.label and field.kind in ("float", "number")),
-            na_values=self.rules.na_values,
-            separator=self.rules.separators.get(key),
+            na_values=self.options.na_values,
+            separator=self.options.separators.get(key),
         )
+        read: ReadFlat = read_flat
+        if field.label and (label_map := self.options.label_maps.get(key)) is not None:
+            read = functools.partial(labels.read_mapped, label_map)
+        elif field.label and (threshold := self.options.label_thresholds.get(key)) is not None:
+            read = functools.partial(labels.read_above, threshold)
+        return convert(array, field, style, where, name=key, read=read)
 
     def _unlabelled(
         self, columns: Mapping[Field, pa.Array], size: int, where: Callable[[int], str]
     ) -> np.ndarray:
-        """Flags the rows to skip for want of a label, or refuses the first if none may be."""
-        skip, flagged = self.rules.skip_missing_labels, np.zeros(size, bool)
+        """Flags the rows to skip because they have no label, or raises if none may be."""
+        skip = self.options.skip_missing_labels
+        flagged = np.zeros(size, bool)
         for field, column in columns.items():
             key = self._keys[field]
             if field.optional:
                 continue
             absent = labels.missing_rows(
-                column, empty_too=skip and key not in self.rules.separators
+                column, empty_too=skip and key not in self.options.separators
             )
             if not skip and absent.any():
                 raise DataError(
@@ -202,8 +186,8 @@ def _header_advice(fragment: Fragment) -> str:
     names = fragment.keys()
     if not fragment.style(names[0]).untyped:
         return ""
-    if fragment.settings.names:
-        fewer = len(names) < len(fragment.settings.names)
+    if fragment.options.names:
+        fewer = len(names) < len(fragment.options.names)
         return f" It has {len(names)} fields, fewer than `names` lists." if fewer else ""
     if len(names) == 1:
         return " Its lines read as one field each: is `delimiter=` needed?"

@@ -1,4 +1,4 @@
-"""Opens what a `Dataset` names as a list of fragments."""
+"""Opens the source of a `Dataset` as a list of fragments."""
 
 import dataclasses
 import functools
@@ -11,18 +11,21 @@ from pathlib import Path
 from typing import Any
 
 from estimators.data import paths
+from estimators.data.arguments import FileOptions
 from estimators.data.formats.opening import open_file
 from estimators.data.formats.streams import Stream
-from estimators.data.fragments import FileOptions, Fragment, TempStore
+from estimators.data.formats.temp_store import TempStore
+from estimators.data.fragments import Fragment
 from estimators.data.memory_table import MemoryTable
 from estimators.errors import DataError
 
-_DIGEST_BLOCKS, _DIGEST_BLOCK_BYTES = 64, 1 << 16
+_DIGEST_SAMPLES = 64
+_DIGEST_SAMPLE_BYTES = 1 << 16
 
 
 @dataclasses.dataclass(eq=False)
 class OpenedSource:
-    """Parts, with what has been learned of them. It is replaced when one of its files changes."""
+    """The fragments of a source, with their indexes. It is replaced when a file changes."""
 
     fragments: Sequence[Fragment]
     files: Sequence[Path] = ()
@@ -30,9 +33,7 @@ class OpenedSource:
     @functools.cached_property
     def digest(self) -> str:
         """Identifies the content, by its size and an even sample of it."""
-        digests = [
-            fragment.digest() for fragment in self.fragments if isinstance(fragment, MemoryTable)
-        ]
+        digests = [own.digest() for own in self.fragments if isinstance(own, MemoryTable)]
         return hashlib.sha256(b"".join([*digests, *map(_digest, self.files)])).hexdigest()
 
     @property
@@ -41,58 +42,35 @@ class OpenedSource:
         return self.fragments[0].name + more
 
 
-# Datasets over the same files, such as the two sides of a split, share an index and a store.
-_open_sources: weakref.WeakValueDictionary[Any, OpenedSource] = weakref.WeakValueDictionary()
+# Datasets over the same files, such as the two sides of a split, share indexes and temporary space.
+_opened: weakref.WeakValueDictionary[Any, OpenedSource] = weakref.WeakValueDictionary()
 
 
-def is_paths(source: Any) -> bool:
-    items = source if isinstance(source, list | tuple) else [source]
-    return all(isinstance(item, str | os.PathLike) for item in items)
-
-
-def open_table(table: Any, settings: FileOptions) -> OpenedSource:
-    fragment = MemoryTable(table, settings)
-    if not fragment.estimated_rows():
-        raise DataError("The table has no rows.")
-    return OpenedSource([fragment])
-
-
-def open_files(source: Any, settings: FileOptions) -> OpenedSource:
+def open_files(source: Any, options: FileOptions) -> OpenedSource:
     files = paths.find(source if isinstance(source, list | tuple) else [source])
     stats = [((file, file.absolute()), file.stat()) for file in files]
     # A forked process must not share the offset in a temporary file with its parent.
-    key = (
-        os.getpid(),
-        settings,
-        *((file, s.st_size, s.st_mtime_ns, s.st_ino) for file, s in stats),
-    )
-    opened = _open_sources.get(key)
-    if opened is None:
-        opened = _open_sources[key] = OpenedSource(_open_fragments(files, settings), files)
-    return opened
+    key = (os.getpid(), options, *((f, s.st_size, s.st_mtime_ns, s.st_ino) for f, s in stats))
+    return _opened.get(key) or _opened.setdefault(key, _open(files, options))
 
 
-def _open_fragments(files: Sequence[Path], settings: FileOptions) -> list[Fragment]:
+def _open(files: Sequence[Path], options: FileOptions) -> OpenedSource:
     store = TempStore()
-    fragments, empty = [], []
-    for file in files:
-        found = open_file(file, settings, store)
-        fragments += found
-        if not found:
-            empty.append(str(file))
+    found = [open_file(file, options, store) for file in files]
+    empty = [str(file) for file, fragments in zip(files, found, strict=True) if not fragments]
     listed = ", ".join(empty[:3]) + (f" and {len(empty) - 3} more" if len(empty) > 3 else "")
-    if not fragments:
+    if not any(found):
         raise DataError(f"{listed} {'is' if len(empty) == 1 else 'are'} empty: there are no rows.")
     if empty:
         warnings.warn(f"Some files are empty: {listed}.", stacklevel=2)
-    return fragments
+    return OpenedSource([fragment for fragments in found for fragment in fragments], files)
 
 
 def _digest(path: Path) -> bytes:
-    size, stream = path.stat().st_size, Stream(path)
-    block = min(size, _DIGEST_BLOCK_BYTES)
+    size = path.stat().st_size
+    sample = min(size, _DIGEST_SAMPLE_BYTES)
     digest = hashlib.sha256(str(size).encode())
-    count = min(_DIGEST_BLOCKS, size // _DIGEST_BLOCK_BYTES + 1)
+    count = min(_DIGEST_SAMPLES, size // _DIGEST_SAMPLE_BYTES + 1)
     for k in range(count + 1):
-        digest.update(stream.read((size - block) * k // count, block))
+        digest.update(Stream(path).read((size - sample) * k // count, sample))
     return digest.digest()

@@ -24,6 +24,7 @@ from estimators.errors import DataError
 HELD_OUT = 0.2
 MAX_CLASSES = 1000
 _MAX_ROWS, _MAX_BYTES = 100_000, 64 << 20
+_TRAINING = Selection((HoldOut(HELD_OUT, held_out=False),))
 _KINDS: tuple[Kind, ...] = ("integer", "float", "string")
 
 
@@ -134,8 +135,7 @@ def _read(data: Dataset, fields: Sequence[Field], label: str, problems: dict[Fie
         raise DataError(f"The label {label!r} must be one field of numbers or of text.")
     labels, reservoir, infinite = Labels(), _Reservoir(fields), set()
     for records in data.blocks(fields):
-        rows = np.arange(labels.rows, labels.rows + records.size + 1)
-        training = np.diff(Selection((HoldOut(HELD_OUT, held_out=False),)).before(rows)) > 0
+        training = _TRAINING.mask(labels.rows, records.size)
         labels.add(records.columns[target])
         reservoir.add(records, training & (_present(records.columns[target])[0] > 0))
         infinite |= {f.key for f in fields if f.kind == "float" and _overflows(records.columns[f])}

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from estimators.data import Dataset
-from estimators.data.fragments import fold
+from estimators.data.fragments import matching_names
 from estimators.errors import ConfigError, DataError, suggest
 from estimators.feature_column.numeric import check_date_format
 from estimators.starter import dates, training, yaml_text
@@ -96,7 +96,7 @@ def starter_config(
 
 
 def _find(key: str, stored: Sequence[str], option: str) -> str:
-    alike = [key] if key in stored else [name for name in stored if fold(name) == fold(key)]
+    alike = matching_names(key, list(dict.fromkeys(stored)))
     if len(alike) != 1:
         raise ConfigError(
             f"{option} names {key!r}, which is no field. {suggest(key, stored)} If the first line "

@@ -7,8 +7,10 @@ from typing import BinaryIO
 
 import pyarrow as pa
 
+from estimators.data.arguments import FileOptions
 from estimators.data.formats.streams import Stream
-from estimators.data.fragments import FileOptions, Fragment, TempStore
+from estimators.data.formats.temp_store import TempStore
+from estimators.data.fragments import Fragment
 
 
 class Format(abc.ABC):
@@ -64,13 +66,12 @@ class IndexedFormat(Format):
 
     @abc.abstractmethod
     def fragments(
-        self, stream: Stream, settings: FileOptions, store: TempStore
+        self, stream: Stream, options: FileOptions, store: TempStore
     ) -> Sequence[Fragment]:
         """Opens a file, and returns no fragment if it is empty."""
 
     def read(self, file: BinaryIO) -> Iterator[pa.RecordBatch]:
         for fragment in self.fragments(Stream(Path(file.name)), FileOptions(), TempStore()):
             keys = tuple(fragment.keys())
-            for rows, locate in fragment.walk(keys, together=1):
-                load = locate()
+            for rows, load in fragment.walk(keys, together=1):
                 yield pa.record_batch(dict(fragment.decode([load()], rows, keys)))

@@ -9,6 +9,7 @@ import numpy as np
 import pyarrow as pa
 
 from estimators.data import buffers, limits, text, threads
+from estimators.data.arguments import FileOptions
 from estimators.data.compiled import PADDING
 from estimators.data.convert import Style
 from estimators.data.formats import csv_dialect, csv_kernels
@@ -21,7 +22,8 @@ from estimators.data.formats.record_file import (
     join_chunks,
 )
 from estimators.data.formats.streams import Stream
-from estimators.data.fragments import FileOptions, Keys, Load, Span, TempStore
+from estimators.data.formats.temp_store import TempStore
+from estimators.data.fragments import Keys, Span
 from estimators.data.text import BadValue
 from estimators.errors import DataError
 from estimators.registry import register
@@ -38,23 +40,21 @@ class Csv(IndexedFormat):
     def recognizes(self, name: str, head: bytes) -> bool:
         return re.search(r"\.[ct]sv(\.\w+)?$", name.lower()) is not None
 
-    def fragments(self, stream: Stream, settings: FileOptions, store: TempStore) -> list["CsvFile"]:
-        stream = csv_dialect.detect_encoding(stream, settings.encoding)
+    def fragments(self, stream: Stream, options: FileOptions, store: TempStore) -> list["CsvFile"]:
+        stream = csv_dialect.detect_encoding(stream, options.encoding)
         size = HEAD_BYTES
         while True:
-            head, whole = stream.head(size)
+            data, whole, damage = next(stream.blocks(size))
+            head = data[:size]
             # A few lines are needed to tell a title from a header, however long they are.
-            exhausted = len(head) < size or size > limits.RECORD_BYTES
-            if exhausted or _count_lines(head) > settings.skip_rows + 8:
-                if found := csv_dialect.sniff(head, whole, stream.name, settings, self.delimiter):
-                    return [CsvFile(stream, settings, store, *found, head, whole)]
+            exhausted = whole or damage or size > limits.RECORD_BYTES
+            if exhausted or _count_lines(head) > options.skip_rows + 8:
+                if found := csv_dialect.sniff(head, whole, stream.name, options, self.delimiter):
+                    return [CsvFile(stream, options, store, *found, head, whole)]
                 if whole:
                     return []
-            if len(head) < size:
-                for _ in stream.iter_bytes():  # Raises the error that cut the head short.
-                    pass
             if exhausted:
-                raise DataError(f"{stream.name}, first row: {TOO_LONG}")
+                raise DataError(f"{stream.name}: {damage or TOO_LONG}")
             size = min(size * 8, limits.RECORD_BYTES + 1)
 
 
@@ -66,19 +66,21 @@ class Tsv(Csv):
 
 
 class CsvFile(RecordFile):
+    """A text file whose dialect is known. `head` is its start, or all of it if `whole`."""
+
     def __init__(
         self,
         stream: Stream,
-        settings: FileOptions,
+        options: FileOptions,
         store: TempStore,
         dialect: csv_dialect.Dialect,
         start: int,
         head: bytes,
         whole: bool,
     ) -> None:
-        super().__init__(stream, settings, store, start)
-        self.layout = self._dialect = dialect
-        self._grammar = csv_kernels.grammar(dialect.delimiter, settings.quoting)
+        super().__init__(stream, options, store, start)
+        self.schema = self._dialect = dialect
+        self._grammar = csv_kernels.grammar(dialect.delimiter, options.quoting)
         self._first_line = 1 + _count_lines(head[:start])
         self._warned = False
         self._measure(head, whole)
@@ -98,13 +100,15 @@ class CsvFile(RecordFile):
         )
         return chunks[:found], None
 
-    def _find_chunks(self) -> Iterator[tuple[int, int, Load, str | None]]:
+    def _find_chunks(self) -> Iterator[tuple[int, Span, str | None]]:
         """Cuts a large plain file into the chunks that `_cut` would, but with every core."""
         size = self._stream.path.stat().st_size
         if not self._stream.seekable or size < 2 * _SCAN_BYTES:
             yield from super()._find_chunks()
             return
-        start, ends, most = self._start, np.zeros(0, np.int64), self.chunk_rows
+        start = self._start
+        ends = np.zeros(0, np.int64)
+        most = self.chunk_rows
         for high, found in self._record_ends(size):
             ends = np.concatenate([ends, found])
             while len(ends):
@@ -113,13 +117,15 @@ class CsvFile(RecordFile):
                     rows = min(most, int(ends.searchsorted(start + CHUNK_BYTES)) + 1)
                 if rows > len(ends) and high < size:
                     break
-                own, ends = ends[:rows], ends[rows:]
+                own = ends[:rows]
+                ends = ends[rows:]
                 span = Span(self._stream.read, start, int(own[-1]) - start)
-                yield len(own), span.size, span, None
+                yield len(own), span, None
                 start += span.size
             if high - start > limits.RECORD_BYTES + CHUNK_BYTES:
-                yield len(ends), 0, bytes, None
-                yield 0, 0, bytes, TOO_LONG
+                nothing = Span(self._stream.read, start, 0)
+                yield len(ends), nothing, None
+                yield 0, nothing, TOO_LONG
 
     def _record_ends(self, size: int) -> Iterator[tuple[int, np.ndarray]]:
         """Yields how far the file has been scanned, and where the records in that stretch end.
@@ -132,7 +138,8 @@ class CsvFile(RecordFile):
             records, _ = self._cut(self._stream.read(low, high - low), high == size, 1)
             return low + records[records[:, 1] > 0, 0]
 
-        position, edges = self._start, [*range(self._start, size, _SCAN_BYTES), size]
+        position = self._start
+        edges = [*range(self._start, size, _SCAN_BYTES), size]
         with threads.pool() as pool:
             guesses = (
                 (high, pool.submit(scan, low, high)) for low, high in itertools.pairwise(edges)
@@ -149,25 +156,29 @@ class CsvFile(RecordFile):
 
     def where(self, row: int) -> str:
         line = self._first_line
-        for rows, chunk, problem in self._chunks():
-            data = bytes(chunk)
+        for rows, load, problem in super()._find_chunks():
+            data = bytes(load())
             if row < rows or problem:
                 end = self._cut(data, True, 1)[0][row - 1, 0] if row else 0
                 start = csv_kernels.next_record(buffers.read_only(data), end, self._grammar[0])
                 return f"{self.name}, line {line + _count_lines(data[:start])}"
-            line, row = line + _count_lines(data), row - rows
+            line += _count_lines(data)
+            row -= rows
         return self.name
 
     def decode(self, chunks: Sequence[bytes], rows: int, keys: Keys) -> Mapping[str, pa.Array]:
-        data, names = join_chunks(chunks, b"\n"), self._dialect.names
+        data = join_chunks(chunks, b"\n")
+        names = self._dialect.names
         slots = np.full(len(names), -1)
         slots[[names.index(key) for key in keys]] = np.arange(len(keys))
-        spans, sizes = np.empty((rows, len(keys), 2), np.int32), np.full(len(keys), PADDING)
+        spans = np.empty((rows, len(keys), 2), np.int32)
+        sizes = np.full(len(keys), PADDING)
         good, fields = csv_kernels.split_records(data, *self._grammar, slots, spans, sizes)
         if good < rows:
             raise BadValue(good, self._row_problem(fields))
         bases = np.cumsum(sizes) - sizes
-        offsets, out = np.zeros((len(keys), rows + 1), np.int32), np.zeros(sizes.sum(), np.uint8)
+        offsets = np.zeros((len(keys), rows + 1), np.int32)
+        out = np.zeros(sizes.sum(), np.uint8)
         csv_kernels.gather(data, spans, bases, offsets, out)
         columns = {}
         for key, ends, base in zip(keys, offsets, bases.tolist(), strict=True):
@@ -183,7 +194,7 @@ class CsvFile(RecordFile):
                 "a quote opens a field and does not close it. "
                 "Mend it, or pass `quoting=False` if quotes are ordinary text in this file."
             )
-        given = "`names`" if self.settings.names else "the header"
+        given = "`names`" if self.options.names else "the header"
         return (
             f"expected {len(self._dialect.names)} fields, as in {given}, but found {fields} "
             f"between the delimiters {self._dialect.delimiter!r}. Mend the row, quoting any value "
@@ -196,7 +207,7 @@ class CsvFile(RecordFile):
             return column
         except pa.ArrowInvalid:
             row = text.first_failure(lambda some: some.cast(pa.string()), column)
-        if self.settings.encoding:
+        if self.options.encoding:
             raise BadValue(row, f"{key!r} is not valid UTF-8. Pass the right `encoding=`.")
         if not self._warned:
             self._warned = True

@@ -12,9 +12,10 @@ from typing import NamedTuple
 import numpy as np
 
 from estimators.data import buffers, limits
+from estimators.data.arguments import FileOptions
 from estimators.data.formats import csv_kernels
 from estimators.data.formats.streams import Stream
-from estimators.data.fragments import FileOptions, fold
+from estimators.data.fragments import fold
 from estimators.data.text import CURRENCIES
 from estimators.errors import DataError
 
@@ -45,20 +46,12 @@ class _Record(NamedTuple):
 
 
 def detect_encoding(stream: Stream, encoding: str | None) -> Stream:
-    """Returns the stream so that it yields UTF-8, or else bytes that are judged value by value."""
+    """Returns the stream as UTF-8. Windows-1252 is left as it is, and found value by value."""
     head, _ = stream.head(1024)
-    if encoding is not None:
-        name = codecs.lookup(encoding).name
-        return (
-            stream if name in ("utf-8", "utf-8-sig") else dataclasses.replace(stream, encoding=name)
-        )
-    if head.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-        return dataclasses.replace(stream, encoding="utf-32")
-    if head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return dataclasses.replace(stream, encoding="utf-16")
-    for name, high, low in (("utf-16-le", 1, 0), ("utf-16-be", 0, 1)):
-        if head[high::2].count(0) > len(head) // 4 + 4 * head[low::2].count(0):
-            return dataclasses.replace(stream, encoding=name)
+    encoding = encoding or _wide_encoding(head)
+    if encoding:
+        is_utf8 = encoding in ("utf-8", "utf-8-sig")
+        return stream if is_utf8 else dataclasses.replace(stream, encoding=encoding)
     if head.count(0) > 2:
         raise DataError(
             f"{stream.name} is not text, nor in another known format, or its first bytes are "
@@ -67,21 +60,34 @@ def detect_encoding(stream: Stream, encoding: str | None) -> Stream:
     return stream
 
 
+def _wide_encoding(head: bytes) -> str | None:
+    """Recognizes UTF-32 and UTF-16 by a byte-order mark, or by a zero in every other byte."""
+    if head.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
+        return "utf-32"
+    if head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        return "utf-16"
+    for name, high, low in (("utf-16-le", 1, 0), ("utf-16-be", 0, 1)):
+        if head[high::2].count(0) > len(head) // 4 + 4 * head[low::2].count(0):
+            return name
+    return None
+
+
 def sniff(
-    head: bytes, whole: bool, name: str, settings: FileOptions, default_delimiter: str | None
+    head: bytes, whole: bool, name: str, options: FileOptions, default_delimiter: str | None
 ) -> tuple[Dialect, int] | None:
     """Returns the dialect and the offset of the first row, or `None` if `head` has no record."""
     start = len(codecs.BOM_UTF8) if head.startswith(codecs.BOM_UTF8) else 0
-    for _, line in zip(range(settings.skip_rows), re.finditer(rb"\r\n?|\n|\Z", head), strict=False):
+    for _, line in zip(range(options.skip_rows), re.finditer(rb"\r\n?|\n|\Z", head), strict=False):
         start = line.end()
-    delimiter = settings.delimiter
+    delimiter = options.delimiter
     if announced := re.compile(rb'"?sep=([ -~\t])"?(?=[\r\n])').match(head, start):
-        delimiter, start = delimiter or announced[1].decode(), announced.end()
+        delimiter = delimiter or announced[1].decode()
+        start = announced.end()
     delimiter = delimiter or default_delimiter
     if delimiter is None:
         likely = "\t" if ".tsv" in name.lower() else ","
-        delimiter = _best_delimiter(head, start, whole, likely, settings)
-    records = _records(head, start, whole, delimiter, settings.quoting)
+        delimiter = _best_delimiter(head, start, whole, likely, options)
+    records = _records(head, start, whole, delimiter, options.quoting)
     if not records:
         return None
     if max(len(record.cells) for record in records) > limits.FIELDS_PER_ROW:
@@ -89,10 +95,10 @@ def sniff(
             f"{name} has more fields in a row than the limit of {limits.FIELDS_PER_ROW:,}. "
             "Join related ones into one field, and split it with `separators=`."
         )
-    records = _without_title(records, name, settings)
-    names, has_header = _names(records, name, settings)
+    records = _without_title(records, name, options)
+    names, has_header = _names(records, name, options)
     rows = records[has_header:]
-    decimal = settings.decimal or _decimal_mark(rows, delimiter)
+    decimal = options.decimal or _decimal_mark(rows, delimiter)
     dialect = Dialect(delimiter, _fit_trailing_delimiter(names, rows), decimal)
     return dialect, records[0].end if has_header else records[0].start
 
@@ -106,7 +112,8 @@ def as_text(value: bytes) -> str:
 
 
 def _records(head: bytes, start: int, whole: bool, delimiter: str, quoting: bool) -> list[_Record]:
-    data, (classes, marks) = buffers.read_only(head), csv_kernels.grammar(delimiter, quoting)
+    data = buffers.read_only(head)
+    classes, marks = csv_kernels.grammar(delimiter, quoting)
     slots = np.arange(min(head.count(delimiter.encode()), limits.FIELDS_PER_ROW) + 1)
     spans = np.empty((len(slots), 2), np.int32)
     records: list[_Record] = []
@@ -129,25 +136,24 @@ def _usual_width(records: Sequence[_Record]) -> int:
     return max(widths, key=lambda width: (widths[width], width), default=0)
 
 
-def _best_delimiter(
-    head: bytes, start: int, whole: bool, likely: str, settings: FileOptions
-) -> str:
+def _best_delimiter(head: bytes, start: int, whole: bool, likely: str, options: FileOptions) -> str:
     present = [
         mark
         for mark in _DELIMITERS
-        if mark == likely or (mark.encode() in head and mark not in settings.separators)
+        if mark == likely or (mark.encode() in head and mark not in options.separators)
     ]
-    if len(present) == 1 or len(settings.names or "..") == 1:
+    if len(present) == 1 or len(options.names or "..") == 1:
         return likely
 
     def merit(delimiter: str) -> tuple:
-        records = _records(head, start, whole, delimiter, settings.quoting)
+        """Ranks a mark by whether it is possible, and then by how well it splits the lines."""
+        records = _records(head, start, whole, delimiter, options.quoting)
         width = _usual_width(records)
         if width < 2:
             return (False, 0, 0, delimiter == likely)
-        expected = len(settings.names or ())
-        fits = not expected or width in (expected, expected - len(settings.labels))
-        # A mark that cuts numbers out of the first line that it splits is less likely to be it.
+        expected = len(options.names or ())
+        fits = not expected or width in (expected, expected - len(options.labels))
+        # A header holds no numbers, so a mark that yields some there is less likely.
         first = next(record for record in records if len(record.cells) > 1)
         headed = bool(expected) or not any(_is_number(cell) for cell in first.cells)
         regular = sum(len(record.cells) == width for record in records) / len(records)
@@ -161,12 +167,12 @@ def _is_number(cell: str) -> bool:
     return re.fullmatch(r"[+-]?\d+([.,]\d*)?", cell) is not None
 
 
-def _without_title(records: list[_Record], name: str, settings: FileOptions) -> list[_Record]:
+def _without_title(records: list[_Record], name: str, options: FileOptions) -> list[_Record]:
     """Drops leading lines that are much narrower than the table."""
     width = _usual_width(records)
 
     def is_title(cells: list[str]) -> bool:
-        if settings.names:
+        if options.names:
             return len(cells) == 1 < width and not _is_number(cells[0])
         filled = sum(map(bool, cells))
         return bool(cells and cells[0]) and (
@@ -174,7 +180,7 @@ def _without_title(records: list[_Record], name: str, settings: FileOptions) -> 
         )
 
     count = next((i for i, record in enumerate(records) if not is_title(record.cells)), 0)
-    if count and settings.names:
+    if count and options.names:
         warnings.warn(
             f"{name}: took {records[0].cells[0][:60]!r} and {count - 1} more lines for a title, "
             "not for rows. Pass `skip_rows=` to say so.",
@@ -185,22 +191,20 @@ def _without_title(records: list[_Record], name: str, settings: FileOptions) -> 
     return records[count:]
 
 
-def _names(
-    records: list[_Record], name: str, settings: FileOptions
-) -> tuple[tuple[str, ...], bool]:
+def _names(records: list[_Record], name: str, options: FileOptions) -> tuple[tuple[str, ...], bool]:
     """Returns the names of the fields, and whether the first record is a header."""
     first = records[0].cells
-    if settings.names is None:
+    if options.names is None:
         if not first:
             raise DataError(f"{name}: a quote in the header is never closed.")
         return tuple(first), True
-    given = {fold(key): key for key in settings.names}
+    given = {fold(key): key for key in options.names}
     if first and len(set(map(fold, first)) & set(given)) == len(first):
         return tuple(given[fold(cell)] for cell in first), True
-    unlabelled = tuple(key for key in settings.names if key not in settings.labels)
+    unlabelled = tuple(key for key in options.names if key not in options.labels)
     if all(len(record.cells) == len(unlabelled) for record in records):
         return unlabelled, False
-    return settings.names, False
+    return options.names, False
 
 
 def _fit_trailing_delimiter(names: tuple[str, ...], rows: Sequence[_Record]) -> tuple[str, ...]:

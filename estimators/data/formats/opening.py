@@ -9,16 +9,18 @@ import numpy as np
 import pyarrow as pa
 
 from estimators import registry
+from estimators.data.arguments import FileOptions
 from estimators.data.formats.base import Format, IndexedFormat
 from estimators.data.formats.csv import Csv
 from estimators.data.formats.parquet import Parquet
 from estimators.data.formats.streams import Stream, streams_of
+from estimators.data.formats.temp_store import TempStore, columns_of
 from estimators.data.formats.tfrecord import TFRecord
-from estimators.data.fragments import FileOptions, Fragment, Keys, Load, TempStore, columns_of
+from estimators.data.fragments import Fragment, Keys, Load
 from estimators.errors import DataError
 
 
-def open_file(path: Path, settings: FileOptions, store: TempStore) -> list[Fragment]:
+def open_file(path: Path, options: FileOptions, store: TempStore) -> list[Fragment]:
     """Returns the fragments of a file, or of all the files in a zip archive."""
     fragments: list[Fragment] = []
     for stream in streams_of(path):
@@ -26,13 +28,11 @@ def open_file(path: Path, settings: FileOptions, store: TempStore) -> list[Fragm
         if not head:
             continue
         name = Path(stream.member or path).name
-        form = (
-            registry.find("format", settings.format)() if settings.format else _detect(name, head)
-        )
+        form = registry.find("format", options.format)() if options.format else _detect(name, head)
         if isinstance(form, IndexedFormat):
-            fragments += form.fragments(stream, settings, store)
+            fragments += form.fragments(stream, options, store)
         else:
-            fragments += _copy(form, stream, settings, store)
+            fragments += _copy(form, stream, options, store)
     return fragments
 
 
@@ -46,12 +46,12 @@ def _detect(name: str, head: bytes) -> Format:
 
 
 def _copy(
-    form: Format, stream: Stream, settings: FileOptions, store: TempStore
+    form: Format, stream: Stream, options: FileOptions, store: TempStore
 ) -> Iterator[Fragment]:
     """Reads a whole file into the store. Each run of batches with one schema is a fragment."""
     first_row = 0
     for _, batches in itertools.groupby(_read(form, stream), lambda batch: batch.schema):
-        fragment = _StoredBatches(stream.name, first_row, batches, settings, store)
+        fragment = _StoredBatches(stream.name, first_row, batches, options, store)
         first_row += fragment.estimated_rows()
         yield fragment
 
@@ -76,20 +76,20 @@ class _StoredBatches(Fragment):
         name: str,
         first_row: int,
         batches: Iterator[pa.RecordBatch],
-        settings: FileOptions,
+        options: FileOptions,
         store: TempStore,
     ) -> None:
-        super().__init__(settings)
+        self.options = options
         first = next(batches)
         self.name = name
-        self.layout = self._schema = first.schema
+        self.schema: pa.Schema = first.schema
         self.row_bytes = max(8 * first.num_columns, first.nbytes / len(first))
         self._first_row = first_row
         self._store = store
         self._places = store.put_batches(itertools.chain([first], batches), self.chunk_rows)
 
     def keys(self) -> list[str]:
-        return self._schema.names
+        return self.schema.names
 
     def estimated_rows(self) -> int:
         return int(self.counts().sum())
@@ -103,7 +103,7 @@ class _StoredBatches(Fragment):
     def decode(
         self, chunks: Sequence[pa.RecordBatch], rows: int, keys: Keys
     ) -> Mapping[str, pa.Array]:
-        return columns_of([chunk.select(keys) for chunk in chunks], keys)
+        return columns_of([chunk.select(keys) for chunk in chunks])
 
     def where(self, row: int) -> str:
         return f"{self.name}, row {self._first_row + row}"

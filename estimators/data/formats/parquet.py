@@ -2,37 +2,31 @@
 
 import collections
 import contextlib
+import dataclasses
 import functools
 import itertools
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
+from estimators.data.arguments import FileOptions
 from estimators.data.formats.base import IndexedFormat
 from estimators.data.formats.streams import Stream
-from estimators.data.fragments import (
-    FileOptions,
-    Fragment,
-    Keys,
-    Load,
-    Span,
-    TempStore,
-    columns_of,
-    even_counts,
-    loaded,
-)
+from estimators.data.formats.temp_store import TempStore, columns_of
+from estimators.data.fragments import Fragment, Keys, Load, Span
 from estimators.errors import DataError
 from estimators.registry import register
 
 # Arrow needs some three times a read's size while it decodes. Smaller reads are slower, which
 # matters little when unpacking, since that is done once for all epochs.
-_READ_BYTES, _UNPACK_BYTES = 8 << 20, 4 << 20
-_BYTES_BY_DICTIONARY, _MANY_ROWS = 8, 20_000
+_READ_BYTES = 8 << 20
+_UNPACK_BYTES = 4 << 20
+_DICTIONARY_BYTES_PER_VALUE = 8
+_ROWS_WORTH_A_DICTIONARY = 20_000
 
 
 @register("format", "parquet")
@@ -43,25 +37,22 @@ class Parquet(IndexedFormat):
         # Binary data follows the magic word, where text would if it began a CSV header.
         return head.startswith(b"PAR1") and any(byte < 9 or 13 < byte < 32 for byte in head[4:8])
 
-    def fragments(
-        self, stream: Stream, settings: FileOptions, store: TempStore
-    ) -> list["RowGroup"]:
+    def fragments(self, stream: Stream, options: FileOptions, store: TempStore) -> list["RowGroup"]:
         if stream.compression:
             raise DataError(f"{stream.name} is Parquet inside {stream.compression}. Unpack it.")
-        with _open(stream.path) as file:
-            metadata, schema = file.metadata, file.schema_arrow
-            sizes = [metadata.row_group(number).num_rows for number in range(file.num_row_groups)]
-            return [
-                RowGroup(
-                    stream.path, metadata, schema, number, end - sizes[number], settings, store
-                )
-                for number, end in enumerate(itertools.accumulate(sizes))
-                if sizes[number]
-            ]
+        with _open(stream.name) as file:
+            groups = []
+            first_row = 0
+            shared = (stream.name, file.metadata, file.schema_arrow, options, store)
+            for number in range(file.num_row_groups):
+                if rows := file.metadata.row_group(number).num_rows:
+                    groups.append(RowGroup(*shared, number, first_row))
+                    first_row += rows
+            return groups
 
 
 @contextlib.contextmanager
-def _open(path: Path, **options: Any) -> Iterator[Any]:
+def _open(path: str, **options: Any) -> Iterator[Any]:
     from pyarrow import parquet  # It is slow to import, and other formats do not need it.
 
     try:
@@ -71,36 +62,34 @@ def _open(path: Path, **options: Any) -> Iterator[Any]:
         raise DataError(f"{path}: the Parquet file is cut off or damaged ({error}).") from None
 
 
+@dataclasses.dataclass(eq=False)
 class RowGroup(Fragment):
     """A row group can only be read from its start, so shuffling unpacks the fields in use."""
 
-    def __init__(
-        self,
-        path: Path,
-        metadata: Any,
-        schema: pa.Schema,
-        number: int,
-        first: int,
-        settings: FileOptions,
-        store: TempStore,
-    ) -> None:
-        super().__init__(settings)
-        self.name, self.layout = str(path), schema
-        self._path, self._metadata, self._number, self._first = path, metadata, number, first
-        self._names, self._store, self._lock = schema.names, store, threading.Lock()
+    name: str
+    metadata: Any
+    schema: pa.Schema
+    options: FileOptions
+    store: TempStore
+    number: int
+    first_row: int
+
+    def __post_init__(self) -> None:
+        self._lock = threading.Lock()
         self._places: dict[Keys, np.ndarray] = {}
-        group = metadata.row_group(number)
+        self._names = self.schema.names
+        group = self.metadata.row_group(self.number)
         self._rows = group.num_rows
         columns = [group.column(i) for i in range(group.num_columns)]
         values = sum(column.num_values for column in columns)
         self.row_bytes = max(8 * values, group.total_byte_size) / self._rows
         # A writer goes on without its dictionary once that is large, which shows in the size.
-        self._coded = frozenset(
+        self._with_dictionary = frozenset(
             column.path_in_schema
             for column in columns
             if column.physical_type == "BYTE_ARRAY"
             and column.has_dictionary_page
-            and column.total_uncompressed_size < _BYTES_BY_DICTIONARY * column.num_values
+            and column.total_uncompressed_size < _DICTIONARY_BYTES_PER_VALUE * column.num_values
         )
 
     def keys(self) -> list[str]:
@@ -109,70 +98,69 @@ class RowGroup(Fragment):
     def estimated_rows(self) -> int:
         return self._rows
 
-    def counts(self, *, shuffling: bool = False) -> np.ndarray:
-        return even_counts(self._rows, self.chunk_rows)
-
     def where(self, row: int) -> str:
-        return f"{self.name}, row {self._first + row}"
+        return f"{self.name}, row {self.first_row + row}"
 
-    def walk(self, keys: Keys, together: int) -> Iterator[tuple[int, Callable[[], Load]]]:
-        at_once = self._rows_in(_READ_BYTES, together * self.chunk_rows)
+    def walk(self, keys: Keys, together: int) -> Iterator[tuple[int, Load]]:
+        task_rows = together * self.chunk_rows
+        at_once = self._rows_in(_READ_BYTES, task_rows)
         # Each task hashes a whole dictionary, which pays only if it has many rows.
-        coded = self._coded.intersection(keys) if together * self.chunk_rows >= _MANY_ROWS else ()
+        coded = self._with_dictionary & set(keys) if task_rows >= _ROWS_WORTH_A_DICTIONARY else ()
         reads = _Reads(self._batches(keys, at_once, sorted(coded)))
         for first in range(0, self._rows, at_once):
-            read, rows = reads.add(), min(at_once, self._rows - first)
+            read = reads.add()
+            rows = min(at_once, self._rows - first)
             for start in range(0, rows, self.chunk_rows):
                 span = Span(read, start, min(self.chunk_rows, rows - start))
-                yield span.size, loaded(span)
+                yield span.size, span
 
     def locate(self, number: int, keys: Keys) -> Load:
         if self._rows <= self.chunk_rows:
             return lambda: next(self._batches(keys, self._rows))
         return functools.partial(self._unpack, number, keys)
 
-    def decode(
-        self, chunks: Sequence[pa.RecordBatch], rows: int, keys: Keys
-    ) -> Mapping[str, pa.Array]:
-        return columns_of(chunks, keys)
+    def decode(self, chunks: Sequence[Any], rows: int, keys: Keys) -> Mapping[str, pa.Array]:
+        return columns_of(chunks)
 
     def _rows_in(self, size: int, multiple: int) -> int:
-        """Returns how many rows to read at once, for about `size` bytes."""
+        """Returns how many rows to read at once, a `multiple` that takes about `size` bytes."""
         return multiple * max(int(size / (multiple * max(self.row_bytes, 8))), 1)
 
     def _batches(
         self, keys: Keys, at_once: int, dictionaries: Sequence[str] = ()
     ) -> Iterator[pa.RecordBatch]:
         with _open(
-            self._path,
-            metadata=self._metadata,
+            self.name,
+            metadata=self.metadata,
             read_dictionary=dictionaries,
             buffer_size=1 << 16,
             pre_buffer=False,
             page_checksum_verification=True,
         ) as file:
-            left, threads = self._rows, at_once < self._rows and pa.cpu_count() > 2
-            for batch in file.iter_batches(at_once, [self._number], list(keys), threads):
+            left = self._rows
+            threads = at_once < self._rows and pa.cpu_count() > 2
+            for batch in file.iter_batches(at_once, [self.number], list(keys), threads):
                 if len(batch) != min(left, at_once):
                     break
                 left -= len(batch)
                 yield batch
             if left:
-                raise OSError(f"row group {self._number} does not have the rows that it declares")
+                raise OSError(f"row group {self.number} does not have the rows that it declares")
 
     def _unpack(self, number: int, keys: Keys) -> pa.RecordBatch:
         with self._lock:
             if keys not in self._places:
                 batches = self._batches(keys, self._rows_in(_UNPACK_BYTES, self.chunk_rows))
-                self._places[keys] = self._store.put_batches(batches, self.chunk_rows)
-        return self._store.get_batch(self._places[keys][number])
+                self._places[keys] = self.store.put_batches(batches, self.chunk_rows)
+        return self.store.get_batch(self._places[keys][number])
 
 
 class _Reads:
     """The successive reads of one row group. Each is made by the first thread that needs it."""
 
     def __init__(self, batches: Iterator[pa.RecordBatch]) -> None:
-        self._batches, self._lock = batches, threading.Lock()
+        self._batches = batches
+        self._lock = threading.Lock()
         self._waiting: collections.deque[Future] = collections.deque()
 
     def add(self) -> Callable[[int, int], pa.RecordBatch]:
@@ -187,6 +175,7 @@ class _Reads:
                 try:
                     first.set_result(next(self._batches))
                 except Exception as error:
+                    # The iterator is spent, so each later read has to repeat the error.
                     first.set_exception(error)
                     self._batches = map(Future.result, itertools.repeat(first))
         return future.result().slice(start, size)

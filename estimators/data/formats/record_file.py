@@ -1,25 +1,19 @@
-"""A file that is a sequence of records, indexed by one quick scan for their boundaries."""
+"""The base of CSV and TFRecord files, which one quick scan for the ends of records indexes."""
 
 import abc
 import array
+import functools
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
 from estimators.data import buffers, limits
+from estimators.data.arguments import FileOptions
 from estimators.data.compiled import PADDING
-from estimators.data.formats.streams import BrokenStream, Stream
-from estimators.data.fragments import (
-    FileOptions,
-    Fragment,
-    Keys,
-    Load,
-    Span,
-    TempStore,
-    loaded,
-    walk_forward,
-)
+from estimators.data.formats.streams import Stream
+from estimators.data.formats.temp_store import TempStore
+from estimators.data.fragments import Fragment, Keys, Load, Span
 from estimators.data.text import BadValue
 from estimators.errors import DataError
 
@@ -32,24 +26,23 @@ TOO_LONG = (
 
 
 def join_chunks(chunks: Sequence[bytes], between: bytes) -> np.ndarray:
-    """Returns chunks as the kernels take them, whose offsets are `int32`."""
+    """Returns chunks as one padded array for the kernels, whose offsets are `int32`."""
     if sum(map(len, chunks)) >= 2**31 - CHUNK_BYTES:
-        raise BadValue(
-            0, "the rows from here on are far longer than the first. Lower `batch_size`."
-        )
+        raise BadValue(0, "the next rows are far longer than the first. Lower `batch_size`.")
     return buffers.read_only(between.join([*chunks, bytes(PADDING)]))
 
 
 class RecordFile(Fragment):
-    """The base of CSV and TFRecord files. Records begin at the byte `start` of the stream."""
+    """A file whose records begin at the byte `start`. It is not scanned until that is needed."""
 
-    def __init__(
-        self, stream: Stream, settings: FileOptions, store: TempStore, start: int = 0
-    ) -> None:
-        super().__init__(settings)
+    def __init__(self, stream: Stream, options: FileOptions, store: TempStore, start: int) -> None:
         self.name = stream.name
-        self._stream, self._store, self._start = stream, store, start
+        self.options = options
+        self._stream = stream
+        self._store = store
+        self._start = start
         self._counts: np.ndarray | None = None
+        # Each chunk's offset and size: in the file if that is seekable, and else in the store.
         self._places: np.ndarray | None = None
         self._lock = threading.Lock()
 
@@ -59,30 +52,23 @@ class RecordFile(Fragment):
 
     def _measure(self, head: bytes, whole: bool) -> None:
         """Sets `row_bytes` from the first bytes of the stream."""
-        chunks, _ = self._cut(head[self._start :], whole, 1)
-        self.row_bytes = chunks[-1, 0] / len(chunks) if len(chunks) else len(head)
-        self._known_rows = len(chunks) if whole else None
+        records, _ = self._cut(head[self._start :], whole, 1)
+        self.row_bytes = records[-1, 0] / len(records) if len(records) else len(head)
+        self._known_rows = len(records) if whole else None
 
     def estimated_rows(self) -> int:
-        if self._counts is not None:
-            return int(self._counts.sum())
         if self._known_rows is not None:
             return self._known_rows
-        head, _ = self._stream.head(HEAD_BYTES)
-        return round(self._stream.estimated_size(head) / self.row_bytes)
+        return round(self._stream.estimated_size(HEAD_BYTES) / self.row_bytes)
 
     def counts(self, *, shuffling: bool = False) -> np.ndarray:
         with self._lock:
             if shuffling and self._places is None and not self._stream.seekable:
-                places = array.array("q")
-                for _, load in self._scan():
-                    places.extend(self._store.put(load()))
-                self._places = np.array(places).reshape(-1, 2)
+                places = (self._store.put(load()) for _, load in self._scan())
+                self._places = np.fromiter(places, (np.int64, 2))
             if self._counts is None:
-                for _ in self._scan():
-                    pass
-        assert self._counts is not None
-        return self._counts
+                self._counts = np.fromiter((rows for rows, _ in self._scan()), np.int64)
+            return self._counts
 
     def locate(self, number: int, keys: Keys) -> Load:
         if self._places is None:
@@ -91,62 +77,49 @@ class RecordFile(Fragment):
         read = self._stream.read if self._stream.seekable else self._store.get
         return Span(read, *self._places[number].tolist())
 
-    def walk(self, keys: Keys, together: int) -> Iterator[tuple[int, Callable[[], Load]]]:
-        if self._places is not None:
-            return super().walk(keys, together)
-        if self._counts is not None:
-            return walk_forward(self._counts, (load() for _, load in self._scan()))
-        return ((rows, loaded(load)) for rows, load in self._scan())
+    def walk(self, keys: Keys, together: int) -> Iterator[tuple[int, Load]]:
+        return self._scan() if self._places is None else super().walk(keys, together)
 
     def _scan(self) -> Iterator[tuple[int, Load]]:
-        """Yields each chunk's size and `Load`, and keeps the index if it gets to the end."""
-        counts, sizes = array.array("q"), array.array("q")
-        for rows, size, load, problem in self._find_chunks():
+        """Yields each chunk's row count and `Load`, and keeps the index if it gets to the end."""
+        counts = array.array("q")
+        sizes = array.array("q")
+        for rows, span, problem in self._find_chunks():
             if problem:
                 raise DataError(f"{self.where(sum(counts))}: {problem}")
             counts.append(rows)
-            sizes.append(size)
-            yield rows, load
+            sizes.append(span.size)
+            yield rows, span
+        if self._counts is not None and sum(counts) < self._counts.sum():
+            raise DataError(f"{self.name} was shortened while it was being read. Start again.")
+        self._counts = np.array(counts)
+        self._known_rows = sum(counts)
         if self._stream.seekable:
             self._places = np.stack([self._start + np.cumsum(sizes) - sizes, sizes], axis=1)
-        self._counts = np.array(counts)
 
-    def _find_chunks(self) -> Iterator[tuple[int, int, Load, str | None]]:
-        """Yields each chunk's rows, bytes and `Load`, or at last what is wrong with the file."""
-        return ((rows, len(own), loaded(own), problem) for rows, own, problem in self._chunks())
-
-    def _chunks(self) -> Iterator[tuple[int, memoryview, str | None]]:
-        """Yields chunks, and last, if the file is damaged, the unread rest and the problem."""
-        rest, skip = b"", self._start
-        for reads, final, damage in self._gathered():
-            data = b"".join([rest, *reads])
-            data, skip = data[skip:], max(0, skip - len(data))
+    def _find_chunks(self) -> Iterator[tuple[int, Span, str | None]]:
+        """Yields each chunk's row count and bytes. Damage comes last, with the unread rest."""
+        rest = b""
+        skip = self._start
+        for block, final, damage in self._stream.blocks(4 * CHUNK_BYTES):
+            data = rest + block[skip:]
+            skip = max(0, skip - len(block))
             chunks, problem = self._cut(data, final, self.chunk_rows)
+            read = functools.partial(_view, data)
             start = 0
             for end, rows in chunks.tolist():
-                yield rows, memoryview(data)[start:end], None
+                yield rows, Span(read, start, end - start), None
                 start = end
             rest = data[start:]
             if len(rest) > limits.RECORD_BYTES + CHUNK_BYTES:
                 problem = TOO_LONG
             if problem or damage:
                 records, _ = self._cut(rest, False, 1)
-                end = records[-1, 0] if len(records) else 0
-                yield len(records), memoryview(rest)[:end], None
-                yield 0, memoryview(rest)[end:], damage or problem
+                size = records[-1, 0] if len(records) else 0
+                yield len(records), Span(read, start, size), None
+                yield 0, Span(read, start + size, len(rest) - size), damage or problem
                 return
 
-    def _gathered(self) -> Iterator[tuple[list[bytes], bool, str | None]]:
-        """Yields a few megabytes at a time, whether they are the last, and any damage."""
-        reads, size = [], 0
-        try:
-            for data in self._stream.iter_bytes():
-                reads.append(data)
-                size += len(data)
-                if size >= 4 * CHUNK_BYTES:
-                    yield reads, False, None
-                    reads, size = [], 0
-        except BrokenStream as broken:
-            yield reads, False, broken.problem
-        else:
-            yield reads, True, None
+
+def _view(data: bytes, start: int, size: int) -> memoryview:
+    return memoryview(data)[start : start + size]

@@ -18,7 +18,6 @@ import pyarrow as pa
 from estimators.data import paths
 from estimators.errors import DataError
 
-_READ_BYTES = 1 << 20
 _SIGNATURES = {
     "gzip": rb"\x1f\x8b",
     "bz2": rb"BZh[1-9](1AY&SY|\x17rE8P)",
@@ -31,14 +30,6 @@ _DAMAGE = (
     *(OSError, EOFError, zlib.error, lzma.LZMAError, zipfile.BadZipFile, pa.ArrowException),
     *(UnicodeError, RuntimeError, NotImplementedError),
 )
-
-
-class BrokenStream(DataError):
-    """A file cannot be read past some point. Its reader adds the line or record."""
-
-    def __init__(self, name: str, problem: str) -> None:
-        super().__init__(f"{name}: {problem}")
-        self.problem = problem
 
 
 @dataclasses.dataclass(frozen=True)
@@ -58,36 +49,42 @@ class Stream:
     def seekable(self) -> bool:
         return self.compression is None and self.encoding is None
 
-    def iter_bytes(self, size: int = _READ_BYTES) -> Iterator[bytes]:
-        """Yields all that can be read, and then raises `BrokenStream` if that is not all."""
+    def blocks(self, size: int) -> Iterator[tuple[bytes, bool, str | None]]:
+        """Yields `size` bytes or more at a time, whether they end the file, and any damage.
+
+        Damage comes with the bytes that precede it, so that the reader can name the line.
+        """
+        reads: list[bytes] = []
+        length = 0
         try:
-            reads = self._decompressed(size)
-            yield from _transcode(reads, self.encoding) if self.encoding else reads
-        except UnicodeError:
-            problem = f"the text is not valid {self.encoding}. Pass the right `encoding=`."
-            raise BrokenStream(self.name, problem) from None
+            with self.open() as file:
+                # `read1` hands over what precedes any damage, which `read` would discard.
+                raw = iter(functools.partial(getattr(file, "read1", file.read), size), b"")
+                for data in _transcode(raw, self.encoding) if self.encoding else raw:
+                    reads.append(data)
+                    length += len(data)
+                    if length >= size:
+                        yield b"".join(reads), False, None
+                        reads.clear()
+                        length = 0
         except _DAMAGE as error:
-            problem = (
-                f"the {self.compression} data is cut off or damaged ({error}). Fetch it again."
-                if self.compression
-                else f"the file cannot be read ({error})."
-            )
-            raise BrokenStream(self.name, problem) from None
+            yield b"".join(reads), False, self._describe(error)
+        else:
+            yield b"".join(reads), True, None
+
+    def _describe(self, error: Exception) -> str:
+        if isinstance(error, UnicodeError):
+            return f"the text is not valid {self.encoding}. Pass the right `encoding=`."
+        if self.compression:
+            return f"the {self.compression} data is cut off or damaged ({error}). Fetch it again."
+        return f"the file cannot be read ({error})."
 
     def head(self, size: int) -> tuple[bytes, bool]:
-        """Returns up to `size` bytes, and whether that is all. Later damage is for the scan."""
-        reads, length = [], 0
-        try:
-            for data in self.iter_bytes(min(size, _READ_BYTES)):
-                reads.append(data)
-                length += len(data)
-                if length >= size:
-                    return b"".join(reads)[:size], False
-        except BrokenStream:
-            if not length:
-                raise
-            return b"".join(reads), False
-        return b"".join(reads), True
+        """Returns up to `size` bytes, and whether that is all. Later damage is not reported yet."""
+        data, whole, damage = next(self.blocks(size))
+        if damage and not data:
+            raise DataError(f"{self.name}: {damage}")
+        return data[:size], whole
 
     def read(self, offset: int, size: int) -> bytes:
         """Reads from the middle of a seekable file."""
@@ -101,9 +98,9 @@ class Stream:
             raise DataError(f"{self.name} was shortened while it was being read. Start again.")
         return data
 
-    def estimated_size(self, head: bytes) -> float:
-        """Guesses how many bytes `iter_bytes` yields, from how its first ones would be stored."""
-        stored = head
+    def estimated_size(self, sample_bytes: int) -> float:
+        """Guesses how many bytes `blocks` yields, from how its first ones would be stored."""
+        stored = head = self.head(sample_bytes)[0]
         if self.encoding:
             stored = head.decode(errors="ignore").encode(self.encoding, errors="ignore")
         if self.member:
@@ -112,11 +109,6 @@ class Stream:
         if self.compression:
             stored = zlib.compress(stored)
         return self.path.stat().st_size * len(head) / len(stored)
-
-    def _decompressed(self, size: int) -> Iterator[bytes]:
-        with self.open() as file:
-            # `read1` hands over what precedes any damage, which `read` would discard.
-            yield from iter(functools.partial(getattr(file, "read1", file.read), size), b"")
 
     def open(self) -> Any:
         """Returns a binary file that is decompressed, but not transcoded."""

@@ -7,12 +7,14 @@ import numpy as np
 import pyarrow as pa
 
 from estimators.data import buffers, limits
+from estimators.data.arguments import FileOptions
 from estimators.data.compiled import PADDING
 from estimators.data.formats import tfrecord_kernels as kernels
 from estimators.data.formats.base import IndexedFormat
 from estimators.data.formats.record_file import CHUNK_BYTES, HEAD_BYTES, RecordFile, join_chunks
 from estimators.data.formats.streams import Stream, is_tfrecord
-from estimators.data.fragments import FileOptions, Keys, TempStore
+from estimators.data.formats.temp_store import TempStore
+from estimators.data.fragments import Keys
 from estimators.data.text import BadValue
 from estimators.registry import register
 
@@ -37,17 +39,17 @@ class TFRecord(IndexedFormat):
         return is_tfrecord(head) or ("tfrecord" in name.lower() and 0 in head[:8])
 
     def fragments(
-        self, stream: Stream, settings: FileOptions, store: TempStore
+        self, stream: Stream, options: FileOptions, store: TempStore
     ) -> list["TFRecordFile"]:
-        return [TFRecordFile(stream, settings, store)]
+        return [TFRecordFile(stream, options, store)]
 
 
 class TFRecordFile(RecordFile):
-    layout = "tfrecord"
+    schema = "tfrecord"
     open_ended = True
 
-    def __init__(self, stream: Stream, settings: FileOptions, store: TempStore) -> None:
-        super().__init__(stream, settings, store)
+    def __init__(self, stream: Stream, options: FileOptions, store: TempStore) -> None:
+        super().__init__(stream, options, store, start=0)
         self._measure(*stream.head(HEAD_BYTES))
 
     def keys(self) -> list[str]:
@@ -61,10 +63,12 @@ class TFRecordFile(RecordFile):
 
     @functools.cached_property
     def _first_keys(self) -> list[str]:
-        _, chunk, _ = next(self._chunks(), (0, b"", None))
-        sample = bytes(chunk)
-        data, found = buffers.read_only(sample), _room_for_entries(len(sample))
-        keys, start = set(), 0
+        first = next(self._find_chunks(), None)
+        sample = bytes(first[1]()) if first else b""
+        data = buffers.read_only(sample)
+        found = _room_for_entries(len(sample))
+        keys = set()
+        start = 0
         for end in self._cut(sample, True, 1)[0][:_SAMPLE_RECORDS, 0].tolist():
             count = kernels.entries(data, start + kernels.HEADER, end - kernels.FOOTER, found)
             keys |= {sample[low:high] for low, high in found[: max(count, 0), :2].tolist()}
@@ -79,7 +83,8 @@ class TFRecordFile(RecordFile):
         return chunks[:found], _PROBLEMS.get(status)
 
     def decode(self, chunks: Sequence[bytes], rows: int, keys: Keys) -> Mapping[str, pa.Array]:
-        data, encoded = (join_chunks(chunks, b""), [key.encode() for key in keys])
+        data = join_chunks(chunks, b"")
+        encoded = [key.encode() for key in keys]
         spans = np.zeros((rows, len(keys), 3), np.int32)
         good, status = kernels.find_features(
             data,
@@ -110,7 +115,8 @@ def _columns(data: np.ndarray, keys: Keys, spans: np.ndarray) -> dict[str, pa.Ar
     states = np.zeros((len(keys), 4), np.int64)
     states[:, 3] = np.cumsum(rooms) - rooms
     offsets = np.zeros((len(keys), len(spans) + 1), np.int32)
-    numbers, raw = np.empty(rooms.sum(), np.int64), np.empty(rooms.sum(), np.uint8)
+    numbers = np.empty(rooms.sum(), np.int64)
+    raw = np.empty(rooms.sum(), np.uint8)
     status, row, key = kernels.read_values(data, spans, states, offsets, numbers, raw)
     if status:
         raise BadValue(row, f"{keys[key]!r} cannot be read: {_PROBLEMS[status]}")
@@ -123,7 +129,7 @@ def _columns(data: np.ndarray, keys: Keys, spans: np.ndarray) -> dict[str, pa.Ar
 
 
 def _by_row(ends: np.ndarray, values: pa.Array) -> pa.Array:
-    """Spares later steps the lists, if each record has one value."""
+    """Returns a list array, or a flat one if each record has one value, since that is faster."""
     one_each = len(values) == len(ends) - 1 and (ends[1:] > ends[:-1]).all()
     return values if one_each else buffers.lists(ends, values)
 
