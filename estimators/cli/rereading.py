@@ -10,7 +10,7 @@ import itertools
 import logging
 import re
 import warnings
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -83,10 +83,10 @@ def _quietly() -> Iterator[None]:
 def _layout(file: Path, to_try: Options, fixed: Options, known: set[str]) -> Options:
     """Returns the first layout with which a file starts with its header, or else with a row."""
     encoding = to_try.get("encoding")
-    base = {"encoding": encoding} if encoding and not _is_unicode(file, encoding) else {}
+    base: Options = {"encoding": encoding} if encoding and not _is_unicode(file, encoding) else {}
     most_skipped = to_try.get("skip_rows", 0)
     # Each list is in order of preference: a header before `names`, and fewer lines skipped.
-    choices = {
+    choices: dict[str, Iterable[Any]] = {
         "format": dict.fromkeys([None, to_try.get("format")]),
         "names": [None, to_try["names"]] if "names" in to_try else [None],
         "skip_rows": range(most_skipped + 1),

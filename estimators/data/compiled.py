@@ -111,7 +111,7 @@ def _if_known(**options: bool) -> dict[str, Any]:
 # A kernel that allocates nothing need not count references, which costs more than a short field.
 _NO_ALLOCATION = _if_known(_nrt=False)
 _NO_C_WRAPPER = _if_known(no_cfunc_wrapper=True)
-_INLINED = _NO_ALLOCATION | _NO_C_WRAPPER | {"forceinline": True}
+_INLINED: dict[str, Any] = _NO_ALLOCATION | _NO_C_WRAPPER | {"forceinline": True}
 
 kernel = cached(numba.njit(nogil=True, **_INLINED), __file__)
 """Compiles a function that Python calls, and that makes no arrays."""

@@ -8,7 +8,7 @@ from typing import BinaryIO
 import pyarrow as pa
 
 from estimators.data.arguments import FileOptions
-from estimators.data.formats.streams import Stream
+from estimators.data.formats.streams import Stream, streams_of
 from estimators.data.formats.temp_store import TempStore
 from estimators.data.fragments import Fragment
 
@@ -71,7 +71,8 @@ class IndexedFormat(Format):
         """Opens a file, and returns no fragment if it is empty."""
 
     def read(self, file: BinaryIO) -> Iterator[pa.RecordBatch]:
-        for fragment in self.fragments(Stream(Path(file.name)), FileOptions(), TempStore()):
+        [stream] = streams_of(Path(file.name))
+        for fragment in self.fragments(stream, FileOptions(), TempStore()):
             keys = tuple(fragment.keys())
             for rows, load in fragment.walk(keys, together=1):
                 yield pa.record_batch(dict(fragment.decode([load()], rows, keys)))
