@@ -7,7 +7,7 @@ import typer
 
 
 def command(
-    data: Annotated[str, typer.Argument(help="A file, folder or glob: CSV, Parquet or TFRecord.")],
+    data: Annotated[str, typer.Argument(help="A file, folder or glob, in any known format.")],
     label: Annotated[str, typer.Option(metavar="KEY", help="The field to predict.")],
     threshold: Annotated[
         float | None,

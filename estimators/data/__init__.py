@@ -1,4 +1,10 @@
-"""Reads files, frames and arrays as Arrow blocks, and shuffles and batches them."""
+"""Reads files, frames and arrays as typed Arrow columns, and shuffles and batches their rows.
+
+A `Dataset` opens its `source` as `fragments`: files (see `formats`), row groups or a table. `plan`
+decides which chunks of them to read, `reader` decodes those into the fields that a model asks for,
+and `batching` makes batches, each with the `Position` from which a run can resume. `input` and
+`pairs` give a `Dataset` and the user's own batches one interface. Nothing here imports JAX.
+"""
 
 from estimators.data.batching import Cache, Position
 from estimators.data.dataset import Dataset

@@ -39,9 +39,8 @@ def offsets_of(array: pa.Array) -> np.ndarray:
     """Returns the `len(array) + 1` offsets of a `binary` or `list` array."""
     if not len(array):
         return np.zeros(1, np.int32)
-    return np.frombuffer(array.buffers()[1], np.int32, array.offset + len(array) + 1)[
-        array.offset :
-    ]
+    offsets = np.frombuffer(array.buffers()[1], np.int32, array.offset + len(array) + 1)
+    return offsets[array.offset :]
 
 
 def text_of(array: pa.Array) -> tuple[np.ndarray, np.ndarray]:
@@ -57,16 +56,15 @@ def binary(offsets: np.ndarray, data: np.ndarray) -> pa.Array:
 
 
 def lists(offsets: np.ndarray, values: pa.Array, valid: np.ndarray | None = None) -> pa.Array:
-    buffers = [
-        None if valid is None else bitmap(valid),
-        pa.py_buffer(np.ascontiguousarray(offsets, np.int32)),
-    ]
+    """Returns a `list` array, whose rows are null where they are not `valid`."""
+    nulls = None if valid is None else _bitmap(valid)
+    buffers = [nulls, pa.py_buffer(np.ascontiguousarray(offsets, np.int32))]
     return pa.Array.from_buffers(
         pa.list_(values.type), len(offsets) - 1, buffers, children=[values]
     )
 
 
-def bitmap(valid: np.ndarray) -> pa.Buffer:
+def _bitmap(valid: np.ndarray) -> pa.Buffer:
     return pa.py_buffer(np.packbits(valid, bitorder="little"))
 
 
@@ -77,7 +75,7 @@ def without(array: pa.Array, missing: np.ndarray) -> pa.Array:
     valid = ~missing & flags(array.is_valid()) if array.null_count else ~missing
     if array.offset:
         valid = np.concatenate([np.zeros(array.offset, bool), valid])
-    buffers = [bitmap(valid), *array.buffers()[1:]]
+    buffers = [_bitmap(valid), *array.buffers()[1:]]
     return pa.Array.from_buffers(array.type, len(array), buffers, offset=array.offset)
 
 

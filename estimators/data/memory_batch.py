@@ -12,9 +12,11 @@ from estimators.data.convert import Style, convert, describe, missing
 from estimators.data.records import SOLE_LABEL, Field, Records
 from estimators.errors import DataError, suggest
 
-_PLAIN, _FRAME = Style(plain=True), Style()
+_PLAIN = Style(plain=True)
+_FRAME = Style()
 _SMALL_BATCH = 32
 _POOL_TYPES = (pa.binary(), pa.int64(), pa.float64())
+# For each kind of field, the index in `_POOL_TYPES` of each Python type that needs no checks.
 _POOL_OF: dict[str, dict[type, int]] = {
     "string": {str: 0, bytes: 0},
     "any": {str: 0, bytes: 0, int: 1},
@@ -68,10 +70,11 @@ def from_arrays(
         [[b'omar', b'marlo'], []]
     """
     features = as_columns(features)
-    spelled = bool(separators) or na_values is not None
-    columns, size, rest = ({}, 0, fields) if spelled else _read_small_lists(features, fields)
+    has_options = bool(separators) or na_values is not None
+    columns, size, rest = ({}, 0, fields) if has_options else _read_small_lists(features, fields)
     first = next(iter(columns), None)
-    sparse, absent = set(), []
+    sparse = set()
+    absent = []
     for field in rest:
         value = _label(labels, field) if field.label else _feature(features, field)
         if value is None:
@@ -81,19 +84,21 @@ def from_arrays(
             sparse.add(field.key)
         array = to_arrow(value, describe(field))
         if first is None:
-            first, size = field, len(array)
+            first = field
+            size = len(array)
         if len(array) != size:
             raise DataError(
                 f"Every part of a batch needs the same number of rows, but {describe(first)} "
                 f"has {size} and {describe(field)} has {len(array)}."
             )
         style = _PLAIN if is_plain(value) else _FRAME
-        if spelled and not field.label:
+        if has_options and not field.label:
             words = None if na_values is None else frozenset(na_values)
             style = Style(style.plain, na_values=words, separator=(separators or {}).get(field.key))
         columns[field] = convert(array, field, style, where)
     if first is None:
-        size = _any_size(features)
+        sizes = (len(to_arrow(own, f"the feature {key!r}")) for key, own in features.items())
+        size = next(sizes, 0)
     for field in absent:
         columns[field] = missing(field, size)
     return Records(columns, size, where, frozenset(sparse))
@@ -109,7 +114,8 @@ def _read_small_lists(
     """
     pools: tuple[list, ...] = ([], [], [])
     owners: tuple[list[Field], ...] = ([], [], [])
-    rest, size = [], 0
+    rest = []
+    size = 0
     for field in fields:
         value: Any = None if field.label else features.get(field.key)
         if type(value) is np.ndarray and value.size <= _SMALL_BATCH and value.dtype.kind in "OUSif":
@@ -165,9 +171,3 @@ def _label(labels: Any, field: Field) -> Any:
     if labels.get(field.key) is None and not field.optional:
         raise DataError(f"The input has no label {field.key!r}. {suggest(field.key, labels)}")
     return labels.get(field.key)
-
-
-def _any_size(features: Mapping[str, Any]) -> int:
-    for key, value in features.items():
-        return len(to_arrow(value, f"the feature {key!r}"))
-    return 0

@@ -26,7 +26,7 @@ class Field:
         label: Whether to look among the labels, and to apply `label_map`.
         words: Spellings that are values here, though they are in the default `na_values`.
         optional: Whether an absent key reads as all missing. Otherwise it is an error.
-        text_only: Whether a source that is typed as numbers is an error, for `string`.
+        text_only: Whether a `string` field refuses a source that is typed as numbers.
         verbatim: Whether to take text as it is written, whatever `separators` and `na_values` say.
         coded: Whether words may come as a dictionary array, which has each of them once.
     """

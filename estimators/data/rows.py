@@ -12,7 +12,7 @@ from estimators.data.compiled import array_kernel
 
 @dataclasses.dataclass(frozen=True)
 class Ragged:
-    """Rows of any length: row `i` is `values[offsets[i]:offsets[i + 1]]`, and starts are at 0."""
+    """Rows of any length: row `i` is `values[offsets[i]:offsets[i + 1]]`, and `offsets[0]` is 0."""
 
     values: np.ndarray
     offsets: np.ndarray

@@ -20,7 +20,7 @@ DEFAULT_NA_VALUES = frozenset(
 _LARGEST_WITH_EXPONENT = 10**11
 _EXPONENT = re.compile(r"-?\d+(\.\d*)?[eE][+-]?\d{1,3}")
 CURRENCIES = "$£¥€"
-"""The signs that guesses about a field look for. Reading takes any currency's."""
+"""The signs that are expected when guessing what a field holds. Reading takes any currency."""
 
 _PERCENT = r"(\d)\pZ?%$"
 _ACCOUNTING = (
@@ -31,7 +31,7 @@ _ACCOUNTING = (
 
 
 class BadValue(Exception):
-    """A value cannot be read as asked. Whoever knows where it came from raises the `DataError`."""
+    """A value cannot be read as asked. The caller adds its file and line, in a `DataError`."""
 
     def __init__(self, index: int, problem: str) -> None:
         super().__init__(problem)
@@ -92,12 +92,12 @@ def to_floats(array: pa.Array, mark: str | None) -> pa.Array:
         missing = buffers.flags(array.is_null()) if array.null_count else np.zeros_like(blank)
         if not (blank & ~missing).any():
             return buffers.without(buffers.wrap(numbers), missing)
-    return _parse(array, pa.float64(), mark, lambda text: text.cast(pa.float64()))
+    return _parse(array, pa.float64(), mark)
 
 
 def to_integers(array: pa.Array, mark: str | None) -> pa.Array:
     """Parses whole numbers, which never pass through a float."""
-    return _parse(array, pa.int64(), mark, _cast_whole)
+    return _parse(array, pa.int64(), mark)
 
 
 def canonical_integers(array: pa.Array) -> pa.Array | None:
@@ -110,9 +110,8 @@ def canonical_integers(array: pa.Array) -> pa.Array | None:
     return integers if same and array.null_count < len(array) else None
 
 
-def _parse(
-    array: pa.Array, target: pa.DataType, mark: str | None, cast: Callable[[pa.Array], pa.Array]
-) -> pa.Array:
+def _parse(array: pa.Array, target: pa.DataType, mark: str | None) -> pa.Array:
+    """Tries Arrow's own cast, and then the spellings of numbers that people use."""
     if mark != "," or target == pa.int64():
         try:
             return array.cast(target)
@@ -120,7 +119,8 @@ def _parse(
             pass
 
     def attempt(part: pa.Array) -> pa.Array:
-        return cast(_tidy(part.cast(pa.string()), mark))
+        text = _respell(part.cast(pa.string()), mark)
+        return _cast_whole(text) if target == pa.int64() else text.cast(target)
 
     try:
         return attempt(array)
@@ -129,19 +129,18 @@ def _parse(
         raise BadValue(index, _why_not(array[index].as_py(), target)) from None
 
 
-def _tidy(text: pa.Array, mark: str | None) -> pa.Array:
+def _respell(text: pa.Array, mark: str | None) -> pa.Array:
     """Respells numbers as Arrow reads them, leaving what is ambiguous unreadable."""
     text = pc.utf8_ltrim(pc.utf8_trim_whitespace(text), "+")
-    if not pc.any(
-        pc.match_substring_regex(text, r"[^0-9,\-]" if mark == "," else r"[^0-9.\-]")
-    ).as_py():
+    unusual = r"[^0-9,\-]" if mark == "," else r"[^0-9.\-]"
+    if not pc.any(pc.match_substring_regex(text, unusual)).as_py():
         return pc.replace_substring(text, ",", ".") if mark == "," else text
     text = pc.replace_substring(text, "\N{MINUS SIGN}", "-")
     if pc.any(pc.match_substring_regex(text, r"\p{Sc}|[-)]$")).as_py():
         for pattern, replacement in _ACCOUNTING:
             text = pc.replace_substring_regex(text, pattern, replacement)
     if pc.any(percent := pc.match_substring_regex(text, _PERCENT)).as_py():
-        digits = _tidy(pc.replace_substring_regex(text, _PERCENT, r"\1"), mark)
+        digits = _respell(pc.replace_substring_regex(text, _PERCENT, r"\1"), mark)
         return pc.if_else(percent, pc.replace_substring_regex(digits, "^(.+)$", r"\1e-2"), digits)
     text = pc.replace_substring_regex(text, "^(?i:true)$", "1")
     text = pc.replace_substring_regex(text, "^(?i:false)$", "0")
@@ -175,7 +174,8 @@ def _without_exponent(word: str) -> str:
 
 def first_failure(attempt: Callable[[pa.Array], object], array: pa.Array) -> int:
     """Returns the index of the first value for which `attempt` fails, by bisection."""
-    low, high = 0, len(array)
+    low = 0
+    high = len(array)
     while high - low > 1:
         middle = (low + high) // 2
         try:

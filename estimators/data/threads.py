@@ -13,7 +13,7 @@ from estimators.errors import DataError
 
 _T = TypeVar("_T")
 _END = object()
-_PATIENCE_SECONDS = 0.1
+_POLL_SECONDS = 0.1
 _NAME = "estimators-input"
 _MAX_THREADS = 64
 
@@ -38,7 +38,10 @@ def pool() -> Iterator[Executor]:
 def ahead(
     items: Iterator[_T], depth: int, weigh: Callable[[_T], int] | None = None
 ) -> Iterator[_T]:
-    """Yields an item once those drawn after it weigh `depth`. An error waits for its turn."""
+    """Yields `items`, while staying `depth` of them ahead, or that much by their weights.
+
+    Taking an item starts its work. A `DataError` is raised only after the items before it.
+    """
     waiting: collections.deque[tuple[_T, int]] = collections.deque()
     try:
         for item in items:
@@ -64,7 +67,8 @@ def prefetch(
     then, and ends if that says so.
     """
     ready: queue.SimpleQueue[tuple[Any, BaseException | None]] = queue.SimpleQueue()
-    room, closed = threading.Semaphore(depth), threading.Event()
+    room = threading.Semaphore(depth)
+    closed = threading.Event()
 
     def produce() -> None:
         error = None
@@ -84,7 +88,7 @@ def prefetch(
     try:
         while True:
             try:
-                item, error = ready.get(timeout=_PATIENCE_SECONDS)
+                item, error = ready.get(timeout=_POLL_SECONDS)
             except queue.Empty:
                 if give_up():
                     return

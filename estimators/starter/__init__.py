@@ -1,4 +1,8 @@
-"""Looks at a data set and writes a first config for it."""
+"""Looks at a data set and writes a first config for it: `estimators init`.
+
+`sampling` reads the data, `task`, `fields` and `dates` decide what the label and each field hold,
+and `evidence` finds leaks and useful crosses. `columns` and `training` make the config's sections.
+"""
 
 from estimators.starter.starting import starter_config
 

@@ -8,10 +8,12 @@ import numpy as np
 
 from estimators.starter.evidence import Evidence
 from estimators.starter.fields import Feature, Role
-from estimators.starter.yaml_text import Noted
+from estimators.starter.yaml_text import Commented
 
-_FEW, _TOO_MANY_TO_LIST = 100, 20_000
-_SKEWED, _SMALL = 2, 50
+_FEW = 100
+_TOO_MANY_TO_LIST = 20_000
+_SKEWED = 2
+_SMALL = 50
 _VECTORS = {"dimension": 8, "initializer": 0}
 _EVERY_VALUE = 100
 """Enough quantiles for each common hour or day of the month to have its own."""
@@ -39,18 +41,15 @@ class Columns:
     def _having(self, *roles: Role) -> list[Feature]:
         return [feature for feature in self._features.values() if feature.role in roles]
 
-    def _add(
-        self, part: list[str] | None, name: str, entry: dict[str, Any], comment: str = ""
-    ) -> str:
-        """Returns the name that the entry got."""
+    def _add(self, part: list[str], name: str, entry: dict[str, Any], comment: str = "") -> str:
+        """Adds an entry, and lists it in a `part` of the model. Returns the name that it got."""
         if entry.get("for_each") == []:
             return name
         if name in self.entries:
             taken = sum(other.startswith(name) for other in self.entries)
             name, comment = f"{name}_{taken + 1}", ""
-        self.entries[name] = Noted(entry, comment) if comment else entry
-        if part is not None:
-            part.append(name)
+        self.entries[name] = Commented(entry, comment) if comment else entry
+        part.append(name)
         return name
 
     def _add_numbers(self, quantiles: int) -> None:
@@ -72,12 +71,10 @@ class Columns:
         keys = [feature.key for feature in numbers]
         buckets = {"type": "bucketized", "for_each": keys, "source_column": {"type": "numeric"}}
         comment = "Each number is also cut into equally full ranges, so that its effect can bend."
-        self._add(None, "ranges", buckets | {"num_quantiles": quantiles}, comment)
-        if keys:
-            self.wide.append("ranges")
+        self._add(self.wide, "ranges", buckets | {"num_quantiles": quantiles}, comment)
 
     def _add_dates(self, quantiles: int) -> None:
-        """Ranges, unlike scaled numbers, cannot run away on a date past the last one seen."""
+        """Uses buckets, since a scaled number would grow without bound on later dates."""
         comment = "Parts of a date, which hold for dates that training never saw."
         for i, part in enumerate(self._having(Role.DATE_PART)):
             count = quantiles if part.date["date_part"] == "days" else _EVERY_VALUE
@@ -93,7 +90,8 @@ class Columns:
             many = feature.distinct > _FEW and feature.key != _BIAS
             groups[feature.role, many, tuple(_ids(feature).items())].append(feature)
         for (role, many, settings), features in groups.items():
-            keys, ids = [feature.key for feature in features], dict(settings)
+            keys = [feature.key for feature in features]
+            ids = dict(settings)
             if many and role == Role.CATEGORY:
                 comment = "Fields with many values. A weight for each overfits less than a vector."
                 self._add(self.wide, "ids", {"type": ids["type"], "for_each": keys} | ids, comment)

@@ -17,10 +17,10 @@ from estimators.feature_column import numeric_column
 from estimators.starter.fields import Feature, Role
 from estimators.starter.sampling import Values
 
-Format = str | None
+DateFormat = str | None
 """As `strptime` takes it. `None` is ISO 8601."""
 
-_GLANCE = 20
+_VALUES_SEEN = 20
 _MAY_BE_DATE = re.compile(r"(19|20)\d{6}|\w+[-/. ]\w+(, |[-/. ])\d+( .+)?|\d\d?:\d\d.*")
 _ORDERS = ("%Y %m %d", "%d %m %Y", "%m %d %Y", "%d %m %y", "%m %d %y", "%y %m %d")
 _DAYS = (
@@ -30,31 +30,32 @@ _DAYS = (
 _TIMES = ("%H:%M", "%H:%M:%S", "%H:%M:%S.%f", "%H:%M:%S UTC", "%I:%M %p", "%I:%M:%S %p")
 _FORMATS = (*_DAYS, *_TIMES, *(f"{day} {time}" for day in _DAYS for time in _TIMES))
 _PERIODS = {"hour": 0, "weekday": 7, "day": 31, "month": 365, "days": 1}
-"""The parts to use, each with the days that the data must span for it to come round again."""
+"""The parts to use, each with the days that the data must span to cover its cycle."""
 
 
 def find_formats(
     data: Dataset, fields: Sequence[Values], given: str | None
-) -> tuple[dict[str, Format], dict[str, str]]:
-    """Returns the format of each field that is a date in every row, and why others are none."""
-    formats, doubts = {}, {}
+) -> tuple[dict[str, DateFormat], dict[str, str]]:
+    """Returns the format of each field that is a date in every row, and why near misses are not."""
+    formats = {}
+    problems = {}
     for values in fields:
         if not (candidates := _candidates(values, given)):
             continue
         fitting, problem = _fitting(data, values.key, candidates)
         if problem := problem or _ambiguity(values, fitting):
-            doubts[values.key] = f"{values.key!r} is not read as a date: {problem}."
-            warnings.warn(doubts[values.key], stacklevel=3)
+            problems[values.key] = f"{values.key!r} is not read as a date: {problem}."
+            warnings.warn(problems[values.key], stacklevel=3)
         else:
             formats[values.key] = fitting[0]
-    return formats, doubts
+    return formats, problems
 
 
-def _candidates(values: Values, given: str | None) -> list[Format]:
+def _candidates(values: Values, given: str | None) -> list[DateFormat]:
     """Returns the formats that read most of the first values."""
-    words = values.words(_GLANCE) if values.lengths.max(initial=0) == 1 else []
+    words = values.words(_VALUES_SEEN) if values.lengths.max(initial=0) == 1 else []
 
-    def reads(format: Format) -> bool:
+    def reads(format: DateFormat) -> bool:
         return 2 * sum(bool(parse(word.encode(), format)) for word in words) > len(words)
 
     for format in (None, given):
@@ -64,8 +65,10 @@ def _candidates(values: Values, given: str | None) -> list[Format]:
     return list(filter(reads, _FORMATS)) if likely else []
 
 
-def _fitting(data: Dataset, key: str, formats: list[Format]) -> tuple[list[Format], str | None]:
-    """Returns the formats that read every row, or else what is wrong with the row that none do."""
+def _fitting(
+    data: Dataset, key: str, formats: list[DateFormat]
+) -> tuple[list[DateFormat], str | None]:
+    """Returns the formats that read every row, or else a message about the row that none reads."""
     field = Field(key, "string")
     for records in data.blocks([field]):
         words, offsets = flatten(records.columns[field])
@@ -78,7 +81,7 @@ def _fitting(data: Dataset, key: str, formats: list[Format]) -> tuple[list[Forma
     return formats, None
 
 
-def _ambiguity(values: Values, formats: Sequence[Format]) -> str | None:
+def _ambiguity(values: Values, formats: Sequence[DateFormat]) -> str | None:
     for word in pc.unique(values.flat["string"]).to_pylist() if formats[1:] else ():
         if len({parse(word, format) for format in formats}) > 1:
             choices = " or ".join(map(repr, formats))
@@ -86,7 +89,7 @@ def _ambiguity(values: Values, formats: Sequence[Format]) -> str | None:
     return None
 
 
-def parts_of(values: Values, format: Format) -> Iterator[Feature]:
+def parts_of(values: Values, format: DateFormat) -> Iterator[Feature]:
     """Yields each part that varies, and that later dates will share with these."""
     words = values.flat["string"]
     span = np.ptp(read_part(words, "days", format).to_numpy())

@@ -17,7 +17,9 @@ _PRIOR_ROWS = 10
 """A group's mean is shrunk toward 0, as if it had this many more rows."""
 
 _LEAST_GAIN = 0.002
-_MOST_CROSSABLE, _MOST_CROSSES, _SHORTLIST = 20, 5, 20
+_MOST_CROSSABLE = 20
+_MOST_CROSSES = 5
+_SHORTLIST = 20
 
 Cross = tuple[str, ...]
 
@@ -37,13 +39,18 @@ class Evidence:
     crosses: dict[Cross, int]
 
 
-def weigh(features: Sequence[Feature], targets: np.ndarray, quantiles: int) -> Evidence:
-    groups, singles, exact, alone = {}, [], [], {}
+def gather_evidence(features: Sequence[Feature], targets: np.ndarray, quantiles: int) -> Evidence:
+    """`targets` stand for the labels, and numbers are grouped into so many `quantiles`."""
+    groups = {}
+    singles = []
+    exact = []
+    alone = {}
     total = max(float(np.square(targets).sum()), 1e-12)
     for feature in features:
         if feature.role in (Role.VECTOR, Role.BAG):
             continue
-        key, values = feature.key, feature.values
+        key = feature.key
+        values = feature.values
         groups[key] = best = by_value = values.by_row(values.codes() + 1, 0)
         if feature.role != Role.CATEGORY and feature.date.get("date_part", "days") == "days":
             numbers = np.asarray(values.numbers)
@@ -55,6 +62,7 @@ def weigh(features: Sequence[Feature], targets: np.ndarray, quantiles: int) -> E
                 best = by_value
         singles.append(best)
         alone[key] = max(_gain(g, targets, prior=0.1) for g in (best, groups[key])) / total
+    # Backfitting takes out what single fields explain, and crosses must explain the rest.
     rest = targets.copy()
     fits = [np.zeros((len(np.bincount(group)), targets.shape[1])) for group in singles]
     for _ in range(3):
@@ -85,7 +93,8 @@ def _find_crosses(
             break
         group = _crossed(groups, best)
         found[best] = len(np.unique(group))
-        for _ in range(2):  # What shrinking leaves over must not count for a longer cross.
+        # Means are shrunk, so one subtraction would leave a part for a longer cross to claim.
+        for _ in range(2):
             rest = rest - _means(group, rest)[group]
         longer = [tuple(k for k in groups if k in (*best, key)) for key in groups]
         candidates = [cross for cross in dict.fromkeys(others + longer) if cross not in found]

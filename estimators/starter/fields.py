@@ -11,7 +11,7 @@ import numpy as np
 from estimators.data.text import CURRENCIES
 from estimators.starter.sampling import Values
 
-_GLANCE = 2000
+_VALUES_SEEN = 2000
 """How many values are enough to see how a field is written."""
 
 _ID_NAME = re.compile(
@@ -104,7 +104,7 @@ def _numeric_role(values: Values, counts: np.ndarray) -> Role | str:
 def _categorical_role(values: Values, counts: np.ndarray) -> Role | str:
     if not values.flat.keys() & {"integer", "string"}:
         return "has one value, where it has any"
-    if problem := spoilt_numbers(values):
+    if problem := why_not_numbers(values):
         return problem
     if _repeated_share(counts) < 0.05:
         return "is unique per row, or nearly, like an id"
@@ -112,7 +112,7 @@ def _categorical_role(values: Values, counts: np.ndarray) -> Role | str:
 
 
 def _currencies(values: Values) -> list[str]:
-    characters = set("".join(values.words(20 * _GLANCE)))
+    characters = set("".join(values.words(20 * _VALUES_SEEN)))
     return sorted(sign for sign in characters if unicodedata.category(sign) == "Sc")
 
 
@@ -122,7 +122,7 @@ def _repeated_share(counts: np.ndarray) -> float:
 
 def _is_id(values: Values) -> bool:
     if "integer" not in values.flat:
-        words = values.words(_GLANCE)
+        words = values.words(_VALUES_SEEN)
         return bool(words) and all(map(str.isdigit, words))  # Too long for 64 bits.
     huge = np.median(np.abs(np.asarray(values.numbers))) > 2**53
     return bool(_ID_NAME.search(values.key) or _zero_padded(values) or huge)
@@ -130,12 +130,12 @@ def _is_id(values: Values) -> bool:
 
 def _zero_padded(values: Values) -> bool:
     """Two digits do not count, since months and hours are written so."""
-    return any(re.fullmatch(r"0\d\d+", word) for word in values.words(_GLANCE))
+    return any(re.fullmatch(r"0\d\d+", word) for word in values.words(_VALUES_SEEN))
 
 
-def spoilt_numbers(values: Values) -> str | None:
+def why_not_numbers(values: Values) -> str | None:
     """Says what is wrong, if a unit or a few words keep a field from being read as numbers."""
-    words = set() if values.numbers is not None else set(values.words(20 * _GLANCE))
+    words = set() if values.numbers is not None else set(values.words(20 * _VALUES_SEEN))
     if len(words) <= 30:
         return None
     if sum(not _WITH_UNIT.fullmatch(word) for word in words) <= 3:
@@ -151,9 +151,9 @@ def find_separator(values: Values) -> str | None:
 
     That finds lists such as `drama|war`, and the words of free text.
     """
-    if values.numbers is not None or values.lengths.max() > 1 or spoilt_numbers(values):
+    if values.numbers is not None or values.lengths.max() > 1 or why_not_numbers(values):
         return None
-    words = values.words(_GLANCE)
+    words = values.words(_VALUES_SEEN)
     wholes = collections.Counter(words)
     for separator in "|;, ":
         split = [[part.strip() for part in word.split(separator)] for word in wholes]

@@ -23,7 +23,8 @@ from estimators.errors import DataError
 
 HELD_OUT = 0.2
 MAX_CLASSES = 1000
-_MAX_ROWS, _MAX_BYTES = 100_000, 64 << 20
+_MAX_ROWS = 100_000
+_MAX_BYTES = 64 << 20
 _TRAINING = Selection((HoldOut(HELD_OUT, held_out=False),))
 _KINDS: tuple[Kind, ...] = ("integer", "float", "string")
 
@@ -61,7 +62,7 @@ class Values:
         return next(iter(self.flat.values())).dictionary_encode().indices.to_numpy()
 
     def by_row(self, each: np.ndarray, missing: float) -> np.ndarray:
-        """Spreads something of each value over the rows, which hold one value or none."""
+        """Turns an array by value into one by row. Each row must hold one value or none."""
         spread = np.full(len(self.lengths), missing, each.dtype)
         spread[self.lengths > 0] = each
         return spread
@@ -117,29 +118,32 @@ def _problems(data: Dataset, fields: Sequence[Field], blocks: int | None) -> dic
     def attempt(some: Sequence[Field]) -> None:
         collections.deque(itertools.islice(data.blocks(some), blocks), maxlen=0)
 
-    def sift(some: Sequence[Field]) -> dict[Field, str]:
+    def bisect(some: Sequence[Field]) -> dict[Field, str]:
         try:
             attempt(some)
         except DataError as error:
             half = len(some) // 2
-            return sift(some[:half]) | sift(some[half:]) if half else {some[0]: str(error)}
+            return bisect(some[:half]) | bisect(some[half:]) if half else {some[0]: str(error)}
         return {}
 
-    attempt([])  # A fault of the file itself is the user's to hear of.
-    return sift(sorted(fields, key=lambda field: field.kind))
+    attempt([])  # If the file itself is damaged, that error goes to the user.
+    return bisect(sorted(fields, key=lambda field: field.kind))
 
 
 def _read(data: Dataset, fields: Sequence[Field], label: str, problems: dict[Field, str]) -> Sample:
     target = next((field for field in fields if field.key == label), None)
     if target is None:
         raise DataError(f"The label {label!r} must be one field of numbers or of text.")
-    labels, reservoir, infinite = Labels(), _Reservoir(fields), set()
+    labels = Labels()
+    reservoir = _Reservoir(fields)
+    infinite = set()
     for records in data.blocks(fields):
         training = _TRAINING.mask(labels.rows, records.size)
         labels.add(records.columns[target])
         reservoir.add(records, training & (_present(records.columns[target])[0] > 0))
         infinite |= {f.key for f in fields if f.kind == "float" and _overflows(records.columns[f])}
-    columns, by_key = reservoir.columns(), {}
+    columns = reservoir.columns()
+    by_key = {}
     for key in dict.fromkeys(field.key for field in fields):
         read = {f.kind: _present(columns[f]) for k in _KINDS if (f := Field(key, k)) in columns}
         lengths = next(iter(read.values()))[0]
@@ -161,17 +165,18 @@ def _overflows(column: pa.Array) -> bool:
 
 
 class _Reservoir:
-    """A uniform sample: the rows that drew the lowest lots."""
+    """A uniform sample: each row gets a random priority, and the lowest are kept."""
 
     def __init__(self, fields: Iterable[Field]) -> None:
-        self._random, self._highest = np.random.default_rng(0), 1.0
-        self._lots: list[np.ndarray] = []
+        self._random = np.random.default_rng(0)
+        self._highest = 1.0
+        self._priorities: list[np.ndarray] = []
         self._parts: dict[Field, list[pa.Array]] = {field: [] for field in fields}
 
     def add(self, records: Records, wanted: np.ndarray) -> None:
-        lots = self._random.random(records.size)
-        rows = np.flatnonzero(wanted & (lots < self._highest))
-        self._lots.append(lots[rows])
+        priorities = self._random.random(records.size)
+        rows = np.flatnonzero(wanted & (priorities < self._highest))
+        self._priorities.append(priorities[rows])
         for field, parts in self._parts.items():
             values, offsets = flatten(records.columns[field].take(rows))
             parts.append(pa.ListArray.from_arrays(offsets.astype(np.int32), _widened(values)))
@@ -180,16 +185,17 @@ class _Reservoir:
 
     def _fullness(self) -> float:
         size = sum(part.nbytes for parts in self._parts.values() for part in parts)
-        return max(sum(map(len, self._lots)) / _MAX_ROWS, size / _MAX_BYTES)
+        return max(sum(map(len, self._priorities)) / _MAX_ROWS, size / _MAX_BYTES)
 
     def columns(self) -> dict[Field, pa.Array]:
-        """Drops the rows that are too many, and returns the others in the order of their lots."""
-        lots, fullness = np.concatenate(self._lots), self._fullness()
-        rows = np.argsort(lots)
+        """Drops rows until the sample is within its limits, and returns the rest by priority."""
+        priorities = np.concatenate(self._priorities)
+        fullness = self._fullness()
+        rows = np.argsort(priorities)
         if fullness > 1:
             rows = rows[: max(int(len(rows) / fullness), 1)]
-            self._highest = lots[rows[-1]]
-        self._lots = [lots[rows]]
+            self._highest = priorities[rows[-1]]
+        self._priorities = [priorities[rows]]
         for parts in self._parts.values():
             parts[:] = [pa.concat_arrays(parts).take(rows)]
         return {field: parts[0] for field, parts in self._parts.items()}

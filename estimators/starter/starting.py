@@ -13,15 +13,16 @@ from estimators.errors import ConfigError, DataError, suggest
 from estimators.feature_column.numeric import check_date_format
 from estimators.starter import dates, training, yaml_text
 from estimators.starter.columns import Columns
-from estimators.starter.evidence import weigh
+from estimators.starter.evidence import gather_evidence
 from estimators.starter.fields import Feature, Unused, classify, find_separator, whole_date
 from estimators.starter.missing import missing_words
 from estimators.starter.sampling import HELD_OUT, Sample, take_sample
 from estimators.starter.task import Task, choose_task
-from estimators.starter.yaml_text import Noted
+from estimators.starter.yaml_text import Commented
 
 _LEAST_ROWS = 30
-_GIVES_AWAY, _SUSPICIOUS = 0.9, 0.5
+_GIVES_AWAY = 0.9
+_SUSPICIOUS = 0.5
 
 
 def starter_config(
@@ -51,12 +52,13 @@ def starter_config(
     reading = {name: value for name, value in reading.items() if value}
     data = Dataset(source, **reading)
     stored = data.keys()
-    label, ignored = _find(label, stored, "--label"), [_find(k, stored, "--ignore") for k in ignore]
+    label = _find(label, stored, "--label")
+    ignored = [_find(key, stored, "--ignore") for key in ignore]
     keys = [key for key in dict.fromkeys(stored) if key != label and key not in ignored]
     sample = _sample(data, [key for key in keys if key], label)
     fields = [values for key, values in sample.fields.items() if key != label]
-    formats, doubts = dates.find_formats(data, fields, date_format)
-    undated = [values for values in fields if values.key not in {*formats, *doubts}]
+    formats, problems = dates.find_formats(data, fields, date_format)
+    undated = [values for values in fields if values.key not in {*formats, *problems}]
     separators = {values.key: found for values in undated if (found := find_separator(values))}
     if separators:
         data = data.replace(separators=separators)
@@ -65,7 +67,7 @@ def starter_config(
     uses = [use for key in keys for use in _uses(key, sample, formats)]
     features = [use for use in uses if isinstance(use, Feature)]
     notes = _report([use for use in uses if isinstance(use, Unused)], ignored)
-    notes += doubts.values()
+    notes += problems.values()
     notes += [
         f"The date {feature.key!r} is also a category, which knows it only as it is spelled here."
         for feature in features
@@ -75,7 +77,7 @@ def starter_config(
         raise DataError(f"No field of {source} can help to predict {label!r}. {' '.join(notes)}")
 
     quantiles = min(max(sample.train_rows // 200, 8), 64)
-    evidence = weigh(features, task.targets, quantiles)
+    evidence = gather_evidence(features, task.targets, quantiles)
     notes += _leaks(_by_field(evidence.alone, features))
     used = dict.fromkeys([label, *(feature.field for feature in features)])
     notes += missing_words(data, [key for key in used if "string" in sample.fields[key].flat])
@@ -115,7 +117,9 @@ def _sample(data: Dataset, keys: list[str], label: str) -> Sample:
     return sample
 
 
-def _uses(key: str, sample: Sample, formats: dict[str, dates.Format]) -> Sequence[Feature | Unused]:
+def _uses(
+    key: str, sample: Sample, formats: dict[str, dates.DateFormat]
+) -> Sequence[Feature | Unused]:
     if key not in sample.fields:
         return [Unused(key, "is not one field of numbers or text" if key else "has no name")]
     values = sample.fields[key]
@@ -172,7 +176,11 @@ def _path_from(folder: str | os.PathLike[str] | None, source: str) -> str:
 def _data(sample: Sample, task: Task) -> dict[str, Any]:
     section = dict(task.data)
     if missing := sample.labels.missing:
-        section["skip_missing_labels"] = Noted(True, f"Rows with no label: {missing:,}.")
+        section["skip_missing_labels"] = Commented(True, f"Rows with no label: {missing:,}.")
     comment = "Every fifth row is held out. That measures fit; to test a forecast, name a file."
     batch_size = training.batch_size(sample.train_rows)
-    return section | {"eval": Noted(HELD_OUT, comment), "batch_size": batch_size, "shuffle": True}
+    return section | {
+        "eval": Commented(HELD_OUT, comment),
+        "batch_size": batch_size,
+        "shuffle": True,
+    }

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from estimators.errors import ConfigError, DataError
-from estimators.starter.fields import spoilt_numbers
+from estimators.starter.fields import why_not_numbers
 from estimators.starter.sampling import MAX_CLASSES, Labels, Values
 
 _MOST_NUMBERED_CLASSES = 20
@@ -64,7 +64,7 @@ def _check(label: Values, labels: Labels, needs_numbers: bool) -> None:
         raise DataError(f"{subject} is {state} in every row. Choose another.")
     if not label.finite:
         raise DataError(f"{subject} is infinite, or too large for float32, in some row. Mend it.")
-    if problem := spoilt_numbers(label):
+    if problem := why_not_numbers(label):
         raise DataError(f"{subject} {problem}.")
     if needs_numbers and label.numbers is None:
         raise ConfigError(

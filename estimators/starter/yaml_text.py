@@ -12,7 +12,7 @@ _KEYWORDS = frozenset(["true", "false", "null", "yes", "no", "on", "off", "y", "
 
 
 @dataclasses.dataclass(frozen=True)
-class Noted:
+class Commented:
     """A value with a comment, which goes above its key."""
 
     value: Any
@@ -26,7 +26,7 @@ def document(comments: list[str], sections: Mapping[str, Any]) -> str:
 
 
 def _entry(key: str, value: Any, indent: str) -> Iterator[str]:
-    if isinstance(value, Noted):
+    if isinstance(value, Commented):
         yield from _comment(value.comment, indent)
         value = value.value
     start = f"{indent}{flow(key)}:"

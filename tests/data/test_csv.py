@@ -281,8 +281,7 @@ def test_threads_that_scan_a_file_from_anywhere_find_the_rows_of_pythons_writer(
     """A compressed file is scanned from its start, so its chunks are the ones to find."""
     rng = random.Random(seed)
     monkeypatch.setattr("estimators.data.formats.csv._SCAN_BYTES", rng.choice([7, 50, 400]))
-    for module in ("csv", "record_file"):
-        monkeypatch.setattr(f"estimators.data.formats.{module}.CHUNK_BYTES", 150)
+    monkeypatch.setattr("estimators.data.formats.record_file.CHUNK_BYTES", 150)
     words = ["".join(rng.choices('ab,"\n\r', k=rng.choice([1, 9, 90]))) for _ in range(200)]
     text, end = io.StringIO(), rng.choice(["\n", "\r\n"])
     writer = csv.writer(text, lineterminator=end, quoting=csv.QUOTE_NONNUMERIC)

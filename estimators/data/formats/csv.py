@@ -29,6 +29,10 @@ from estimators.errors import DataError
 from estimators.registry import register
 
 _SCAN_BYTES = 4 << 20
+_FIELD_TOO_LONG = (
+    f"is longer than the limit of {limits.FIELD_BYTES >> 20} MB for a field. "
+    "Look for a quote that is never closed."
+)
 
 
 @register("format", "csv")
@@ -91,43 +95,27 @@ class CsvFile(RecordFile):
     def style(self, key: str) -> Style:
         return Style(untyped=True, decimal=self._dialect.decimal)
 
-    def _cut(self, data: bytes, final: bool, chunk_rows: int) -> tuple[np.ndarray, str | None]:
-        chunks = np.empty(
-            (len(data) // chunk_rows // 2 + len(data) // CHUNK_BYTES + 2, 2), np.int64
-        )
-        found = csv_kernels.cut(
-            buffers.read_only(data), *self._grammar, final, chunk_rows, CHUNK_BYTES, chunks
-        )
-        return chunks[:found], None
+    def _record_ends(self, data: bytes, final: bool) -> tuple[np.ndarray, str | None]:
+        ends = np.empty(len(data) // 2 + 1, np.int64)
+        found = csv_kernels.record_ends(buffers.read_only(data), *self._grammar, final, ends)
+        return ends[:found], None
 
     def _find_chunks(self) -> Iterator[tuple[int, Span, str | None]]:
-        """Cuts a large plain file into the chunks that `_cut` would, but with every core."""
+        """Finds the same chunks as the base class, but with every core if the file is large."""
         size = self._stream.path.stat().st_size
         if not self._stream.seekable or size < 2 * _SCAN_BYTES:
             yield from super()._find_chunks()
             return
         start = self._start
         ends = np.zeros(0, np.int64)
-        most = self.chunk_rows
-        for high, found in self._record_ends(size):
+        for high, found in self._scan_in_parallel(size):
             ends = np.concatenate([ends, found])
-            while len(ends):
-                rows = most
-                if len(ends) < most or ends[most - 1] - start > CHUNK_BYTES:
-                    rows = min(most, int(ends.searchsorted(start + CHUNK_BYTES)) + 1)
-                if rows > len(ends) and high < size:
-                    break
-                own = ends[:rows]
-                ends = ends[rows:]
-                span = Span(self._stream.read, start, int(own[-1]) - start)
-                yield len(own), span, None
-                start += span.size
+            start, ends = yield from self._group(self._stream.read, start, ends, high == size)
             if high - start > limits.RECORD_BYTES + CHUNK_BYTES:
-                nothing = Span(self._stream.read, start, 0)
-                yield len(ends), nothing, None
-                yield 0, nothing, TOO_LONG
+                yield from self._group(self._stream.read, start, ends, final=True)
+                yield 0, Span(self._stream.read, start, 0), TOO_LONG
 
-    def _record_ends(self, size: int) -> Iterator[tuple[int, np.ndarray]]:
+    def _scan_in_parallel(self, size: int) -> Iterator[tuple[int, np.ndarray]]:
         """Yields how far the file has been scanned, and where the records in that stretch end.
 
         Threads scan each stretch as though a record began there. If the first end that they find
@@ -135,8 +123,7 @@ class CsvFile(RecordFile):
         """
 
         def scan(low: int, high: int) -> np.ndarray:
-            records, _ = self._cut(self._stream.read(low, high - low), high == size, 1)
-            return low + records[records[:, 1] > 0, 0]
+            return low + self._record_ends(self._stream.read(low, high - low), high == size)[0]
 
         position = self._start
         edges = [*range(self._start, size, _SCAN_BYTES), size]
@@ -159,7 +146,7 @@ class CsvFile(RecordFile):
         for rows, load, problem in super()._find_chunks():
             data = bytes(load())
             if row < rows or problem:
-                end = self._cut(data, True, 1)[0][row - 1, 0] if row else 0
+                end = self._record_ends(data, True)[0][row - 1] if row else 0
                 start = csv_kernels.next_record(buffers.read_only(data), end, self._grammar[0])
                 return f"{self.name}, line {line + _count_lines(data[:start])}"
             line += _count_lines(data)
@@ -182,7 +169,8 @@ class CsvFile(RecordFile):
         csv_kernels.gather(data, spans, bases, offsets, out)
         columns = {}
         for key, ends, base in zip(keys, offsets, bases.tolist(), strict=True):
-            _check_field_sizes(key, ends)
+            if ends[-1] > limits.FIELD_BYTES and np.diff(ends).max() > limits.FIELD_BYTES:
+                raise BadValue(int(np.diff(ends).argmax()), f"{key!r} {_FIELD_TOO_LONG}")
             columns[key] = buffers.binary(ends, out[base : base + ends[-1]])
         if out.max(initial=0) < 128:
             return columns
@@ -220,15 +208,6 @@ class CsvFile(RecordFile):
         coded = column.dictionary_encode()
         words = [csv_dialect.as_text(word) for word in coded.dictionary.to_pylist()]
         return pa.array(words, pa.binary()).take(coded.indices)
-
-
-def _check_field_sizes(key: str, offsets: np.ndarray) -> None:
-    if offsets[-1] > limits.FIELD_BYTES and np.diff(offsets).max() > limits.FIELD_BYTES:
-        raise BadValue(
-            int(np.diff(offsets).argmax()),
-            f"{key!r} is longer than the limit of {limits.FIELD_BYTES >> 20} MB for a field. "
-            "Look for a quote that is never closed.",
-        )
 
 
 def _count_lines(data: bytes) -> int:

@@ -32,7 +32,7 @@ def grammar(delimiter: str, quoting: bool) -> tuple[np.ndarray, np.ndarray]:
 
 @kernel
 def next_record(data: np.ndarray, start: int, classes: np.ndarray) -> int:
-    """Skips lines of nothing but blanks and delimiters."""
+    """Returns the start of the next line that has more than blanks and delimiters."""
     for i in range(start, len(data)):
         kind = classes[data[uint64(i)]]
         if kind == _NEWLINE:
@@ -55,17 +55,13 @@ def _closing_quote(data: np.ndarray, opening: int) -> int:
 
 
 @kernel
-def cut(
-    data: np.ndarray,
-    classes: np.ndarray,
-    delimiter: np.ndarray,
-    final: bool,
-    chunk_rows: int,
-    chunk_bytes: int,
-    chunks: np.ndarray,
+def record_ends(
+    data: np.ndarray, classes: np.ndarray, delimiter: np.ndarray, final: bool, ends: np.ndarray
 ) -> int:
-    """Writes the end and the row count of each whole chunk, and returns their number."""
-    size, found, rows, chunk_start, i = len(data), 0, 0, 0, int64(0)
+    """Writes the end of each whole record, and returns their number. `final` data ends the file."""
+    size = len(data)
+    found = 0
+    i = int64(0)
     while True:
         i = start = next_record(data, i, classes)
         while i < size:
@@ -79,15 +75,10 @@ def cut(
                 if j == start or starts_with(data, j - len(delimiter), delimiter):
                     i = _closing_quote(data, i)
             i += 1
-        if i >= size and not final:
+        if start == size or (i >= size and not final):
             return found
-        i = min(i, size)
-        rows += start < size
-        if rows == chunk_rows or i - chunk_start >= chunk_bytes or (i == size and rows):
-            chunks[found, 0], chunks[found, 1] = i, rows
-            found, rows, chunk_start = found + 1, 0, i
-        if i == size:
-            return found
+        ends[found] = i = min(i, size)
+        found += 1
 
 
 @kernel

@@ -4,7 +4,8 @@ import abc
 import array
 import functools
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -47,14 +48,14 @@ class RecordFile(Fragment):
         self._lock = threading.Lock()
 
     @abc.abstractmethod
-    def _cut(self, data: bytes, final: bool, chunk_rows: int) -> tuple[np.ndarray, str | None]:
-        """Returns the end and row count of each whole chunk, and what is wrong after them."""
+    def _record_ends(self, data: bytes, final: bool) -> tuple[np.ndarray, str | None]:
+        """Returns the end of each whole record, and what is wrong after them."""
 
     def _measure(self, head: bytes, whole: bool) -> None:
         """Sets `row_bytes` from the first bytes of the stream."""
-        records, _ = self._cut(head[self._start :], whole, 1)
-        self.row_bytes = records[-1, 0] / len(records) if len(records) else len(head)
-        self._known_rows = len(records) if whole else None
+        ends, _ = self._record_ends(head[self._start :], whole)
+        self.row_bytes = ends[-1] / len(ends) if len(ends) else len(head)
+        self._known_rows = len(ends) if whole else None
 
     def estimated_rows(self) -> int:
         if self._known_rows is not None:
@@ -104,21 +105,38 @@ class RecordFile(Fragment):
         for block, final, damage in self._stream.blocks(4 * CHUNK_BYTES):
             data = rest + block[skip:]
             skip = max(0, skip - len(block))
-            chunks, problem = self._cut(data, final, self.chunk_rows)
+            ends, problem = self._record_ends(data, final)
             read = functools.partial(_view, data)
-            start = 0
-            for end, rows in chunks.tolist():
-                yield rows, Span(read, start, end - start), None
-                start = end
+            start, ends = yield from self._group(read, 0, ends, final or bool(problem or damage))
             rest = data[start:]
             if len(rest) > limits.RECORD_BYTES + CHUNK_BYTES:
+                start, _ = yield from self._group(read, start, ends, final=True)
                 problem = TOO_LONG
             if problem or damage:
-                records, _ = self._cut(rest, False, 1)
-                size = records[-1, 0] if len(records) else 0
-                yield len(records), Span(read, start, size), None
-                yield 0, Span(read, start + size, len(rest) - size), damage or problem
+                yield 0, Span(read, start, len(data) - start), damage or problem
                 return
+
+    def _group(
+        self, read: Callable[[int, int], Any], start: int, ends: np.ndarray, final: bool
+    ) -> Generator[tuple[int, Span, None], None, tuple[int, np.ndarray]]:
+        """Yields records as chunks, which end at `chunk_rows` or once they reach `CHUNK_BYTES`.
+
+        Returns:
+            The start and the ends of the records that are left, unless these are the `final` ones.
+        """
+        most = self.chunk_rows
+        while len(ends):
+            rows = most
+            if len(ends) < most or ends[most - 1] - start > CHUNK_BYTES:
+                rows = min(most, int(ends.searchsorted(start + CHUNK_BYTES)) + 1)
+            if rows > len(ends) and not final:
+                break
+            rows = min(rows, len(ends))
+            span = Span(read, start, int(ends[rows - 1]) - start)
+            yield rows, span, None
+            start += span.size
+            ends = ends[rows:]
+        return start, ends
 
 
 def _view(data: bytes, start: int, size: int) -> memoryview:

@@ -11,7 +11,7 @@ from estimators.data.arguments import FileOptions
 from estimators.data.compiled import PADDING
 from estimators.data.formats import tfrecord_kernels as kernels
 from estimators.data.formats.base import IndexedFormat
-from estimators.data.formats.record_file import CHUNK_BYTES, HEAD_BYTES, RecordFile, join_chunks
+from estimators.data.formats.record_file import HEAD_BYTES, RecordFile, join_chunks
 from estimators.data.formats.streams import Stream, is_tfrecord
 from estimators.data.formats.temp_store import TempStore
 from estimators.data.fragments import Keys
@@ -63,24 +63,23 @@ class TFRecordFile(RecordFile):
 
     @functools.cached_property
     def _first_keys(self) -> list[str]:
-        first = next(self._find_chunks(), None)
-        sample = bytes(first[1]()) if first else b""
+        sample = next((bytes(load()) for _, load, _ in self._find_chunks()), b"")
         data = buffers.read_only(sample)
         found = _room_for_entries(len(sample))
         keys = set()
         start = 0
-        for end in self._cut(sample, True, 1)[0][:_SAMPLE_RECORDS, 0].tolist():
+        for end in self._record_ends(sample, True)[0][:_SAMPLE_RECORDS].tolist():
             count = kernels.entries(data, start + kernels.HEADER, end - kernels.FOOTER, found)
             keys |= {sample[low:high] for low, high in found[: max(count, 0), :2].tolist()}
             start = end
         return sorted(key.decode(errors="replace") for key in keys)
 
-    def _cut(self, data: bytes, final: bool, chunk_rows: int) -> tuple[np.ndarray, str | None]:
-        chunks = np.empty((len(data) // (kernels.HEADER + kernels.FOOTER) + 1, 2), np.int64)
-        found, status = kernels.cut(
-            buffers.read_only(data), final, chunk_rows, CHUNK_BYTES, limits.RECORD_BYTES, chunks
+    def _record_ends(self, data: bytes, final: bool) -> tuple[np.ndarray, str | None]:
+        ends = np.empty(len(data) // (kernels.HEADER + kernels.FOOTER), np.int64)
+        found, status = kernels.record_ends(
+            buffers.read_only(data), final, limits.RECORD_BYTES, ends
         )
-        return chunks[:found], _PROBLEMS.get(status)
+        return ends[:found], _PROBLEMS.get(status)
 
     def decode(self, chunks: Sequence[bytes], rows: int, keys: Keys) -> Mapping[str, pa.Array]:
         data = join_chunks(chunks, b"")

@@ -54,11 +54,9 @@ def _checksum_follows(data: np.ndarray, i: int, stop: int) -> bool:
 
 
 @kernel
-def cut(
-    data: np.ndarray, final: bool, chunk_rows: int, chunk_bytes: int, limit: int, chunks: np.ndarray
-) -> tuple[int, int]:
-    """Writes the end and row count of each whole chunk; returns their number and a status."""
-    found, rows, chunk_start, i = 0, 0, 0, 0
+def record_ends(data: np.ndarray, final: bool, limit: int, ends: np.ndarray) -> tuple[int, int]:
+    """Writes the end of each whole record. Returns their number, and the status of what follows."""
+    found = i = 0
     while i + HEADER <= len(data):
         if not _checksum_follows(data, i, i + 8):
             return found, BAD_LENGTH
@@ -67,10 +65,8 @@ def cut(
         end = i + HEADER + _uint32(data, i) + FOOTER
         if end > len(data):
             break
-        i, rows = end, rows + 1
-        if rows == chunk_rows or i - chunk_start >= chunk_bytes or (final and i == len(data)):
-            chunks[found, 0], chunks[found, 1] = i, rows
-            found, rows, chunk_start = found + 1, 0, i
+        ends[found] = i = end
+        found += 1
     return found, CUT_OFF if final and i < len(data) else OK
 
 
