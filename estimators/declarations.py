@@ -91,8 +91,8 @@ class StoredModel:
             return rebuild(stored, self.columns, self._build)
         except PythonCode as code:
             raise CheckpointError(
-                f"The saved model used the Python code `{code}`, which is never stored. Pass it "
-                f"again, as in `load(path, {remedy})`."
+                f"The model's `{code}` was Python code, which is never stored. Pass it again, as "
+                f"in `load(path, {remedy})`."
             ) from None
 
 

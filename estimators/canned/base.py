@@ -12,6 +12,7 @@ from estimators.heads import BinaryClassHead, Head, MultiClassHead, RegressionHe
 from estimators.models import parts
 from estimators.step.run_config import RunConfig
 
+_ESTIMATOR_ARGUMENTS = ("head", "model_dir", "optimizer", "config", "warm_start_from")
 _HEAD_ARGUMENTS = (
     *("n_classes", "label_vocabulary", "label_dimension", "label_normalizer"),
     *("weight_column", "loss_reduction"),
@@ -68,7 +69,7 @@ def with_head(arguments: Mapping[str, Any]) -> dict[str, Any]:
 
     Those that describe the labels become one `head`, and the others are passed on as they are.
     """
-    rest = {k: v for k, v in arguments.items() if k not in ("self", "__class__", "options")}
+    rest = _named(arguments)
     labels = {name: rest.pop(name) for name in _HEAD_ARGUMENTS if name in rest}
     head: Head
     if "n_classes" not in labels:
@@ -90,16 +91,27 @@ def checked_columns(columns: Iterable[Column], argument: str = "feature_columns"
     return list(listed)
 
 
-def network(
-    hidden_units: Iterable[int],
-    activation_fn: parts.Activation,
-    dropout: float | None,
-    batch_norm: bool,
-) -> dict[str, Any]:
-    """Returns the checked `params` of a network's hidden layers."""
+def with_params(arguments: Mapping[str, Any]) -> dict[str, Any]:
+    """Turns the `locals()` of an estimator with a network into `CannedEstimator`'s arguments.
+
+    Those that are not for `Estimator` become the `params`, and the network's are checked.
+    """
+    params = _named(arguments)
+    own = {name: params.pop(name) for name in _ESTIMATOR_ARGUMENTS if name in params}
+    return dict(params=checked_network(params), **own, **arguments["options"])
+
+
+def checked_network(params: Mapping[str, Any]) -> dict[str, Any]:
+    sizes = {k: parts.check_units(k, v) for k, v in params.items() if k.endswith("_units")}
+    activation = params["activation_fn"]
     return {
-        "hidden_units": parts.check_units("hidden_units", hidden_units),
-        "activation_fn": None if activation_fn is None else parts.activation(activation_fn),
-        "dropout": parts.check_dropout(dropout),
-        "batch_norm": bool(batch_norm),
+        **params,
+        **sizes,
+        "activation_fn": None if activation is None else parts.activation(activation),
+        "dropout": parts.check_dropout(params["dropout"]),
+        "batch_norm": bool(params["batch_norm"]),
     }
+
+
+def _named(arguments: Mapping[str, Any]) -> dict[str, Any]:
+    return {k: v for k, v in arguments.items() if k not in ("self", "__class__", "options")}

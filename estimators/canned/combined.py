@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from estimators import models
-from estimators.canned.base import CannedEstimator, checked_columns, network, with_head
+from estimators.canned.base import CannedEstimator, checked_columns, checked_network, with_head
 from estimators.checkpoint import WarmStartSource
 from estimators.errors import ConfigError
 from estimators.estimator import Path
@@ -41,17 +41,20 @@ class DNNLinearCombinedEstimator(CannedEstimator):
         linear_sparse_combiner: str = "sum",
         **options: Any,
     ) -> None:
-        linear = list(linear_feature_columns or ())
-        dnn = list(dnn_feature_columns or ())
-        wide = checked_columns(linear, "linear_feature_columns") if linear or not dnn else []
-        deep = checked_columns(dnn, "dnn_feature_columns") if dnn else []
+        wide = list(linear_feature_columns or ())
+        deep = list(dnn_feature_columns or ())
+        wide = checked_columns(wide, "linear_feature_columns") if wide or not deep else []
+        deep = checked_columns(deep, "dnn_feature_columns") if deep else []
         if deep and dnn_hidden_units is None:
             raise ConfigError("`dnn_feature_columns` need `dnn_hidden_units`, such as [64, 32].")
         params = {
             "linear_feature_columns": wide,
             "dnn_feature_columns": deep,
             "sparse_combiner": linear_sparse_combiner,
-            **network(dnn_hidden_units or (), dnn_activation_fn, dnn_dropout, batch_norm),
+            "hidden_units": dnn_hidden_units or (),
+            "activation_fn": dnn_activation_fn,
+            "dropout": dnn_dropout,
+            "batch_norm": batch_norm,
         }
         both = options.pop("optimizer", None)
         wide_rate = min(_TENSORFLOW_LINEAR_RATE, max(len(wide), 1) ** -0.5)
@@ -63,7 +66,7 @@ class DNNLinearCombinedEstimator(CannedEstimator):
                 **(options.get("table_optimizers") or {}),
             }
         optimizer = deep_optimizer if deep else wide_optimizer
-        super().__init__(head, params, model_dir, optimizer, config, **options)
+        super().__init__(head, checked_network(params), model_dir, optimizer, config, **options)
 
 
 @register("model")

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from estimators import models
-from estimators.canned.base import CannedEstimator, checked_columns, network, with_head
+from estimators.canned.base import CannedEstimator, checked_columns, with_head, with_params
 from estimators.checkpoint import WarmStartSource
 from estimators.estimator import Path
 from estimators.feature_column import Column
@@ -34,11 +34,8 @@ class DNNEstimator(CannedEstimator):
         batch_norm: bool = False,
         **options: Any,
     ) -> None:
-        columns = checked_columns(feature_columns)
-        layers = network(hidden_units, activation_fn, dropout, batch_norm)
-        params = {"feature_columns": columns, **layers}
-        options["warm_start_from"] = warm_start_from
-        super().__init__(head, params, model_dir, optimizer, config, **options)
+        feature_columns = checked_columns(feature_columns)
+        super().__init__(**with_params(locals()))
 
 
 @register("model")

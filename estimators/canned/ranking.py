@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from estimators import models
-from estimators.canned.base import CannedEstimator, checked_columns, network
+from estimators.canned.base import CannedEstimator, checked_columns, with_params
 from estimators.encoding.encoder import check_columns
 from estimators.errors import ConfigError, check_count
 from estimators.estimator import Path
@@ -15,7 +15,7 @@ from estimators.feature_column import Column, indicator_column
 from estimators.heads import Head
 from estimators.models.attention import check_pairs
 from estimators.models.embeddings import common_dimension, partition
-from estimators.models.parts import Activation, check_units
+from estimators.models.parts import Activation
 from estimators.registry import register
 from estimators.step.run_config import RunConfig
 
@@ -46,16 +46,12 @@ class DeepFMEstimator(CannedEstimator):
         config: RunConfig | None = None,
         **options: Any,
     ) -> None:
-        columns = checked_columns(feature_columns)
-        common_dimension(partition(columns)[0])
-        given = _first_order(columns) if linear_feature_columns is None else linear_feature_columns
-        wide = list(check_columns(given, "linear_feature_columns"))
-        params = {
-            "feature_columns": columns,
-            "linear_feature_columns": wide,
-            **network(hidden_units, activation_fn, dropout, batch_norm),
-        }
-        super().__init__(head, params, model_dir, optimizer, config, **options)
+        feature_columns = checked_columns(feature_columns)
+        common_dimension(partition(feature_columns)[0])
+        if linear_feature_columns is None:
+            linear_feature_columns = _first_order(feature_columns)
+        linear_feature_columns = [*check_columns(linear_feature_columns, "linear_feature_columns")]
+        super().__init__(**with_params(locals()))
 
 
 @register("model")
@@ -87,18 +83,12 @@ class DCNEstimator(CannedEstimator):
         config: RunConfig | None = None,
         **options: Any,
     ) -> None:
-        columns = checked_columns(feature_columns)
+        feature_columns = checked_columns(feature_columns)
         check_count("cross_layers", cross_layers)
         if rank is not None:
             check_count("rank", rank)
-        params = {
-            "feature_columns": columns,
-            "cross_layers": cross_layers,
-            "rank": rank,
-            "stacked": bool(stacked),
-            **network(hidden_units, activation_fn, dropout, batch_norm),
-        }
-        super().__init__(head, params, model_dir, optimizer, config, **options)
+        stacked = bool(stacked)
+        super().__init__(**with_params(locals()))
 
 
 @register("model")
@@ -126,16 +116,11 @@ class DLRMEstimator(CannedEstimator):
         config: RunConfig | None = None,
         **options: Any,
     ) -> None:
-        columns = checked_columns(feature_columns)
-        common_dimension(partition(columns)[0])
-        if len(columns) < 2:
+        feature_columns = checked_columns(feature_columns)
+        common_dimension(partition(feature_columns)[0])
+        if len(feature_columns) < 2:
             raise ConfigError("A dot product takes two columns, but `feature_columns` has one.")
-        params = {
-            "feature_columns": columns,
-            "bottom_units": check_units("bottom_units", bottom_units),
-            **network(hidden_units, activation_fn, dropout, batch_norm),
-        }
-        super().__init__(head, params, model_dir, optimizer, config, **options)
+        super().__init__(**with_params(locals()))
 
 
 @register("model")
@@ -166,15 +151,9 @@ class MMoEEstimator(CannedEstimator):
         config: RunConfig | None = None,
         **options: Any,
     ) -> None:
-        columns = checked_columns(feature_columns)
+        feature_columns = checked_columns(feature_columns)
         check_count("num_experts", num_experts)
-        params = {
-            "feature_columns": columns,
-            "num_experts": num_experts,
-            "expert_units": check_units("expert_units", expert_units),
-            **network(hidden_units, activation_fn, dropout, batch_norm),
-        }
-        super().__init__(head, params, model_dir, optimizer, config, **options)
+        super().__init__(**with_params(locals()))
 
 
 @register("model")
@@ -207,18 +186,11 @@ class DINEstimator(CannedEstimator):
         config: RunConfig | None = None,
         **options: Any,
     ) -> None:
-        columns = list(check_columns(feature_columns))
-        candidates = checked_columns(candidate_columns, "candidate_columns")
-        histories = checked_columns(history_columns, "history_columns")
-        check_pairs(candidates, histories)
-        params = {
-            "feature_columns": columns,
-            "candidate_columns": candidates,
-            "history_columns": histories,
-            "attention_units": check_units("attention_units", attention_units),
-            **network(hidden_units, activation_fn, dropout, batch_norm),
-        }
-        super().__init__(head, params, model_dir, optimizer, config, **options)
+        feature_columns = list(check_columns(feature_columns))
+        candidate_columns = checked_columns(candidate_columns, "candidate_columns")
+        history_columns = checked_columns(history_columns, "history_columns")
+        check_pairs(candidate_columns, history_columns)
+        super().__init__(**with_params(locals()))
 
 
 def _first_order(columns: Sequence[Column]) -> list[Column]:

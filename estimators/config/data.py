@@ -12,6 +12,7 @@ from estimators.errors import ConfigError
 _FILES = shapes.PATH | ListOf(shapes.PATH)
 _SPECIAL = {
     "source": _FILES,
+    "format": shapes.registered_name("format"),
     "na_values": shapes.TEXT | ListOf(shapes.TEXT),
     "label_map": MapOf(MapOf(shapes.ANYTHING) | shapes.ANYTHING),
 }
@@ -39,12 +40,12 @@ def build_datasets(node: Node, scope: Scope) -> tuple[Dataset, Dataset | None]:
     """Returns the rows to train on, and those to evaluate on."""
     given = DATA.check(node)
     common = node.without("train", "eval")
-    train = _side(given["train"], common, scope)
+    train = _dataset(given["train"], common, scope)
     held_out = given.get("eval")
     if held_out is None or held_out.is_null:
         return train, None
     if held_out.number is None:
-        return train, _side(held_out, common.without(*_TRAIN_ONLY), scope)
+        return train, _dataset(held_out, common.without(*_TRAIN_ONLY), scope)
     return split(train, held_out)
 
 
@@ -57,7 +58,7 @@ def split(dataset: Dataset, fraction: Node) -> tuple[Dataset, Dataset]:
     return kept, held_out.replace(epochs="auto", shuffle=False)
 
 
-def _side(side: Node, common: Node, scope: Scope) -> Dataset:
+def _dataset(side: Node, common: Node, scope: Scope) -> Dataset:
     if isinstance(side.value, dict):
         own = _DATASET.check(side)
     else:

@@ -55,7 +55,7 @@ class Entries:
         name = node.value
         if name in self._nodes:
             keys = self._keys[name]
-            # One `for_each` takes from another the column with its own key.
+            # Inside a `for_each`, another one's name means its column with the same key.
             paired = self._building and self._nodes[self._building[-1][0]].get("for_each")
             groups = [[(name, k) for k in ([scope.key] if paired and scope.key in keys else keys)]]
         else:
@@ -84,7 +84,7 @@ class Entries:
         return meanings[0]
 
     def spend(self, node: Node, values: int) -> None:
-        """Bounds what `for_each` and the names of groups multiply out to."""
+        """Counts values against a limit, since `for_each` and groups multiply a small config."""
         self._work += values
         if self._work > _MAX_WORK or len(self._built) > MAX_COLUMNS:
             raise node.error(

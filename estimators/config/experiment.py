@@ -102,18 +102,18 @@ class Experiment:
 
     def _run(self, hooks: list[Hook]) -> dict[str, Any]:
         settings = self._train
-        steering = [settings[k] for k in ("early_stopping", "reduce_rate") if settings.get(k)]
-        watched = self.validation_data or self.eval_data
-        final = self.eval_data or watched or self.train_data.replace(epochs=1, shuffle=False)
-        hooks = [_NoteEvalData(self.eval_data or watched), *steering, *hooks]
+        monitors = [settings[k] for k in ("early_stopping", "reduce_rate") if settings.get(k)]
+        monitored = self.validation_data or self.eval_data
+        final = self.eval_data or monitored or self.train_data.replace(epochs=1, shuffle=False)
+        hooks = [_NoteEvalData(self.eval_data or monitored), *monitors, *hooks]
         steps, epochs = settings.get("eval_every_steps"), settings.get("eval_every_epochs")
-        if steering and not steps:
+        if monitors and not steps:
             epochs = epochs or 1
         spec = TrainSpec(self.train_data, settings.get("max_steps"), hooks, resume=True)
         name = None if self.validation_data is None else "validation"
         # The infinite delay turns off evaluation by the clock, leaving only these intervals.
         when: dict[str, Any] = {"every_steps": steps, "every_epochs": epochs}
-        evaluation = EvalSpec(watched or final, None, name, start_delay_secs=math.inf, **when)
+        evaluation = EvalSpec(monitored or final, None, name, start_delay_secs=math.inf, **when)
         metrics, _ = train_and_evaluate(self.estimator, spec, evaluation)
         return metrics if final is evaluation.input_fn else self.estimator.evaluate(final)
 

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from estimators import heads, registry
+from estimators import heads
 from estimators.canned.base import CannedEstimator
 from estimators.checkpoint import WarmStartSettings
 from estimators.config import shapes
@@ -11,7 +11,7 @@ from estimators.config.columns import by_variable, column_rule
 from estimators.config.entries import Entries
 from estimators.config.nodes import Node
 from estimators.config.optimizers import MULTIPLIER, OPTIMIZER
-from estimators.config.shapes import Schema, Scope, Shape, Words
+from estimators.config.shapes import Scope, Shape, Words
 from estimators.encoding.column import (
     CategoricalColumn,
     Column,
@@ -29,7 +29,7 @@ def _rule(name: str, annotation: Any) -> Shape | None:
     if name.endswith("activation_fn"):
         return Words(ACTIVATIONS) | shapes.NULL
     if name == "metrics":
-        return shapes.ListOf(_MetricName())
+        return shapes.ListOf(shapes.registered_name("metric"))
     if name == "ckpt_to_initialize_from":
         return shapes.PATH
     if name == "warm_start_from":
@@ -37,19 +37,6 @@ def _rule(name: str, annotation: Any) -> Shape | None:
     if isinstance(annotation, type) and issubclass(annotation, heads.Head):
         return _HEAD
     return _BY_VARIABLE.get(name) or column_rule(name, annotation)
-
-
-class _MetricName(Shape):
-    expected = "the name of a metric"
-
-    def fits(self, node: Node) -> bool:
-        return shapes.is_text(node)
-
-    def convert(self, node: Node, scope: Scope) -> str:
-        return node.value
-
-    def schema(self, definitions: dict[str, Schema]) -> Schema:
-        return {"enum": sorted(registry.registered("metric"))}
 
 
 def _model_call(unit: Any) -> Call | None:

@@ -6,6 +6,7 @@ import os
 from collections.abc import Callable, Iterable
 from typing import Any
 
+from estimators import registry
 from estimators.config.nodes import Node
 from estimators.config.yaml_file import OVERRIDE
 from estimators.errors import suggest
@@ -57,7 +58,7 @@ class Leaf(Shape):
     expected: str
     test: Callable[[Node], bool]
     value: Callable[[Node, Scope], Any]
-    described: Schema
+    described: Schema | Callable[[], Schema]
 
     def fits(self, node: Node) -> bool:
         return self.test(node)
@@ -66,7 +67,7 @@ class Leaf(Shape):
         return self.value(node, scope)
 
     def schema(self, definitions: dict[str, Schema]) -> Schema:
-        return self.described
+        return self.described() if callable(self.described) else self.described
 
 
 def is_text(node: Node) -> bool:
@@ -110,6 +111,11 @@ TEXT = Leaf("text", is_text, lambda node, _: node.value, {"type": ["string", "nu
 PATH = Leaf("a path", is_text, _path, {"type": "string"})
 WORKING_PATH = Leaf("a path", is_text, lambda node, _: _path(node, Scope()), {"type": "string"})
 ANYTHING = Leaf("anything", lambda _: True, lambda node, _: node.plain(), {})
+
+
+def registered_name(kind: registry.Kind) -> Shape:
+    """The name of a unit. Whatever takes the name looks it up, and only the schema lists them."""
+    return dataclasses.replace(TEXT, described=lambda: {"enum": sorted(registry.registered(kind))})
 
 
 class Words(Shape):

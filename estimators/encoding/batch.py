@@ -10,7 +10,7 @@ NO_ROW = 2**31 - 1
 """Fills the unused places of a row buffer. It lies past the end of every table."""
 
 SINGLE, BAG, DENSE, SEQUENCE = range(4)
-"""How an example finds its rows: by one position, a bag of them, its own number, or a series."""
+"""The kinds of lookup: one row per example, a bag of rows, row `i` for example `i`, a sequence."""
 
 
 class Place(NamedTuple):
@@ -48,7 +48,7 @@ class Layout:
 
     @classmethod
     def holding(cls, layouts: Collection["Layout"]) -> "Layout":
-        """Returns the smallest layout that is as large as each of some with raw ids."""
+        """Returns the smallest layout that holds all of `layouts`, which have no row buffers."""
         return cls(
             tuple(sorted({lookup for layout in layouts for lookup in layout.bags})),
             max(layout.bag_capacity for layout in layouts),
@@ -72,7 +72,7 @@ class Batch(NamedTuple):
     -1 is no position.
 
     Attributes:
-        layout: Which lookups lie where.
+        layout: Says which array holds each lookup.
         numbers: `float32[batch, width]`, all numeric columns before normalizing.
         singles: `int32[batch, lookups]`, the position for each single-valued lookup.
         bags: `int32[lookups, 2, capacity]`, positions and the example of each, in rising order

@@ -27,9 +27,10 @@ _FEW_ROWS = 256
 
 
 class Lookup(NamedTuple):
-    """One categorical column's ids (a stream), as rows of the tables of one id space.
+    """Says that a stream's ids address the tables of an id space.
 
-    Tables that the same ids address form a space, and are de-duplicated together.
+    A stream is one distinct categorical column. An id space is all the tables that the same ids
+    address, such as a column's embedding and its linear weights. Its ids are de-duplicated once.
     """
 
     stream: int
@@ -156,7 +157,7 @@ class Encoder:
         ]
 
     def blank(self) -> Rows:
-        """Returns two rows with no ids, and zeros for numbers. They serve to trace a model."""
+        """Returns two rows with no ids, and zeros for numbers. A model is traced on them."""
         ids, numbers = (Ragged(np.zeros(0, kind), np.zeros(3, np.int64)) for kind in "if")
         return {
             "numbers": np.zeros((2, self._width), np.float32),

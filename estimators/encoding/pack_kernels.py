@@ -1,4 +1,4 @@
-"""The compiled loops that de-duplicate a batch's ids and lay them out.
+"""The compiled loops that de-duplicate a batch's ids and pad them to fixed shapes.
 
 Between the loops, lookup `i` has its ids, or their positions, at `starts[i]:starts[i + 1]` of one
 flat array. Negative ones are unknown or missing.
@@ -10,7 +10,7 @@ from estimators.data.compiled import array_kernel
 from estimators.encoding.batch import NO_ROW
 
 _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
-_BAND = 128  # So many rows stay in the first cache level while each lookup takes its ids from them.
+_BAND = 128  # This many rows stay in the L1 cache while each lookup takes its ids from them.
 
 
 @array_kernel
@@ -96,7 +96,7 @@ def deduplicate(
 
 
 @array_kernel
-def lay_rows(distinct: np.ndarray, found: np.ndarray, starts: np.ndarray) -> np.ndarray:
+def pack_rows(distinct: np.ndarray, found: np.ndarray, starts: np.ndarray) -> np.ndarray:
     rows = np.full(starts[-1], NO_ROW, np.int32)
     taken = 0
     for space in range(len(found)):
@@ -107,7 +107,7 @@ def lay_rows(distinct: np.ndarray, found: np.ndarray, starts: np.ndarray) -> np.
 
 
 @array_kernel
-def lay_singles(
+def pack_singles(
     positions: np.ndarray, examples: np.ndarray, starts: np.ndarray, lookups: np.ndarray, size: int
 ) -> np.ndarray:
     singles = np.full((size, len(lookups)), -1, np.int32)
@@ -120,14 +120,14 @@ def lay_singles(
 
 
 @array_kernel
-def lay_bags(
+def pack_bags(
     positions: np.ndarray,
     examples: np.ndarray,
     starts: np.ndarray,
     lookups: np.ndarray,
     shape: tuple[int, int, int],
 ) -> np.ndarray:
-    """`shape` is the number of shares of the batch, and the examples and the places in each."""
+    """`shape` is the number of devices, and each device's number of examples and capacity."""
     shares, size, capacity = shape
     bags = np.empty((len(lookups), 2, shares, capacity), np.int32)
     for place in range(len(lookups)):

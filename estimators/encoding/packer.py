@@ -22,7 +22,7 @@ _HEADROOM = (1.05, 1.3, 2.0, math.inf)
 
 
 class Packer:
-    """Lays rows out in capacities that are fitted to the data and only grow.
+    """Pads rows to capacities that fit the data so far. They only grow, so steps seldom compile.
 
     Args:
         encoder: What made the rows.
@@ -31,7 +31,7 @@ class Packer:
         devices: How many devices share each batch.
 
     Attributes:
-        layout: That of the last batch. `pack` neither reads nor changes it, so threads share that.
+        layout: That of the last call. `pack` does not touch it, so threads may call `pack`.
     """
 
     def __init__(
@@ -87,12 +87,12 @@ class Packer:
         bag_lookups = np.array(layout.bags, np.int64)
         singles = np.array(single_lookups(self._encoder, layout), np.int64)
         shape = (shares, each, layout.bag_capacity // self._devices)
-        bags = kernels.lay_bags(positions, examples, starts, bag_lookups, shape)
+        bags = kernels.pack_bags(positions, examples, starts, bag_lookups, shape)
         bags = bags if self._devices > 1 else bags[:, :, 0]
         return Batch(
             layout=layout,
             numbers=numbers,
-            singles=kernels.lay_singles(positions, examples, starts, singles, size),
+            singles=kernels.pack_singles(positions, examples, starts, singles, size),
             bags=bags if layout.bags else None,
             bag_weights={
                 i: self._weights(i, rows, positions, starts, bags[layout.bags.index(i), 0])
@@ -101,7 +101,7 @@ class Packer:
             sequences=tuple(map(self._pad, range(len(steps)), steps, layout.steps)),
             rows=None
             if found is None
-            else kernels.lay_rows(distinct, found, np.array(layout.starts, np.int64)),
+            else kernels.pack_rows(distinct, found, np.array(layout.starts, np.int64)),
             labels=labels,
             extras=extras,
         )
@@ -112,11 +112,11 @@ class Packer:
         return positions[starts[lookup] : starts[lookup + 1]], counts[:, self._streams[lookup]]
 
     def _weights(
-        self, lookup: int, rows: Rows, positions: np.ndarray, starts: np.ndarray, laid: np.ndarray
+        self, lookup: int, rows: Rows, positions: np.ndarray, starts: np.ndarray, packed: np.ndarray
     ) -> np.ndarray:
         known = positions[starts[lookup] : starts[lookup + 1]] >= 0
-        weights = np.zeros(laid.shape, np.float32)
-        weights[laid >= 0] = rows[f"weights/{self._streams[lookup]}"].values[known]
+        weights = np.zeros(packed.shape, np.float32)
+        weights[packed >= 0] = rows[f"weights/{self._streams[lookup]}"].values[known]
         return weights
 
     def _step_width(self, index: int) -> int:
@@ -178,7 +178,7 @@ class Packer:
     def _capacities(
         self, old: Layout, found: np.ndarray, most: np.ndarray, headroom: float
     ) -> tuple[int, ...]:
-        """Returns room for the distinct ids found, and for the noise in that count."""
+        """Returns capacities for the distinct ids found, with a margin since that count varies."""
         sizes = self._encoder.space_sizes
         limits = np.minimum(np.bincount(self._spaces, most, len(sizes)), sizes)
         wanted = np.ceil(((found + 1) * headroom + 4 * np.sqrt(found)) / 32) * 32

@@ -1,4 +1,4 @@
-"""Folders that predict from raw features, without the code that made the model.
+"""Writes and loads exports: folders that predict from raw features, without the model's code.
 
 Its functions import JAX only when they need it, so that `is_export` is cheap.
 """

@@ -86,7 +86,7 @@ def operands(batch: Batch) -> dict[str, Any]:
 
 
 def trace(model: Model, data: TrainingData, *, general_only: bool = False) -> Graphs:
-    """Leaves the batch size and the lengths of sequences open, as far as the model allows.
+    """Traces the predict step, with a symbolic batch size and sequence lengths if the model allows.
 
     Args:
         model: What to trace.
@@ -168,7 +168,7 @@ def _trace(model: Model, shapes: Shapes, size: int) -> Graphs:
 
 
 def _abstract(sample: Batch, shapes: Shapes) -> Batch:
-    """Returns the shapes of batches like `sample`, with symbols for the sizes that are open."""
+    """Returns the shapes of batches like `sample`, with symbols for the sizes that may vary."""
     names = ["size", "capacity", *(f"steps{i}" for i in range(len(shapes.steps)))]
     size, capacity, *steps = jax.export.symbolic_shape(", ".join(names))
     size = shapes.fixed_size or size

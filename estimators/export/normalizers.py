@@ -1,4 +1,4 @@
-"""Normalizers that are Python functions, in a folder that holds no Python.
+"""Exports a `normalizer_fn` that is a Python function, since an export holds no Python.
 
 Most are part of the model's graph. One under a bucketized column runs before the ids are known,
 so it has a graph of its own.
@@ -17,7 +17,7 @@ from estimators.errors import CheckpointError
 from estimators.feature_column.numeric import BucketizedColumn, NumericColumn
 from estimators.feature_column.stored import from_json
 
-# Operation by operation, as in training. A rounding apart, a value can land in another bucket.
+# XLA must not fuse or simplify: a value that rounds differently can land in another bucket.
 _AS_WRITTEN = {"xla_disable_hlo_passes": "algsimp,fusion"}
 
 
@@ -25,7 +25,7 @@ def number(columns: Sequence[Column]) -> tuple[list[int], dict[int, NumericColum
     """Numbers the distinct numeric columns that have such a normalizer.
 
     Returns:
-        The number at each mention of one in `columns`, and by number, those that are bucketized.
+        The number of each occurrence in `columns`, and the bucketized ones by their number.
     """
     parts = [part for column in columns for part in column.walk()]
     coded = [p for p in parts if isinstance(p, NumericColumn) and callable(p.normalizer_fn)]

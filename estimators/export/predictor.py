@@ -20,7 +20,7 @@ _MOST_PLACES = 1 << 20
 
 
 class Predictor:
-    """Holds no state between calls, so one long example does not slow those after it."""
+    """Runs an export's graphs. It keeps no capacity, so a long example slows only its own call."""
 
     def __init__(self, encoder: Encoder, graphs: Graphs, variables: Mapping[str, Any]) -> None:
         self.encoder, self.graphs, self._shapes = encoder, graphs, graphs.shapes

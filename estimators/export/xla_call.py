@@ -11,7 +11,7 @@ from tensorflow.compiler.tf2xla.python import xla
 
 from estimators.jax_internals import thread_local_option
 
-# TensorFlow 2.14 reads the first. A graph with a newer operation takes the next.
+# TensorFlow 2.14 reads the first version. A graph with a newer operation needs the second.
 _STABLEHLO_VERSIONS = ("0.14.0", "1.0.0")
 
 
@@ -40,7 +40,7 @@ def call(graph: jax.export.Exported, operands: Sequence[Any]) -> list[tf.Tensor]
 
 
 def _oldest_form(graph: jax.export.Exported) -> bytes:
-    """JAX writes StableHLO that is four weeks old, and a fleet of servers is older than that."""
+    """JAX's own StableHLO version is only four weeks old, and most servers are older than that."""
     for version in _STABLEHLO_VERSIONS:
         with contextlib.suppress(ValueError):
             return stablehlo.serialize_portable_artifact_str(graph.mlir_module(), version)

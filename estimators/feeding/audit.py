@@ -1,4 +1,4 @@
-"""Warns about features that tell a model nothing, which is most often a mistake."""
+"""Warns of features that are always missing or out of vocabulary, which is usually a mistake."""
 
 import threading
 import warnings

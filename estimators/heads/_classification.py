@@ -18,7 +18,6 @@ from estimators.heads._head import Metrics, Predictions
 from estimators.heads._labels import Cells, class_hint
 from estimators.heads._losses import sigmoid_cross_entropy, sparse_softmax_cross_entropy_with_logits
 from estimators.heads.single_head import SingleHead
-from estimators.metrics._metric import accuracy_baseline
 from estimators.registry import register
 
 
@@ -58,8 +57,8 @@ class Classifier(SingleHead):
         return Field(key, "string", label=True, words=frozenset(self.label_vocabulary))
 
     def _host_field(self, key: str, labels: Any) -> Field:
-        # Numbers are class ids, unless the vocabulary is of numbers too. Then only the exact form
-        # that `encode_labels` gives is.
+        # Numbers are class ids. If the vocabulary is of numbers too, they are its words, unless
+        # they have the shape and type that `encode_labels` gives.
         if self.label_vocabulary and isinstance(labels, np.ndarray):
             encoded = labels.ndim == 2 and labels.dtype in (np.int32, np.float32)
             numeric_words = all(word.lstrip("-").isdigit() for word in self.label_vocabulary)
@@ -133,11 +132,12 @@ class BinaryClassHead(Classifier):
 
     def default_metrics(self, labels: jax.Array, predictions: Predictions, weights: Any) -> Metrics:
         logistic = predictions["logistic"]
+        mean: Any = metrics.mean(labels, weights)
         return {
             **_decision_metrics(labels, predictions["logits"], weights, 0.0),
             "prediction/mean": metrics.mean(logistic, weights),
-            "label/mean": metrics.mean(labels, weights),
-            "accuracy_baseline": accuracy_baseline(labels, weights),
+            "label/mean": mean,
+            "accuracy_baseline": dataclasses.replace(mean, finish="majority"),
             **area_metrics(labels, logistic, weights),
             **threshold_metrics(labels, logistic, weights, self.thresholds),
         }

@@ -1,1 +1,1 @@
-"""What a `model_fn` makes of its features, as pure functions on the device."""
+"""The input layers of a `model_fn`: JAX functions from a batch and its tables to dense vectors."""

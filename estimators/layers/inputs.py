@@ -16,7 +16,7 @@ from estimators.encoding.column import (
 from estimators.errors import ConfigError, suggest
 from estimators.feature_column.dense import EmbeddingColumn, IndicatorColumn
 from estimators.layers.features import Inputs, inputs_of
-from estimators.layers.lookups import Part, combine
+from estimators.layers.lookups import Term, combine
 from estimators.layers.product import product
 from estimators.tables.variables import Variable
 
@@ -118,12 +118,12 @@ def sequence_input_layer(
 
 
 class _Terms:
-    """Collects the parts of one call to `combine`."""
+    """Collects the terms of one call to `combine`."""
 
     def __init__(self, inputs: Inputs) -> None:
         self._inputs = inputs
         self._offset = 0
-        self._parts: list[Part] = []
+        self._terms: list[Term] = []
         self._tables: list[jax.Array] = []
 
     def add_dense(self, values: jax.Array) -> None:
@@ -139,19 +139,19 @@ class _Terms:
             self.add_dense(self._inputs.pooled(column, table, combiner, max_norm))
 
     def _add(self, kind: int, place: int, table: jax.Array, combiner: int = 0) -> None:
-        self._parts.append(Part(kind, place, len(self._tables), self._offset, combiner))
+        self._terms.append(Term(kind, place, len(self._tables), self._offset, combiner))
         self._tables.append(table)
 
     def advance(self) -> None:
-        """Puts the next part beside the last, not on top of it."""
+        """Puts the next term beside the last one, instead of adding the two."""
         self._offset += self._tables[-1].shape[1]
 
     def times(self, kernel: jax.Array) -> jax.Array | None:
-        return product(self._parts, self._tables, self._inputs.batch, kernel)
+        return product(self._terms, self._tables, self._inputs.batch, kernel)
 
     def combined(self) -> jax.Array:
         batch = self._inputs.batch
-        return combine(self._parts, self._tables, batch.singles, batch.bags)
+        return combine(self._terms, self._tables, batch.singles, batch.bags)
 
 
 def _padded(inputs: Inputs, column: Column, steps: int) -> jax.Array:

@@ -1,4 +1,4 @@
-"""Looks a batch's positions up in tables, and combines the rows into one matrix."""
+"""Looks up a batch's rows in tables, and combines them into one matrix."""
 
 import collections
 import functools
@@ -17,8 +17,8 @@ from estimators.tables.cpu.dispatch import kernel_or_plain
 from estimators.tables.rows import take
 
 
-class Part(NamedTuple):
-    """One term of `combine`.
+class Term(NamedTuple):
+    """One summand of `combine`.
 
     Attributes:
         kind: `SINGLE` or `BAG` for a lookup; `DENSE` for a table with one row per example.
@@ -69,80 +69,80 @@ def pool(size: int, examples: Any, rows: jax.Array, weights: Any, combiner: str)
     return total(rows) / (jnp.sqrt(divisor) if combiner == "sqrtn" else divisor)[:, None]
 
 
-def combine(parts: Sequence[Part], tables: Sequence[Any], singles: Any, bags: Any) -> jax.Array:
-    """Returns `float32[batch, width]`: the parts side by side, and summed where they coincide.
+def combine(terms: Sequence[Term], tables: Sequence[Any], singles: Any, bags: Any) -> jax.Array:
+    """Returns `float32[batch, width]`: the terms side by side, and summed where they coincide.
 
     The tables of lookups are row buffers, and so small enough to copy.
     """
     tables = [jnp.asarray(table, jnp.float32) for table in tables]
     bags = np.zeros((1, 2, 1), np.int32) if bags is None else bags
     shapes = tuple(table.shape for table in tables)
-    if all(part.kind == DENSE for part in parts):
-        return combine_plainly(tuple(parts), singles, bags, *tables)
-    return _combine(tuple(parts), shapes, singles, bags, tables)
+    if all(term.kind == DENSE for term in terms):
+        return combine_plainly(tuple(terms), singles, bags, *tables)
+    return _combine(tuple(terms), shapes, singles, bags, tables)
 
 
-def combine_plainly(parts: tuple[Part, ...], singles: Any, bags: Any, *tables: Any) -> Any:
+def combine_plainly(terms: tuple[Term, ...], singles: Any, bags: Any, *tables: Any) -> Any:
     """Computes `combine` in plain JAX."""
-    found: dict[Part, jax.Array] = {}
+    found: dict[Term, jax.Array] = {}
     groups = collections.defaultdict(list)
-    for part in parts:
-        table = tables[part.table]
-        if part.kind == DENSE:
-            found[part] = table
-        elif part.kind == BAG:
-            positions, examples = bags[part.place]
-            combiner = COMBINERS[part.combiner]
-            found[part] = pool(singles.shape[0], examples, take(table, positions), None, combiner)
+    for term in terms:
+        table = tables[term.table]
+        if term.kind == DENSE:
+            found[term] = table
+        elif term.kind == BAG:
+            positions, examples = bags[term.place]
+            combiner = COMBINERS[term.combiner]
+            found[term] = pool(singles.shape[0], examples, take(table, positions), None, combiner)
         else:
-            groups[table.shape[1]].append(part)
+            groups[table.shape[1]].append(term)
     for group in groups.values():
         found.update(zip(group, _take_together(group, singles, tables), strict=True))
     by_offset = collections.defaultdict(list)
-    for part in parts:
-        by_offset[part.offset].append(found[part])
-    return jnp.concatenate([functools.reduce(jnp.add, terms) for terms in by_offset.values()], 1)
+    for term in terms:
+        by_offset[term.offset].append(found[term])
+    return jnp.concatenate([functools.reduce(jnp.add, same) for same in by_offset.values()], 1)
 
 
-def _take_together(group: list[Part], singles: Any, tables: Sequence[Any]) -> list[jax.Array]:
+def _take_together(group: list[Term], singles: Any, tables: Sequence[Any]) -> list[jax.Array]:
     """Looks up tables of one width in one gather, whose gradient is then one scatter."""
     if len(group) == 1:
         return [take(tables[group[0].table], singles[:, group[0].place])]
-    own = [tables[part.table] for part in group]
+    own = [tables[term.table] for term in group]
     starts = np.cumsum([0, *(table.shape[0] for table in own[:-1])], dtype=np.int32)
-    positions = jnp.asarray(singles)[:, np.array([part.place for part in group])]
+    positions = jnp.asarray(singles)[:, np.array([term.place for term in group])]
     rows = take(jnp.concatenate(own), jnp.where(positions < 0, -1, positions + starts[None]))
     return list(jnp.unstack(rows, axis=1))
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
-def _combine(parts: tuple[Part, ...], shapes: Any, singles: Any, bags: Any, tables: Any) -> Any:
-    width = max(part.offset + shapes[part.table][1] for part in parts)
+def _combine(terms: tuple[Term, ...], shapes: Any, singles: Any, bags: Any, tables: Any) -> Any:
+    width = max(term.offset + shapes[term.table][1] for term in terms)
     out = jax.ShapeDtypeStruct((singles.shape[0], width), jnp.float32)
 
     def plain(_: Any, *operands: Any) -> list[jax.Array]:
-        return [combine_plainly(parts, *operands)]
+        return [combine_plainly(terms, *operands)]
 
-    return kernel_or_plain("combine", plain, [_plan(parts), singles, bags, *tables], [out])[0]
-
-
-def _forward(parts: Any, shapes: Any, singles: Any, bags: Any, tables: Any) -> tuple[Any, Any]:
-    return _combine(parts, shapes, singles, bags, tables), (singles, bags)
+    return kernel_or_plain("combine", plain, [_plan(terms), singles, bags, *tables], [out])[0]
 
 
-def _backward(parts: Any, shapes: Any, positions: Any, gradient: Any) -> tuple[None, None, Any]:
+def _forward(terms: Any, shapes: Any, singles: Any, bags: Any, tables: Any) -> tuple[Any, Any]:
+    return _combine(terms, shapes, singles, bags, tables), (singles, bags)
+
+
+def _backward(terms: Any, shapes: Any, positions: Any, gradient: Any) -> tuple[None, None, Any]:
     tables = [jax.ShapeDtypeStruct(shape, jnp.float32) for shape in shapes]
 
     def plain(_: Any, singles: Any, bags: Any, gradient: Any) -> Any:
-        forward = functools.partial(combine_plainly, parts, singles, bags)
+        forward = functools.partial(combine_plainly, terms, singles, bags)
         return jax.vjp(forward, *(jnp.zeros(shape, jnp.float32) for shape in shapes))[1](gradient)
 
-    operands = [_plan(parts), *positions, gradient]
+    operands = [_plan(terms), *positions, gradient]
     return None, None, kernel_or_plain("combine_transposed", plain, operands, tables)
 
 
-def _plan(parts: tuple[Part, ...]) -> np.ndarray:
-    return np.array(parts, np.int32)
+def _plan(terms: tuple[Term, ...]) -> np.ndarray:
+    return np.array(terms, np.int32)
 
 
 _combine.defvjp(_forward, _backward)

@@ -30,8 +30,8 @@ class Bins(NamedTuple):
 class Histogram:
     """Keeps a bin per distinct score, from the highest score to the lowest, for each owner.
 
-    When an owner passes its share of the bins, it drops the fewest low bits of its scores that
-    bring it back under. That number depends only on the set of scores, so neither the order nor
+    When an owner has more than its share of the bins, it drops as few low bits of its scores as
+    make them fit. That number depends only on the set of scores, so neither the order nor
     the size of the batches changes the result.
     """
 

@@ -102,12 +102,6 @@ def recall(
     return Mean(scores > threshold, _weighted(_positive_share(labels), weights))
 
 
-def accuracy_baseline(labels: Array, weights: Array | None = None) -> Metric:
-    """Returns the accuracy of always predicting the commoner of two classes."""
-    labels = _by_example(labels)
-    return Mean(labels, _weights_for(labels, weights), finish="majority")
-
-
 @register("metric")
 def mean_absolute_error(labels: Array, predictions: Array, weights: Array | None = None) -> Metric:
     """Returns the mean of `|labels - predictions|`."""

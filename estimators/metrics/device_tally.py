@@ -28,7 +28,7 @@ class _Bins(NamedTuple):
 
 
 class DeviceTally:
-    """Keeps running totals for some `Tally`s, which have all of them when the context ends.
+    """Keeps running totals on the device, and adds them to `Tally`s when the context ends.
 
     A mean keeps two sums for each batch. An area keeps a bin for each distinct score, and beyond a
     million of those drops their low bits, as the host's histogram does. A metric with groups or
@@ -51,7 +51,7 @@ class DeviceTally:
 
     def __exit__(self, error: Any, *_: Any) -> None:
         if error is None:
-            self._hand_over()
+            self._flush()
 
     def add(self, metrics: Sequence[Mapping[str, Any]]) -> None:
         """Adds one batch's metrics for each tally."""
@@ -80,7 +80,7 @@ class DeviceTally:
         )
         full = self._batches == _MOST_BATCHES or self._scores >= _MOST_SCORES
         if outgrown or full or batch.keys() != self._kinds.keys():
-            self._hand_over()
+            self._flush()
             self._kinds, self._filled = dict(batch), dict.fromkeys(batch, 0)
             self._totals = {key: _empty(metric) for key, metric in batch.items()}
             return
@@ -88,7 +88,7 @@ class DeviceTally:
             if self._filled[key] + sizes[key] > len(bins.scores):
                 self._totals[key], self._filled[key] = self._merge(bins), SHARED_BINS
 
-    def _hand_over(self) -> None:
+    def _flush(self) -> None:
         for key, total in jax.device_get(self._totals).items():
             number, name = key
             self._tallies[number].add({name: _as_metric(self._kinds[key], total)})
@@ -147,7 +147,7 @@ def _compiled(options: tuple[tuple[str, Any], ...]) -> list[Any]:
 
 
 def _as_metric(kind: Mean | Area, total: Any) -> Mean | Area:
-    """Returns a few examples that count for as much as all that the device has added up."""
+    """Returns a few weighted examples that have the same totals as the device's."""
     if isinstance(kind, Mean):
         weighted, weight = total.sum(axis=0, dtype=np.float64)
         values, weights = np.array([[weighted, 0]]), np.array([[1, weight - 1]])

@@ -1,4 +1,4 @@
-"""Ready-made `model_fn`s. Each takes its settings from `params`."""
+"""The `model_fn`s of the ready-made estimators. Each takes its settings from `params`."""
 
 from estimators.models.attention import din_model_fn
 from estimators.models.classic import (

@@ -34,13 +34,8 @@ def deepfm_model_fn(features: Any, labels: Any, mode: ModeKeys, params: Params) 
         logits = nn.Dense(units, use_bias=False, name="fm")(pairs)
     if wide:
         logits += linear_model(features, wide, units)
-    x = jnp.concatenate(
-        [
-            vectors.reshape(vectors.shape[0], -1),
-            *([input_layer(features, others)] if others else []),
-        ],
-        axis=1,
-    )
+    rest = [input_layer(features, others)] if others else []
+    x = jnp.concatenate([vectors.reshape(vectors.shape[0], -1), *rest], axis=1)
     logits += dense(hidden_layers(x, mode, params), units, "dnn/logits")
     return head.create_estimator_spec(features, mode, logits, labels)
 

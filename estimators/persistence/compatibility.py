@@ -31,7 +31,7 @@ _LABEL_SETTINGS = ("n_classes", "label_dimension", "label_vocabulary", "label_no
 
 
 def declaration(model: Model) -> dict[str, Any]:
-    """Returns, as JSON, all besides their shapes that gives a model's variables their meaning."""
+    """Returns, as JSON, the settings that must not change while a model keeps its variables."""
     params, columns = model.definition.params, model.definition.columns
     settings = {"sparse_combiner": params.get("sparse_combiner")}
     if str(getattr(model.definition.model_fn, "__module__", "")).startswith("estimators."):
@@ -67,7 +67,7 @@ def check(model: Model, metadata: Mapping[str, Any], where: object) -> None:
 def check_label_mapping(
     stored: Mapping[str, Any], given: Mapping[str, Any], *, training: bool
 ) -> None:
-    """Compares two datasets' `options()`. A new spelling is fine; a new meaning is not.
+    """Compares two datasets' `options()`. A label may be added to the map, but not remapped.
 
     Data to evaluate on may hold labels that are mapped already, and needs no map then.
     """

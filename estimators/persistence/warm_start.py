@@ -33,7 +33,7 @@ _CONTRIB_KINDS = ("crossed", "identity", "vocabulary_list", "vocabulary_file", "
 
 
 def inherited(definition: ModelDefinition, source: WarmStartSource | None) -> dict[str, Any]:
-    """Returns what the source learned from data, for the columns whose weights it brings.
+    """Returns what the source learned from data, except for tables that start afresh.
 
     Vocabulary files are read anew, and the rows of their words are moved to their new places.
     """
@@ -101,7 +101,7 @@ def _with_vocabulary_changes(model: Model, settings: WarmStartSettings) -> WarmS
     metadata = checkpoint.source_metadata(settings)
     stored = from_json(metadata.get("columns", []), need_code=False)
     resolved = learning.resolve(stored, metadata.get("learned", {}))
-    _warn_of_weights_that_stay(model, resolved, metadata.get("head", {}))
+    _warn_of_unmapped_weights(model, resolved, metadata.get("head", {}))
     old = _vocabularies(resolved)
     given = dict(settings.var_name_to_vocab_info or {})
     renames = settings.var_name_to_prev_var_name or {}
@@ -116,8 +116,8 @@ def _with_vocabulary_changes(model: Model, settings: WarmStartSettings) -> WarmS
     return dataclasses.replace(settings, var_name_to_vocab_info=given or None)
 
 
-def _warn_of_weights_that_stay(model: Model, old: Mapping[Any, Column], head: Any) -> None:
-    """A table's rows follow their words. A cross's cannot, and a layer's weights do not."""
+def _warn_of_unmapped_weights(model: Model, old: Mapping[Any, Column], head: Any) -> None:
+    """Warns where a vocabulary changed, but weights cannot be moved to their words' new ids."""
 
     def words(columns: Iterable[Column]) -> dict[str, list[Any]]:
         return {

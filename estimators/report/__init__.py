@@ -1,4 +1,4 @@
-"""An evaluation as one HTML page."""
+"""Writes a model's metrics, charts and feature importances as one HTML page."""
 
 from estimators.report.page import write_report
 

@@ -28,7 +28,7 @@ class Confusion:
 
 
 def training_curves(model_dir: Path) -> list[Chart]:
-    """Training and evaluation get a chart each, since `label_normalizer` parts their units."""
+    """Training and evaluation get a chart each, since their units may differ."""
     trained = logs.read_log(model_dir)
     evaluated = [
         _curve(logs.read_log(folder), "loss", folder.name)
@@ -48,7 +48,7 @@ def training_curves(model_dir: Path) -> list[Chart]:
 
 
 def roc(positives: np.ndarray, negatives: np.ndarray, area: float) -> Chart:
-    """Takes the weight of each class by falling score."""
+    """Returns the ROC curve, from the weight of each class at each score, highest first."""
     x, y = (np.append(0, np.cumsum(own)) / own.sum() for own in (negatives, positives))
     # Points at even distances along the curve, with those before them, so that corners stay.
     after = np.searchsorted(x + y, np.linspace(0, 2, _MAX_POINTS))
@@ -75,7 +75,7 @@ def calibration(scores: np.ndarray, positives: np.ndarray, negatives: np.ndarray
 def residuals(
     labels: np.ndarray, predictions: np.ndarray, weights: np.ndarray, note: str
 ) -> list[Chart]:
-    """Takes examples in random order."""
+    """Returns two charts of the errors. The examples must be in random order."""
     errors = labels.astype(float) - predictions
     shown = np.isfinite(errors) & (weights > 0)
     if not shown.any():

@@ -68,7 +68,7 @@ def _place(encoder: Encoder, column: Any) -> tuple[str, Any]:
 
 
 def _groups(loaded: LoadedModel) -> list[list[Column]]:
-    """Joins the columns that cannot move alone: those over the same ids, and parallel sequences."""
+    """Groups columns that must be shuffled together: same ids, or parallel sequences."""
     model = loaded.steps.model
     weights = {field.key for field in model.head.weight_fields()} if model.head else set()
     columns = [column for column in model.resolved.values() if column.name not in weights]

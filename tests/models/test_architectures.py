@@ -7,7 +7,6 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import roc_auc_score
 
 import estimators as es
-from estimators import canned
 from estimators import feature_column as fc
 
 CONFIG = """
@@ -122,11 +121,11 @@ SEEN = fc.embedding_column(fc.sequence_categorical_column_with_identity("seen", 
 )
 def test_a_wrong_declaration_is_refused_at_once(kind, arguments, message):
     with pytest.raises(es.ConfigError, match=message):
-        getattr(canned, f"{kind}Estimator")(es.BinaryClassHead(), [4], **arguments)
+        getattr(es, f"{kind}Estimator")(es.BinaryClassHead(), [4], **arguments)
 
 
 def test_deepfm_takes_one_field_both_as_a_number_and_as_ids():
-    model = canned.DeepFMEstimator(es.BinaryClassHead(), [], [A, B, fc.numeric_column("a")])
+    model = es.DeepFMEstimator(es.BinaryClassHead(), [], [A, B, fc.numeric_column("a")])
 
     model.train(({"a": [1, 2], "b": [3, 4]}, [0, 1]))
 
@@ -160,7 +159,7 @@ def test_din_refuses_a_checkpoint_whose_pairs_came_in_another_order(tmp_path):
 
     def din(candidates, histories):
         pairs = {"candidate_columns": candidates, "history_columns": histories}
-        return canned.DINEstimator(es.RegressionHead(), [], model_dir=tmp_path, **pairs)
+        return es.DINEstimator(es.RegressionHead(), [], model_dir=tmp_path, **pairs)
 
     trained = din([a, b], [p, q]).train(data)
 

@@ -7,7 +7,6 @@ import numpy as np
 import pytest
 
 import estimators as es
-from estimators import canned
 from estimators import feature_column as fc
 
 RANDOM = np.random.default_rng(0)
@@ -60,7 +59,7 @@ def weights(kind, units=1, **arguments):
 
 @pytest.mark.parametrize("units", [1, 3])
 def test_deepfm_sums_first_order_pairwise_and_deep_terms(units):
-    w = weights(canned.DeepFMEstimator, units)
+    w = weights(es.DeepFMEstimator, units)
 
     def formula(row):
         fields, x = w.fields(row), DATA["x"][row]
@@ -76,7 +75,7 @@ def test_deepfm_sums_first_order_pairwise_and_deep_terms(units):
 
 @pytest.mark.parametrize(("rank", "stacked"), [(None, False), (2, True)])
 def test_dcn_crosses_each_layer_with_the_input(rank, stacked):
-    w = weights(canned.DCNEstimator, cross_layers=2, rank=rank, stacked=stacked)
+    w = weights(es.DCNEstimator, cross_layers=2, rank=rank, stacked=stacked)
 
     def formula(row):
         x = x0 = np.concatenate([*w.fields(row), DATA["x"][row]])
@@ -92,7 +91,7 @@ def test_dcn_crosses_each_layer_with_the_input(rank, stacked):
 
 
 def test_dlrm_takes_each_dot_product_once_beside_the_dense_summary():
-    w = weights(canned.DLRMEstimator, bottom_units=[7])
+    w = weights(es.DLRMEstimator, bottom_units=[7])
 
     def formula(row):
         vectors = [w.network("bottom", DATA["x"][row], 2), *w.fields(row)]
@@ -105,7 +104,7 @@ def test_dlrm_takes_each_dot_product_once_beside_the_dense_summary():
 def test_mmoe_gives_each_task_its_own_gate_and_tower():
     head = es.MultiHead([es.RegressionHead(2, name="z"), es.MultiClassHead(3, name="k")])
     w = Weights(
-        lambda **options: canned.MMoEEstimator(
+        lambda **options: es.MMoEEstimator(
             head, [6], COLUMNS, num_experts=3, expert_units=[5, 4], **options
         ),
         DATA,
@@ -136,7 +135,7 @@ def test_din_sums_the_history_by_unnormalized_attention_and_pairs_columns_as_lis
         key: [RANDOM.integers(5, size=n).tolist() for n in (3, 0, 1, 5, 2, 3)] for key in "pq"
     }
     w = Weights(
-        lambda **options: canned.DINEstimator(
+        lambda **options: es.DINEstimator(
             es.RegressionHead(),
             [8],
             COLUMNS[:2],

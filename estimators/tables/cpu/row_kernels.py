@@ -129,7 +129,7 @@ def _combine_part(frame: int, part: int, out: Any, first: int, last: int, backwa
 def combine(frame: int, piece: int, backward: bool) -> None:
     """Fills some examples' rows in `(parts, singles, bags, *tables) -> out`.
 
-    Part `i`, a `lookups.Part`, has table `i`. Going backward, it fills one table's gradient in
+    Term `i`, a `lookups.Term`, has table `i`. Going backward, it fills one table's gradient in
     `(parts, singles, bags, gradient of out) -> gradients of the tables`.
     """
     if backward:
