@@ -11,7 +11,8 @@ from estimators.serving import create_app
 from estimators.starter import starter_config
 from tests.starter.test_rules import parsed
 
-pytestmark = pytest.mark.filterwarnings("error")
+# Old releases of Arrow use a part of pandas that is deprecated.
+pytestmark = pytest.mark.filterwarnings("error", "ignore:Series.values returning an ndarray")
 
 SECONDS = np.random.default_rng(0).integers(800 * 86_400, size=600)
 TIMES = pd.Series(pd.Timestamp("2023-01-01") + pd.to_timedelta(SECONDS, "s"))
