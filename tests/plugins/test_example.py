@@ -162,3 +162,23 @@ def test_its_own_errors_get_their_line(plugin):
         es.from_config(CONFIG, ["columns.text.max_words=0"])
     with pytest.raises(es.ConfigError, match="no key 'idf_'"):
         es.from_config(CONFIG, ["columns.text.idf_=[1]"])
+
+
+def test_a_saved_model_refuses_its_column(run, plugin, tmp_path):
+    pytest.importorskip("tensorflow")
+
+    with pytest.raises(es.ConfigError, match="SavedModel cannot hold the column 'text_tfidf'"):
+        es.load(run[0] / "model").export(tmp_path / "saved", format="saved_model")
+
+
+def test_its_format_serves_init_and_its_model_a_report(run, plugin, tmp_path):
+    data = tmp_path / "reviews.ltsv"
+    data.write_text((EXAMPLE / "reviews.ltsv").read_text() * 10)
+    config = tmp_path / "c.yaml"
+
+    result = CliRunner().invoke(app, ["init", str(data), "--label", "stars", "-o", str(config)])
+    es.write_report(es.load(run[0] / "model"), es.Dataset(data, "stars"), tmp_path / "page.html")
+
+    assert result.exit_code == 0, result.output
+    assert es.from_config(config).train_data.keys() == ["text", "price", "stars"]
+    assert "text_tfidf" in (tmp_path / "page.html").read_text()
