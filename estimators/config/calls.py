@@ -261,7 +261,8 @@ def _shape_of(name: str, annotation: Any, rule: Rule) -> Shape | None:
     """Returns the shape for an annotation, less its parts that only Python can give."""
     if shape := rule(name, annotation):
         return shape
-    origin, parts = typing.get_origin(annotation) or annotation, typing.get_args(annotation)
+    origin = typing.get_origin(annotation) or annotation
+    parts = typing.get_args(annotation)
     if origin in (typing.Union, types.UnionType):
         found = [shape for part in parts if (shape := _shape_of(name, part, rule))]
         found = [s for s in found if s is not shapes.TEXT or shapes.PATH not in found]

@@ -60,7 +60,9 @@ class Packer:
 
         `devices` is the number of devices that these rows are for, if that is not all of them.
         """
-        numbers, labels, extras = rows["numbers"], _under(LABELS, rows), _under(EXTRAS, rows)
+        numbers = rows["numbers"]
+        labels = _under(LABELS, rows)
+        extras = _under(EXTRAS, rows)
         size, counts = len(numbers), rows["counts"]
         flat = not (self._deduplicate or layout.bags or self._sequences)
         if flat and not self._encoder.number_sequences and (counts == 1).all():

@@ -163,7 +163,8 @@ def _trace(model: Model, shapes: Shapes, size: int) -> Graphs:
         return _export(predict, structure.shapes, operands(batch))
 
     exported = [export(_abstract(sample, shapes)) for sample in samples]
-    groups, head = sorted(structure.sequence_groups), plain_head(found["head"])
+    groups = sorted(structure.sequence_groups)
+    head = plain_head(found["head"])
     return Graphs(exported, shapes, list(structure.shapes), found["keys"], head, groups)
 
 

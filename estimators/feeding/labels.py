@@ -85,7 +85,8 @@ class _LabelMoments:
 def _plain_label(field: Field, records: Records) -> np.ndarray:
     """Returns `int32` or `float32[rows, k]` for a label that no head reads."""
     given, offsets = flatten(records.columns[field])
-    numbers, lengths = buffers.numbers(given), np.diff(offsets)
+    numbers = buffers.numbers(given)
+    lengths = np.diff(offsets)
     label = numbers.astype(np.int32 if numbers.dtype.kind == "i" else np.float32)
     subject = f"the label {field.key!r}" if field.key else "the label"
     if (uneven := np.flatnonzero(lengths != max(lengths[0], 1))).size:

@@ -90,7 +90,8 @@ class MultiHead(Head):
         labels: Any = None,
         regularization_losses: Any = None,
     ) -> EstimatorSpec:
-        mode, logits = ModeKeys(mode), self._split(logits)
+        mode = ModeKeys(mode)
+        logits = self._split(logits)
         if mode != ModeKeys.PREDICT:
             self._check_labels(labels)
         specs = {

@@ -72,7 +72,8 @@ def _product(
     terms: tuple[Term, ...], singles: Any, kernel: Any, tables: Any, rest: Any, rest_kernel: Any
 ) -> jax.Array:
     """Returns the terms times their rows of `kernel`, plus `rest @ rest_kernel`."""
-    size, spare = len(rest), (0, -len(rest_kernel) % TILE_COLUMNS)
+    size = len(rest)
+    spare = (0, -len(rest_kernel) % TILE_COLUMNS)
 
     def plain(_: Any, singles: Any, __: Any, kernel: jax.Array, *arrays: Any) -> list[jax.Array]:
         return [_plain(terms, singles, kernel, *arrays[:-2]) + arrays[-2][:size] @ arrays[-1]]

@@ -81,7 +81,8 @@ class DeviceTally:
         full = self._batches == _MOST_BATCHES or self._scores >= _MOST_SCORES
         if outgrown or full or batch.keys() != self._kinds.keys():
             self._flush()
-            self._kinds, self._filled = dict(batch), dict.fromkeys(batch, 0)
+            self._kinds = dict(batch)
+            self._filled = dict.fromkeys(batch, 0)
             self._totals = {key: _empty(metric) for key, metric in batch.items()}
             return
         for key, bins in areas.items():
@@ -105,12 +106,14 @@ def _empty(metric: Mean | Area) -> Any:
 def _append_one(total: Any, filled: jax.Array, metric: Mean | Area) -> Any:
     values = (metric.values if isinstance(metric, Mean) else metric.scores).astype(jnp.float32)
     weights = jnp.broadcast_to(1 if metric.weights is None else metric.weights, values.shape)
-    weights, values = weights.astype(jnp.float32).ravel(), values.ravel()
+    weights = weights.astype(jnp.float32).ravel()
+    values = values.ravel()
     if isinstance(metric, Mean):
         # A weight of 0 masks a value, even one that is not finite.
         sums = jnp.stack([jnp.sum(jnp.where(weights != 0, values, 0) * weights), weights.sum()])
         return total.at[filled].set(sums)
-    labels, unknown = metric.labels.astype(jnp.float32).ravel(), jnp.isnan(values)
+    labels = metric.labels.astype(jnp.float32).ravel()
+    unknown = jnp.isnan(values)
     by_class = jnp.where(unknown, jnp.nan, weights)[None] * jnp.stack([labels, 1 - labels])
     return _Bins(
         jax.lax.dynamic_update_slice_in_dim(total.scores, jnp.where(unknown, 0, values), filled, 0),
@@ -150,7 +153,8 @@ def _as_metric(kind: Mean | Area, total: Any) -> Mean | Area:
     """Returns a few weighted examples that have the same totals as the device's."""
     if isinstance(kind, Mean):
         weighted, weight = total.sum(axis=0, dtype=np.float64)
-        values, weights = np.array([[weighted, 0]]), np.array([[1, weight - 1]])
+        values = np.array([[weighted, 0]])
+        weights = np.array([[1, weight - 1]])
         return dataclasses.replace(kind, values=values, weights=weights)
     classes, places = np.nonzero(total.weights)
     # Two examples of no weight carry the range of the labels, which the host checks.

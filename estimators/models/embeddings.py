@@ -35,7 +35,8 @@ def common_dimension(embeddings: Sequence[EmbeddingColumn]) -> int:
 
 def stacked(features: Any, embeddings: Sequence[EmbeddingColumn]) -> jax.Array:
     """Returns `[batch, columns, dimension]`, in order of name."""
-    dimension, x = common_dimension(embeddings), input_layer(features, embeddings)
+    dimension = common_dimension(embeddings)
+    x = input_layer(features, embeddings)
     return x.reshape(x.shape[0], len(embeddings), dimension)
 
 

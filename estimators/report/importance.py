@@ -45,7 +45,8 @@ def importances(loaded: LoadedModel, sample: Rows) -> dict[str, list[Importance]
 def shuffled(encoder: Encoder, encoded: Rows, columns: Sequence[Column], order: np.ndarray) -> Rows:
     """Returns the rows with the values of some columns put in another order."""
     result, counts = dict(encoded), encoded["counts"]
-    numbers, cells = encoded["numbers"].copy(), np.arange(counts.size).reshape(counts.shape)
+    numbers = encoded["numbers"].copy()
+    cells = np.arange(counts.size).reshape(counts.shape)
     for kind, place in {_place(encoder, column) for column in columns}:
         if kind == "numbers":
             numbers[:, encoder.numbers[place]] = numbers[order, encoder.numbers[place]]

@@ -40,7 +40,8 @@ def write_report(
         path: The file to write, or to replace.
         slice_by: Fields by whose values to give the metrics too.
     """
-    manager, source = manager_of(estimator), open_input(estimator, dataset, ModeKeys.EVAL)
+    manager = manager_of(estimator)
+    source = open_input(estimator, dataset, ModeKeys.EVAL)
     if not source.reiterable:
         raise DataError(
             "A report reads its input twice, and an iterator cannot be. Pass a `Dataset`, a list, "
