@@ -164,7 +164,8 @@ def _from_sparse(tensor: Any) -> pa.Array:
         raise ValueError(f"it has {len(indices)} indices but {len(values)} values")
     if (indices < 0).any() or (indices >= shape).any():
         raise ValueError(f"it has an index outside its dense_shape, {shape}")
-    rows, places = indices[:, 0], np.zeros(len(indices), np.int64)
+    rows = indices[:, 0]
+    places = np.zeros(len(indices), np.int64)
     if len(shape) > 1 and len(indices):
         places = np.ravel_multi_index(tuple(indices[:, 1:].T), shape[1:])
     too_large = f"it spans more than {limits.SPARSE_PLACES:,} places. Pass a list of lists"

@@ -112,7 +112,8 @@ def _map_values(array: pa.Array, step: Callable[[pa.Array], pa.Array]) -> pa.Arr
         row = int(np.searchsorted(offsets, bad.index, side="right")) - 1
         raise BadValue(row, bad.problem) from None
     if isinstance(values, pa.ListArray):
-        offsets, values = buffers.offsets_of(values)[offsets], values.values
+        offsets = buffers.offsets_of(values)[offsets]
+        values = values.values
     if len(values) > limits.VALUES_PER_ROW and np.diff(offsets).max() > limits.VALUES_PER_ROW:
         raise BadValue(
             int(np.diff(offsets).argmax()),

@@ -121,7 +121,7 @@ class Dataset:
         copy = dataclasses.replace(self, **changes)
         object.__setattr__(copy, "_splits", splits)
         if copy.source is self.source and file_options(copy) == file_options(self):
-            copy._state.opened = self._state.opened
+            object.__setattr__(copy, "_state", _State(self._state.opened))
         return copy
 
     def options(self) -> dict[str, Any]:
@@ -152,7 +152,9 @@ class Dataset:
         """Returns a dataset that reads `source` by another's `options()`."""
         given = dict(options)
         splits = tuple(HoldOut(**split) for split in given.pop("split", None) or ())
-        return cls(source, **given)._with_splits(splits)
+        dataset = cls(source, **given)
+        object.__setattr__(dataset, "_splits", splits)
+        return dataset
 
     def fingerprint(self) -> str:
         """Returns a text that is equal for datasets that give the same batches in each epoch."""

@@ -1,4 +1,4 @@
-"""`Input`: the one form that a `Dataset` and the user's own batches both take at the door."""
+"""`Input`: the one form that a `Dataset` and the user's own batches both take."""
 
 import abc
 import contextlib
@@ -102,7 +102,8 @@ class DatasetInput(Input):
 
     def peek(self, fields: Sequence[Field]) -> Records:
         with contextlib.closing(self.blocks(fields)) as blocks:
-            records, size = next(blocks), self.dataset.batch_size
+            records = next(blocks)
+        size = self.dataset.batch_size
         columns = {field: array.slice(0, size) for field, array in records.columns.items()}
         return dataclasses.replace(records, columns=columns, size=min(size, records.size))
 
@@ -129,13 +130,16 @@ class DatasetInput(Input):
             yield from itertools.islice(batches, how.limit)
 
     def epochs(self, how: Pass) -> int | None:
-        given, unlimited = self.dataset.epochs, how.limit is None
+        given = self.dataset.epochs
+        unlimited = how.limit is None
         if not how.training:
             return None if given is None and not unlimited else 1
         return (1 if unlimited else None) if given == "auto" else given
 
     def estimated_steps(self, how: Pass) -> float:
-        most, epochs, size = super().estimated_steps(how), self.epochs(how), self.dataset.batch_size
+        most = super().estimated_steps(how)
+        epochs = self.epochs(how)
+        size = self.dataset.batch_size
         if not (epochs and (rows := self.dataset.estimated_rows())):
             return most
         steps = (epochs - how.start.epoch) * math.ceil(rows / size) - how.start.row // size

@@ -24,7 +24,8 @@ class Pairs(Input):
         self.single = _is_batch(batches)
         self._one_shot = not self.single and isinstance(batches, Iterator)
         self.reiterable = not self._one_shot or remake is not None
-        self._batches, self._remake = [batches] if self.single else batches, remake
+        self._batches = [batches] if self.single else batches
+        self._remake = remake
         self._spelling: Mapping[str, Any] = {}
         self._used = False
         self._peeked: tuple[Any, Iterator[Any]] | None = None
@@ -59,7 +60,8 @@ class Pairs(Input):
     def _begin(self) -> tuple[Any, Iterator[Any]]:
         remade = self._remake() if self._one_shot and self._used and self._remake else None
         batches = iter(self._batches if remade is None else remade)
-        used, self._used = self._used, True
+        used = self._used
+        self._used = True
         for first in batches:
             return first, batches
         if used and self._one_shot:
@@ -73,7 +75,7 @@ class Pairs(Input):
         if not _is_batch(batch):
             raise DataError(
                 f"Batch {number} should be a pair (features, labels) or features alone, with the "
-                f"features in a mapping or a frame, but is {_sketch(batch)}."
+                f"features in a mapping or a frame, but is {_describe_type(batch)}."
             )
         features, labels = (batch, None) if _is_features(batch) else batch
         if self.single:
@@ -104,7 +106,7 @@ def as_input(input_fn: Any) -> Input:
     if isinstance(value, str | os.PathLike) or (is_paths(value) and value):
         return DatasetInput(Dataset(value))
     if not _is_batch(value) and not isinstance(value, Iterable):
-        raise DataError(f"The input should be {_EXPECTED}, but is {_sketch(value)}.")
+        raise DataError(f"The input should be {_EXPECTED}, but is {_describe_type(value)}.")
     return Pairs(value, input_fn if made else None)
 
 
@@ -125,7 +127,7 @@ def _is_batch(value: Any) -> bool:
     )
 
 
-def _sketch(value: Any) -> str:
+def _describe_type(value: Any) -> str:
     if isinstance(value, tuple) and len(value) <= 4:
         return f"a tuple of ({', '.join(type(item).__name__ for item in value)})"
     return "None" if value is None else f"a {type(value).__name__}"

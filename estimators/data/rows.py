@@ -54,7 +54,8 @@ class Deferred(Mapping[str, Any]):
     """`size` rows that are made when they are first read, by the thread that reads them."""
 
     def __init__(self, size: int, make: Callable[[], Rows]) -> None:
-        self.size, self._lock = size, threading.Lock()
+        self.size = size
+        self._lock = threading.Lock()
         self._rows: Rows | Callable[[], Rows] = make
 
     def _made(self) -> Rows:

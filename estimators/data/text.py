@@ -103,6 +103,7 @@ def to_integers(array: pa.Array, mark: str | None) -> pa.Array:
 def canonical_integers(array: pa.Array) -> pa.Array | None:
     """Returns the integers, if there are some and each would be written back just as it came."""
     try:
+        array[:16].cast(pa.int64())  # Arrow is slow to refuse many values, so try a few first.
         integers = array.cast(pa.int64())
     except pa.ArrowInvalid:
         return None

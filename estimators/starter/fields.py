@@ -87,7 +87,8 @@ def whole_date(values: Values) -> list[Feature]:
 
 
 def _numeric_role(values: Values, counts: np.ndarray) -> Role | str:
-    numbers, whole = np.asarray(values.numbers), "integer" in values.flat
+    numbers = np.asarray(values.numbers)
+    whole = "integer" in values.flat
     if not values.finite:
         return "holds a number that is infinite, or too large for float32"
     if len(signs := _currencies(values)) > 1:

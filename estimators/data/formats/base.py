@@ -50,8 +50,9 @@ class Format(abc.ABC):
         """Returns or yields the rows of a file, in batches of any size.
 
         The same file must give the same batches each time, or a run cannot resume in it. A column
-        holds numbers, text, booleans, times or lists of these, with nulls for missing values. Any
-        exception is reported as a `DataError` that names the file.
+        holds numbers, text, booleans, times or lists of these, with nulls for missing values. Each
+        batch needs every field that the model reads. Any exception is reported as a `DataError`
+        that names the file.
 
         Args:
             file: The open file, decompressed.
