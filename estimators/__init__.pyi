@@ -57,7 +57,7 @@ from .models import dnn_model_fn as dnn_model_fn
 from .program import compile_model as compile_model
 from .report import write_report as write_report
 from .step.run_config import RunConfig as RunConfig
-from .step.state import TrainState as TrainState
+from .step.steps import TrainState as TrainState
 from .training.hooks import EarlyStopping as EarlyStopping
 from .training.hooks import Hook as Hook
 from .training.hooks import ReduceRateOnPlateau as ReduceRateOnPlateau

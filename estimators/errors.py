@@ -2,7 +2,10 @@
 
 import difflib
 import numbers
+import re
 from collections.abc import Iterable
+
+_CONTROLS = re.compile(r"[\x00-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
 class EstimatorsError(ValueError):
@@ -64,3 +67,8 @@ def suggest(name: object, choices: Iterable[object], *, limit: int = 20) -> str:
         return "There is none to choose from."
     more = f" and {len(names) - limit} more" if len(names) > limit else ""
     return f"Choose from {', '.join(map(repr, names[:limit]))}{more}."
+
+
+def printable(text: str) -> str:
+    """Spells out the characters of a user's text that would steer a terminal or reverse a line."""
+    return _CONTROLS.sub(lambda match: ascii(match[0])[1:-1], text)

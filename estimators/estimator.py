@@ -7,14 +7,14 @@ from typing import Any, Self
 
 import numpy as np
 
+from estimators import inference
 from estimators.checkpoint import LazyArray, WarmStartSource, open_checkpoint, slot_key, split_key
 from estimators.data import Input, as_input
 from estimators.distributed import hosts
 from estimators.errors import ConfigError, suggest
 from estimators.feature_column import Column
 from estimators.heads import ModeKeys
-from estimators.inference import loops
-from estimators.inference.predictions import as_list, examples
+from estimators.inference import as_list, examples
 from estimators.migration import bind_input_fn, without
 from estimators.persistence import state_arrays
 from estimators.persistence.manager import StateManager
@@ -172,7 +172,7 @@ class Estimator:
         """
         folder = evaluation_folder(name)
         manager, source = self._at(checkpoint_path), open_input(self, input_fn, ModeKeys.EVAL)
-        metrics = loops.evaluate(manager, source, steps, as_list(slice_by), group_by)
+        metrics = inference.evaluate(manager, source, steps, as_list(slice_by), group_by)
         self._recorder.evaluation(folder, metrics)
         return metrics
 
@@ -196,7 +196,7 @@ class Estimator:
         """
         manager, source = self._at(checkpoint_path), open_input(self, input_fn, ModeKeys.PREDICT)
         keys = None if predict_keys is None else as_list(predict_keys)
-        batches = loops.predict(manager, source, keys, as_list(keep))
+        batches = inference.predict(manager, source, keys, as_list(keep))
         return examples(batches) if yield_single_examples else batches
 
     def export(self, path: Path, format: str = "estimators") -> str:

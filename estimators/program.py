@@ -23,8 +23,14 @@ from estimators.persistence.state_arrays import RestoreReport
 from estimators.step.definition import ModelDefinition
 from estimators.step.model import Model
 from estimators.step.run_config import RunConfig
-from estimators.step.state import StepInfo, TrainState
-from estimators.step.steps import Steps, check_device_count, choose_tables, compiler_options
+from estimators.step.steps import (
+    StepInfo,
+    Steps,
+    TrainState,
+    check_device_count,
+    choose_tables,
+    compiler_options,
+)
 from estimators.tables import devices
 from estimators.tables.base import Tables
 from estimators.tables.cpu import heap

@@ -1,4 +1,4 @@
-"""Registers the commands, and turns what goes wrong in them into a message and a status."""
+"""Starts the program, and turns what goes wrong in a command into a message and a status."""
 
 import contextlib
 import functools
@@ -12,9 +12,9 @@ from typing import Annotated, Any
 import typer
 
 import estimators
-from estimators.cli import evaluate, export, init, inspect, predict, schema, serve, train
-from estimators.cli.compile_cache import use_compile_cache
+from estimators.cli.commands import evaluate, export, init, predict, schema, serve, train
 from estimators.cli.console import clean_logs
+from estimators.cli.inspect import inspect
 from estimators.errors import EstimatorsError
 
 _MISTAKE, _INTERRUPTED = 2, 130
@@ -27,6 +27,7 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
+_COMPILE_CACHE_BYTES = 512 << 20
 
 
 def _show_version(wanted: bool) -> None:
@@ -74,8 +75,8 @@ def _discard_output() -> None:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
-for _module in (init, train, evaluate, predict, inspect, export, serve, schema):
-    app.command(_module.__name__.rpartition(".")[2])(_guarded(_module.command))
+for _command in (init, train, evaluate, predict, inspect, export, serve, schema):
+    app.command()(_guarded(_command))
 
 
 def main() -> None:
@@ -93,3 +94,23 @@ def _collect_seldom() -> None:
     """Imports and tracing make most of a million objects, and hardly any garbage."""
     gc.set_threshold(1_000_000)
     gc.callbacks.append(lambda *_: gc.set_threshold(200_000))
+
+
+def use_compile_cache() -> None:
+    """Has JAX keep compiled steps on disk. It must be called before JAX is imported."""
+    if "JAX_COMPILATION_CACHE_DIR" not in os.environ:
+        folder = os.path.join(_user_cache(), "jax-estimators", "compiled")
+        try:
+            os.makedirs(folder, mode=0o700, exist_ok=True)
+        except OSError:
+            return
+        if not os.access(folder, os.W_OK):
+            return
+        os.environ["JAX_COMPILATION_CACHE_DIR"] = folder
+        os.environ.setdefault("JAX_COMPILATION_CACHE_MAX_SIZE", str(_COMPILE_CACHE_BYTES))
+    os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")
+
+
+def _user_cache() -> str:
+    usual = "~/Library/Caches" if sys.platform == "darwin" else "~/.cache"
+    return os.environ.get("XDG_CACHE_HOME") or os.path.expanduser(usual)

@@ -1,16 +1,20 @@
 """What the commands print: results on standard output, and all else on standard error."""
 
 import contextlib
+import io
 import json
 import logging
 import math
-import re
+import os
 import sys
 import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
+from estimators.errors import printable
+
 _logger = logging.getLogger("estimators")
+_OUTPUT, _ERROR = 1, 2
 
 
 class _Lines(logging.Handler):
@@ -79,6 +83,17 @@ def print_table(header: Sequence[str], rows: Iterable[Sequence[Any]], texts: int
 def _cell(value: Any) -> str:
     if isinstance(value, float):
         return f"{value:.6g}"
-    # The data must not move the cursor.
-    text = "(missing)" if value is None else str(value)
-    return re.sub(r"[\0-\x1f\x7f-\x9f]", lambda found: repr(found[0])[1:-1], text)
+    return "(missing)" if value is None else printable(str(value))
+
+
+def divert_native_output() -> None:
+    """From now on only `sys.stdout` reaches standard output, and C and C++ reach standard error.
+
+    Gloo prints a line for each group of devices that it connects, and has no setting to stop that.
+    """
+    old = sys.stdout
+    with contextlib.suppress(io.UnsupportedOperation):  # A stream in memory is safe as it is.
+        if old.fileno() == _OUTPUT:
+            old.flush()
+            sys.stdout = os.fdopen(os.dup(_OUTPUT), "w", encoding=old.encoding, errors=old.errors)
+            os.dup2(_ERROR, _OUTPUT)

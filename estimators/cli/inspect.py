@@ -7,17 +7,18 @@ from typing import Annotated, Any
 
 import typer
 
-from estimators.cli import console, options
+from estimators.cli import console
+from estimators.cli.commands import Json
 
 
-def command(
+def inspect(
     path: Annotated[
         Path,
         typer.Argument(
             metavar="PATH", help="A model folder, checkpoint or export; or TensorFlow's checkpoint."
         ),
     ],
-    as_json: options.Json = False,
+    as_json: Json = False,
 ) -> None:
     """List the variables, slots and sizes of a saved model."""
     from rich.filesize import decimal

@@ -14,7 +14,7 @@ from estimators.feature_column import Column
 from estimators.feeding.encoded_input import EncodedInput, raw_text
 from estimators.feeding.training_data import TrainingData
 from estimators.heads import ModeKeys
-from estimators.inference.predictions import Predictions, as_list, examples, select, with_kept
+from estimators.inference import Predictions, as_list, examples, select, with_kept
 from estimators.migration import bind_input_fn
 from estimators.pickling import WithCode
 from estimators.step.definition import VariableKey, find_variable

@@ -13,7 +13,7 @@ from estimators.encoding.encoder import Encoder
 from estimators.encoding.packer import Packer, check_equal_lengths
 from estimators.errors import DataError
 from estimators.export.graphs import Graphs, operands
-from estimators.inference.predictions import Predictions
+from estimators.inference import Predictions
 
 _SMALL_SIZES = (1, 4, 16, 64)
 _MOST_PLACES = 1 << 20

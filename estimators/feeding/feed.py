@@ -6,9 +6,10 @@ from collections.abc import Generator, Iterable, Iterator, Sequence
 from concurrent.futures import Executor, Future
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 
-from estimators.data import Pass, Position, Rows, rows, threads
+from estimators.data import Cache, Input, Pass, Position, Rows, rows, threads
 from estimators.distributed import hosts
 from estimators.encoding.batch import Batch, Layout
 from estimators.encoding.packer import Packer, check_equal_lengths
@@ -22,6 +23,7 @@ _BURST_ROWS, _LONGEST_BURST = 16_384, 16
 _STREAM_AHEAD = 4
 # Larger tasks take more memory, but less of the Python that only one thread can run at a time.
 _BLOCKS_FOR_A_DEVICE = 8
+_MANY_ROWS = 200_000
 
 
 class FedBatch(NamedTuple):
@@ -232,3 +234,52 @@ def _bursts(items: Iterable[_Item], size: int) -> Iterator[list[_Item]]:
         yield burst
         raise
     yield burst
+
+
+class Feeder:
+    """Keeps the last layouts, to compile less, and encoded rows, to parse less."""
+
+    def __init__(self, steps: Steps) -> None:
+        self._steps = steps
+        self._packers: dict[tuple[bool, bool], Packer] = {}
+        self._caches: dict[bool, tuple[Any, Cache]] = {}
+
+    def for_training(
+        self,
+        encoded: EncodedInput,
+        how: Pass,
+        layout: Layout | None,
+        starts: Sequence[Position] = (),
+        control: Control | None = None,
+    ) -> Feed:
+        """Returns a feed that goes on from the `layout` of the last step."""
+        packer = self._steps.packer(layout=layout)
+        return Feed(encoded, self._steps, packer, self._with_cache(encoded, how), starts, control)
+
+    def for_inference(self, encoded: EncodedInput, how: Pass) -> Feed:
+        row_buffers = _repays_row_buffers(encoded.source)
+        last = self._packers.get(key := (encoded.labelled, row_buffers))
+        packer = self._packers[key] = self._steps.packer(row_buffers, last.layout if last else None)
+        return Feed(encoded, self._steps, packer, self._with_cache(encoded, how))
+
+    def _with_cache(self, encoded: EncodedInput, how: Pass) -> Pass:
+        """Adds the cache of the dataset that was last trained on, or last evaluated on.
+
+        A call that reads a dataset once fills no cache, unless an earlier call read it too.
+        """
+        if not (encoded.labelled and (dataset := encoded.given.dataset)):
+            return how
+        key = (dataset, encoded.fields, encoded.raw_keys)
+        last_key, cache = self._caches.get(how.training, (None, None))
+        if last_key != key:
+            cache = Cache(dataset.cache_bytes)
+            self._caches[how.training] = (key, cache)
+            if not how.training or encoded.source.epochs(how) == 1:
+                return how
+        return dataclasses.replace(how, cache=cache)
+
+
+def _repays_row_buffers(source: Input) -> bool:
+    """Row buffers let the CPU kernels run, which is worth a few more compiles on a long input."""
+    rows = source.dataset and source.dataset.estimated_rows()
+    return jax.default_backend() == "cpu" and (rows or 0) >= _MANY_ROWS

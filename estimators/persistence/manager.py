@@ -20,10 +20,9 @@ from estimators.errors import CheckpointError
 from estimators.feeding.encoded_input import learn
 from estimators.feeding.training_data import TrainingData
 from estimators.heads import ModeKeys
-from estimators.persistence import compatibility, restore, state_arrays, warm_start
-from estimators.persistence.loaded import IN_MEMORY, LoadedModel
+from estimators.persistence import compatibility, state_arrays, warm_start
+from estimators.persistence.loaded import IN_MEMORY, LoadedModel, StepsCache
 from estimators.persistence.notes import Notes
-from estimators.persistence.steps_cache import StepsCache
 from estimators.pickling import WithCode
 from estimators.step.definition import ModelDefinition
 from estimators.step.model import Model
@@ -237,7 +236,7 @@ class StateManager:
         notes = Notes.from_metadata(metadata)
         steps, feeder, _ = self._steps.get(metadata.get("learned", {}), mode, source, notes.data)
         key = jax.random.key(self.config.seed)
-        state = restore.restore(steps, checkpoint, key, training=training)
+        state = state_arrays.restore(steps, checkpoint, key, training=training)
         if checkpoint.path != IN_MEMORY:
             self._saved_step = checkpoint.step
         return LoadedModel(

@@ -2,11 +2,57 @@
 
 import copy
 import dataclasses
+import warnings
 from collections.abc import Mapping
 from typing import Any, Self
 
-from estimators.feeding.resume_point import ResumePoint
+from estimators.data import Position
+from estimators.distributed import hosts
 from estimators.feeding.training_data import TrainingData
+
+
+@dataclasses.dataclass(frozen=True)
+class ResumePoint:
+    """Where the next batch of a `Dataset` begins. Other input has no position.
+
+    Attributes:
+        dataset: The dataset's fingerprint.
+        salt: Makes the shuffle of one call to `train` differ from that of the next.
+        position: The position in the whole data.
+        shares: In a cluster, each process's position in its own share.
+        finished: Whether the call ran to its end, and was not stopped.
+    """
+
+    dataset: str | None = None
+    salt: int = 0
+    position: Position = dataclasses.field(default_factory=Position)
+    shares: tuple[Position, ...] = ()
+    finished: bool = False
+
+    @classmethod
+    def from_json(cls, stored: Mapping[str, Any]) -> Self:
+        position = Position(**stored.get("position") or {})
+        shares = tuple(Position(**own) for own in stored.get("shares", ()))
+        return cls(**{**stored, "position": position, "shares": shares})
+
+    def to_json(self) -> dict[str, Any]:
+        stored = dataclasses.asdict(self)
+        shares = list(stored.pop("shares"))
+        return stored | ({"shares": shares} if shares else {})
+
+    def for_this_cluster(self) -> Self:
+        """Returns the start of the epoch instead, if the number of processes has changed."""
+        before = len(self.shares) or 1
+        if before == hosts.count():
+            return self
+        if self.position.row:
+            warnings.warn(
+                f"The number of processes was {before} and is now {hosts.count()}, so their shares "
+                f"of the data differ. Epoch {self.position.epoch + 1} starts again, and the rows "
+                "that it had given are trained on twice.",
+                stacklevel=6,
+            )
+        return dataclasses.replace(self, position=Position(self.position.epoch), shares=())
 
 
 @dataclasses.dataclass

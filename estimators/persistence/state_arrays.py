@@ -1,6 +1,7 @@
-"""A `TrainState` as the named arrays of a checkpoint, and back."""
+"""Converts a `TrainState` to the named arrays of a checkpoint, and back."""
 
 import dataclasses
+import logging
 from collections.abc import Mapping
 from typing import Any
 
@@ -8,13 +9,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from estimators.checkpoint import LazyArray, slot_key, split_key
+from estimators.checkpoint import Checkpoint, LazyArray, slot_key, split_key
 from estimators.errors import CheckpointError
-from estimators.step.state import TrainState
-from estimators.step.steps import Steps
+from estimators.step.steps import Steps, TrainState
 from estimators.tables.stack import Stacked
 
 STEP, KEY, RATE_SCALE = "global_step", slot_key(None, "rng"), slot_key(None, "rate_scale")
+_logger = logging.getLogger(__name__)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -166,3 +167,44 @@ def _is_key(value: Any) -> bool:
 
 def _as_key(like: jax.Array, data: jax.Array) -> jax.Array:
     return jax.random.wrap_key_data(data, impl=jax.random.key_impl(like))
+
+
+def restore(steps: Steps, checkpoint: Checkpoint, key: jax.Array, *, training: bool) -> TrainState:
+    """Returns the checkpoint's variables, and if `training`, the slots that still apply."""
+    shapes, arrays = steps.structure.shapes, checkpoint.arrays
+    _check_variables(shapes, checkpoint, training=training)
+    state = steps.start(key, {}, () if training else None)
+    tables = steps.structure.tables
+    stored = steps.storage.by_key({}) if training else Stacked({}, steps.tables.arrange(tables))
+    for name, like in shapes.items():
+        steps.tables.load(stored, name, like, arrays[name])
+    if training and not has_every_slot(steps, arrays):
+        stored.arrays |= steps.storage.create_slots(stored.arrays)
+    rest = {name: array for name, array in arrays.items() if name not in shapes}
+    state, report = load(steps, state, stored, rest)
+    if training:
+        _log_unmatched_slots(report)
+    return state
+
+
+def _check_variables(shapes: Mapping[str, Any], checkpoint: Checkpoint, *, training: bool) -> None:
+    """Predicting may leave some stored variables unused; training may not."""
+    check_shapes(shapes, checkpoint.arrays)
+    stored = {key for key in checkpoint.arrays if not is_slot(key)}
+    lacking = shapes.keys() - stored
+    spare = stored - shapes.keys() - {STEP} if training else set()
+    if lacking or spare:
+        raise CheckpointError(
+            f"The model does not fit the checkpoint {checkpoint.path}: only the model has "
+            f"{sorted(lacking)}, and only the checkpoint has {sorted(spare)}. Use a new "
+            "`model_dir`, and `warm_start_from` this one."
+        )
+
+
+def _log_unmatched_slots(report: RestoreReport) -> None:
+    for keys, message in (
+        (report.missing, "Starting afresh, as the checkpoint lacks them: %s."),
+        (report.unused, "The optimizer has no use for the saved %s."),
+    ):
+        if slots := [key for key in keys if is_slot(key)]:
+            _logger.warning(message, describe(slots))

@@ -25,8 +25,7 @@ from estimators.feature_column.vocabulary import VocabularyListColumn
 from estimators.persistence import state_arrays
 from estimators.step.definition import ModelDefinition, variable_name
 from estimators.step.model import Model
-from estimators.step.state import TrainState
-from estimators.step.steps import Steps
+from estimators.step.steps import Steps, TrainState
 from estimators.tables.stack import Stacked
 
 _CONTRIB_KINDS = ("crossed", "identity", "vocabulary_list", "vocabulary_file", "weighted")

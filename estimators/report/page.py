@@ -9,17 +9,16 @@ from typing import Any
 
 import jinja2
 
+from estimators import inference
 from estimators.data import rows
-from estimators.errors import ConfigError, DataError
+from estimators.errors import ConfigError, DataError, printable
 from estimators.estimator import Estimator, manager_of, open_input
 from estimators.heads import BinaryClassHead, ModeKeys, MultiClassHead, MultiLabelHead
 from estimators.heads.single_head import SingleHead, metric_key
-from estimators.inference import loops
-from estimators.inference.predictions import as_list
+from estimators.inference import as_list
 from estimators.metrics import Tally
 from estimators.persistence.loaded import LoadedModel
 from estimators.report import charts, figures, importance, sample
-from estimators.summaries.text import printable
 
 MAX_SLICES = 50
 _HEADLINES = ("auc", "accuracy", "average_loss", "label/mean", "prediction/mean")
@@ -48,7 +47,7 @@ def write_report(
             "or a function that makes a new iterator."
         )
     tally = Tally()
-    metrics = loops.evaluate(manager, source, slice_by=as_list(slice_by), tally=tally)
+    metrics = inference.evaluate(manager, source, slice_by=as_list(slice_by), tally=tally)
     with manager.opened(ModeKeys.EVAL, source) as loaded:
         overview = sample.take_overview(loaded, source)
     numbers = {k: v for k, v in sorted(metrics.items()) if k not in ("slices", "global_step")}

@@ -16,9 +16,8 @@ from starlette.routing import Route
 
 from estimators.errors import ConfigError, DataError
 from estimators.export.versions import MANIFEST
-from estimators.serving import requests, responses
-from estimators.serving.batching import Batcher
-from estimators.serving.servable import Servable
+from estimators.serving import protocol
+from estimators.serving.servable import Batcher, Servable
 from estimators.serving.watcher import Watcher
 
 _METHODS = ("predict", "classify", "regress")
@@ -80,11 +79,11 @@ class _Api:
         if method not in _METHODS:
             raise HTTPException(400, f"There is no method {method!r}. Choose from {_METHODS}.")
         large = len(body) > _LARGE_BYTES
-        request = await _call(large, requests.parse, body, method, servable.required)
+        request = await _call(large, protocol.parse, body, method, servable.required)
         signature = servable.signature(method, request.signature)
         found = await self._batcher.predict(servable, request)
         return await _call(
-            large, lambda: _json(responses.results(method, request.form, signature, found))
+            large, lambda: _json(protocol.results(method, request.form, signature, found))
         )
 
     async def status(self, http: Request) -> Response:
@@ -94,13 +93,13 @@ class _Api:
         wanted = http.path_params.get("version")
         self._check_url(http, known)
         numbers = sorted(known, key=lambda n: bool(known[n])) if wanted is None else [wanted]
-        listed = [responses.version_status(number, known[number]) for number in numbers]
+        listed = [protocol.version_status(number, known[number]) for number in numbers]
         return _json({"model_version_status": listed})
 
     async def metadata(self, http: Request) -> Response:
         own = self._servable(http)
         return _json(
-            responses.metadata(self._name, own.number, own.signatures, own.inputs, own.sample)
+            protocol.metadata(self._name, own.number, own.signatures, own.inputs, own.sample)
         )
 
     def _servable(self, http: Request) -> Servable:

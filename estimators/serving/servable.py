@@ -1,9 +1,11 @@
-"""One version of a model, compiled, which answers several requests in one step."""
+"""One version of a model, compiled, and the queue that gathers its requests into batches."""
 
+import asyncio
+import collections
 import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -14,8 +16,8 @@ from estimators.errors import DataError, suggest
 from estimators.export.exported import Export
 from estimators.export.outputs import DEFAULT, Signature, signatures
 from estimators.feature_column.numeric import NumericColumn
-from estimators.inference.predictions import Predictions
-from estimators.serving.requests import Column, Request
+from estimators.inference import Predictions
+from estimators.serving.protocol import Column, Request
 
 _DTYPES = {"float": "float32", "number": "float32", "integer": "int64"}
 _PLAIN_TYPES: dict[str, set[type]] = {
@@ -152,3 +154,46 @@ def _non_finite_rows(found: Predictions) -> list[int]:
         if values.dtype.kind in "fV" and not (finite := np.isfinite(values)).all():
             bad.update(np.nonzero(~finite)[0].tolist())
     return sorted(bad)
+
+
+class _Waiting(NamedTuple):
+    servable: Servable
+    request: Request
+    answer: asyncio.Future[Predictions]
+
+
+class Batcher:
+    """Adds no delay: a request that finds the model idle runs at once."""
+
+    def __init__(self, max_batch_size: int) -> None:
+        self._most = max_batch_size
+        self._queue: collections.deque[_Waiting] = collections.deque()
+        self._worker: asyncio.Task[None] | None = None
+
+    async def predict(self, servable: Servable, request: Request) -> Predictions:
+        answer = asyncio.get_running_loop().create_future()
+        self._queue.append(_Waiting(servable, request, answer))
+        if self._worker is None or self._worker.done():
+            self._worker = asyncio.create_task(self._drain())
+        return await answer
+
+    async def _drain(self) -> None:
+        while self._queue:
+            batch = self._take()
+            found = await asyncio.to_thread(batch[0].servable.answer, [w.request for w in batch])
+            for waiting, result in zip(batch, found, strict=True):
+                if waiting.answer.cancelled():
+                    continue
+                if isinstance(result, Exception):
+                    waiting.answer.set_exception(result)
+                else:
+                    waiting.answer.set_result(result)
+
+    def _take(self) -> list[_Waiting]:
+        batch = [self._queue.popleft()]
+        size = batch[0].request.size
+        while self._queue and self._queue[0].servable is batch[0].servable:
+            if (size := size + self._queue[0].request.size) > self._most:
+                break
+            batch.append(self._queue.popleft())
+        return batch

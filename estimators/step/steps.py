@@ -1,8 +1,8 @@
-"""The pure steps: train, evaluate and predict."""
+"""`TrainState`, and the pure steps that train, evaluate and predict."""
 
 import functools
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -17,12 +17,36 @@ from estimators.heads import EstimatorSpec, ModeKeys
 from estimators.optimizers.loss_scale import current_scale, last_step_finite
 from estimators.step.model import Model, Variables
 from estimators.step.run_config import RunConfig
-from estimators.step.state import StepInfo, TrainState
 from estimators.step.storage import Flat, Storage
 from estimators.step.updates import Updates
 from estimators.tables import devices
 from estimators.tables.base import Route, Tables
 from estimators.tables.stack import Stack, Stacked
+
+
+class TrainState(NamedTuple):
+    """All that training changes.
+
+    Attributes:
+        step: How many steps have been taken.
+        variables: A flat mapping, by name. Where ids are routed on the device, several tables may
+            be one leaf of it, as a pytree. Indexing by name gives each of them.
+        slots: The optimizer's state; `None` in a state that was opened only to predict.
+        key: With the step, it decides dropout.
+        rate_scale: If set, it multiplies every learning rate.
+    """
+
+    step: jax.Array
+    variables: Any
+    slots: Any
+    key: jax.Array
+    rate_scale: jax.Array | None = None
+
+
+class StepInfo(NamedTuple):
+    """What a train step reports: the batch's loss before the update."""
+
+    loss: jax.Array
 
 
 def choose_tables(config: RunConfig) -> Tables:

@@ -13,7 +13,7 @@ from estimators.optimizers.assemble import assemble
 from estimators.optimizers.multipliers import frozen_variables
 from estimators.optimizers.row_wise import analyze, signatures
 from estimators.optimizers.slots import name_leaves
-from estimators.step.definition import Declared, ModelDefinition, find_variable, unwrap
+from estimators.step.definition import ModelDefinition, find_variable, unwrap
 from estimators.step.model import Structure
 
 _logger = logging.getLogger(__name__)
@@ -78,9 +78,6 @@ class Updates:
         self.dense = self._find_dense(definition, shapes, self._tables)
         self.abstract = jax.eval_shape(self.tx.init, shapes)
         self.slots = name_leaves(self.abstract, self.trainable)
-        for name, optimizer in {"the model": definition.optimizer, **self.table_optimizers}.items():
-            if isinstance(optimizer, Declared):
-                _logger.info("The optimizer of %s is %s.", name, _as_text(optimizer.config))
 
     def kinds(self) -> dict[str, Hashable]:
         """Returns a key for each table with sparse updates. Equal keys can share one update."""
@@ -131,20 +128,6 @@ class Updates:
                 reasons,
             )
         return analysis.dense
-
-
-def _as_text(config: Any) -> str:
-    """Writes an optimizer's config as a call.
-
-    >>> _as_text({"type": "adam", "learning_rate": {"type": "constant_schedule", "value": 0.1}})
-    'adam(learning_rate=constant_schedule(value=0.1))'
-    """
-    if isinstance(config, list):
-        return f"[{', '.join(map(_as_text, config))}]"
-    if not isinstance(config, dict):
-        return str(config)
-    arguments = (f"{key}={_as_text(value)}" for key, value in config.items() if key != "type")
-    return f"{config.get('type', '')}({', '.join(arguments)})"
 
 
 def _identity(multiplier: Any) -> Hashable:

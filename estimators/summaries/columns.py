@@ -9,11 +9,11 @@ from typing import TYPE_CHECKING, Any
 
 import jax
 
+from estimators.errors import printable
 from estimators.optimizers import trees
 from estimators.optimizers.rate import learning_rate
 from estimators.step.definition import Declared, unwrap
 from estimators.step.steps import Steps
-from estimators.summaries.text import printable
 from estimators.training.hooks import Hook
 from estimators.training.run import Run, TrainingRun
 

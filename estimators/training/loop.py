@@ -14,16 +14,16 @@ from estimators.distributed import hosts
 from estimators.errors import ConfigError, NanLossError, check_count
 from estimators.feeding import shares
 from estimators.feeding.feed import FedBatch
-from estimators.feeding.resume_point import ResumePoint
 from estimators.feeding.training_data import TrainingData
 from estimators.heads import ModeKeys
 from estimators.persistence.manager import StateManager
+from estimators.persistence.notes import ResumePoint
 from estimators.tables import devices
 from estimators.tables.cpu import heap
 from estimators.training import control
+from estimators.training.control import deferred_signals
 from estimators.training.hooks import Hook
 from estimators.training.run import TrainingRun
-from estimators.training.signals import deferred_signals
 
 _logger = logging.getLogger(__name__)
 

@@ -13,8 +13,7 @@ from pyarrow import parquet
 from typer.testing import CliRunner
 
 import estimators as es
-from estimators.cli.app import app
-from estimators.cli.compile_cache import use_compile_cache
+from estimators.cli.app import app, use_compile_cache
 from estimators.cli.prediction_files import write_predictions
 
 CONFIG = """\

@@ -1,7 +1,8 @@
-"""The loops of `evaluate` and `predict`."""
+"""Runs a trained model over an input, to evaluate it or to predict."""
 
 import contextlib
-from collections.abc import Callable, Generator, Iterator, Sequence
+import warnings
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -9,17 +10,17 @@ import numpy as np
 
 from estimators import forking
 from estimators.data import Input, Pass, Rows, rows, threads
-from estimators.errors import ConfigError, check_count
+from estimators.errors import ConfigError, check_count, suggest
 from estimators.feeding import shares
 from estimators.feeding.encoded_input import EncodedInput, raw_text
 from estimators.heads import ModeKeys
-from estimators.inference.predictions import Predictions, select, with_kept
 from estimators.metrics import Tally
 from estimators.metrics.device_tally import DeviceTally
 from estimators.persistence.loaded import LoadedModel
 from estimators.persistence.manager import StateManager
 
 Results = Generator[tuple[Any, Rows], None, None]
+Predictions = dict[Any, np.ndarray]
 
 
 def evaluate(
@@ -117,3 +118,35 @@ def _fetched(results: Results, source: Input) -> Results:
     with contextlib.closing(results):
         for result, own in threads.ahead(started(), 1) if source.dataset else results:
             yield jax.tree.map(np.asarray, result), own
+
+
+def select(predictions: Predictions, keys: Sequence[Any] | None) -> Predictions:
+    """Returns the predictions that were asked for, with a warning if the logits are NaN."""
+    logits = predictions.get("logits")
+    if logits is not None and np.isnan(logits).any():
+        warnings.warn(
+            "Some logits are NaN, so their classes mean nothing. Look for NaN or infinity among "
+            "the features.",
+            stacklevel=2,
+        )
+    for key in keys or ():
+        if key not in predictions:
+            raise ConfigError(f"There is no prediction {key!r}. {suggest(key, predictions)}")
+    return predictions if keys is None else {key: predictions[key] for key in keys}
+
+
+def with_kept(predictions: Predictions, kept: Mapping[str, np.ndarray]) -> Predictions:
+    if clash := [key for key in kept if key in predictions]:
+        raise ConfigError(f"The kept field {clash[0]!r} has the name of a prediction. Rename it.")
+    return {**kept, **predictions}
+
+
+def examples(batches: Iterator[Predictions]) -> Iterator[dict[Any, Any]]:
+    for batch in batches:
+        for values in zip(*batch.values(), strict=True):
+            yield dict(zip(batch, values, strict=True))
+
+
+def as_list(keys: Any) -> list[Any]:
+    """Returns an argument that takes a key, several keys or `None` as a list."""
+    return [] if keys is None else [keys] if isinstance(keys, str) else list(keys)

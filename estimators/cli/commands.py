@@ -1,0 +1,308 @@
+"""The subcommands. Each turns its arguments into calls to the library."""
+
+import enum
+import importlib.util
+import json
+import logging
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from estimators.cli import console
+from estimators.errors import CheckpointError, ConfigError
+
+Json = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
+ReadingSettings = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--set", metavar="KEY=VALUE", help="How to read DATA, such as skip_rows=0. Repeatable."
+    ),
+]
+Distributed = Annotated[
+    bool, typer.Option("--distributed", help="Join the processes that a scheduler has started.")
+]
+Coordinator = Annotated[
+    str | None, typer.Option(metavar="HOST:PORT", help="Where process 0 of several listens.")
+]
+Processes = Annotated[int | None, typer.Option(metavar="N", min=1, help="How many there are.")]
+ProcessId = Annotated[
+    int | None, typer.Option(metavar="I", min=0, help="Which of them this is, from 0.")
+]
+_logger = logging.getLogger(__name__)
+_BATCH_SIZE = 4096
+
+
+def _join_cluster(
+    distributed: bool, coordinator: str | None, processes: int | None, process_id: int | None
+) -> bool:
+    """Joins the other processes, if there are any. Returns whether this is the one that prints."""
+    if not distributed and (coordinator, processes, process_id) == (None, None, None):
+        return True
+    import jax
+
+    from estimators.distributed import cluster
+
+    console.divert_native_output()
+    cluster.join_cluster(coordinator=coordinator, processes=processes, process_id=process_id)
+    if jax.process_index():
+        logging.getLogger("estimators").setLevel(logging.ERROR)
+    return jax.process_index() == 0
+
+
+def init(
+    data: Annotated[str, typer.Argument(help="A file, folder or glob, in any known format.")],
+    label: Annotated[str, typer.Option(metavar="KEY", help="The field to predict.")],
+    threshold: Annotated[
+        float | None,
+        typer.Option(metavar="N", help="Predict whether a numeric label is above this number."),
+    ] = None,
+    classes: Annotated[
+        bool | None,
+        typer.Option("--classify/--regress", help="What a numeric label is. Guessed if left out."),
+    ] = None,
+    ignore: Annotated[
+        list[str] | None, typer.Option(metavar="KEY", help="A field to leave out. May be repeated.")
+    ] = None,
+    names: Annotated[
+        str | None,
+        typer.Option(metavar="A,B,C", help="The names of the fields, if there is no header."),
+    ] = None,
+    skip_rows: Annotated[int, typer.Option(min=0, help="Lines to pass over at the top.")] = 0,
+    delimiter: Annotated[str | None, typer.Option(help="Detected if left out.")] = None,
+    decimal: Annotated[str | None, typer.Option(help="Detected if left out.")] = None,
+    encoding: Annotated[str | None, typer.Option(help="Detected if left out.")] = None,
+    date_format: Annotated[
+        str | None, typer.Option(metavar="FORMAT", help="Such as %d/%m/%Y. Detected if left out.")
+    ] = None,
+    na_value: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="WORD", help="One more way to write a missing value. May be repeated."
+        ),
+    ] = None,
+    output: Annotated[
+        Path | None,
+        typer.Option("--output", "-o", metavar="FILE", help="Write a new file instead."),
+    ] = None,
+) -> None:
+    """Look at a data set, and print a config that trains on it."""
+    from estimators.data.text import DEFAULT_NA_VALUES
+    from estimators.starter import starter_config
+
+    if output is not None and output.exists():
+        raise ConfigError(f"{output} exists. Remove it, or choose another name.")
+    config = starter_config(
+        data,
+        label,
+        threshold=threshold,
+        classes=classes,
+        ignore=ignore or (),
+        date_format=date_format,
+        folder=None if output is None else output.parent,
+        names=None if names is None else [name.strip() for name in names.split(",")],
+        skip_rows=skip_rows,
+        delimiter=delimiter,
+        decimal=decimal,
+        encoding=encoding,
+        na_values=na_value and [*na_value, *sorted(DEFAULT_NA_VALUES - set(na_value))],
+    )
+    if output is None:
+        typer.echo(config, nl=False)
+        return
+    try:
+        output.parent.mkdir(parents=True, exist_ok=True)
+        output.write_text(config, encoding="utf-8")
+    except OSError as error:
+        raise ConfigError(f"{output} cannot be written: {error.strerror}.") from None
+    typer.echo(f"Wrote {output}. Next: estimators train {output}", err=True)
+
+
+def train(
+    config: Annotated[Path, typer.Argument(metavar="CONFIG", help="A YAML file.")],
+    model_dir: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="Replaces the config's model_dir.")
+    ] = None,
+    settings: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--set", metavar="KEY=VALUE", help="A setting, such as data.epochs=2. Repeatable."
+        ),
+    ] = None,
+    as_json: Json = False,
+    distributed: Distributed = False,
+    coordinator: Coordinator = None,
+    processes: Processes = None,
+    process_id: ProcessId = None,
+) -> None:
+    """Train or resume the model of a config, and print its metrics."""
+    prints = _join_cluster(distributed, coordinator, processes, process_id)
+
+    from estimators.cli.progress import watching
+    from estimators.config.experiment import from_config
+
+    experiment = from_config(config, settings or (), model_dir)
+    if experiment.estimator.model_dir is None:
+        _logger.warning("The model will not be saved. Set `model_dir`, or pass --model-dir.")
+    with watching() as hooks:
+        metrics = experiment.run(hooks if prints else ())
+    if experiment.eval_data is None and experiment.validation_data is None:
+        _logger.warning("These metrics are on the training rows. Set `data.eval` to hold some out.")
+    if prints:
+        console.print_metrics(metrics, as_json=as_json)
+
+
+def evaluate(
+    model_dir: Annotated[
+        Path, typer.Argument(metavar="MODEL_DIR", help="A model folder, or a checkpoint in it.")
+    ],
+    data: Annotated[
+        list[str] | None,
+        typer.Argument(metavar="[DATA]...", help="Left out, the config's evaluation rows."),
+    ] = None,
+    slice_by: Annotated[
+        list[str] | None,
+        typer.Option(metavar="KEY", help="Also give the metrics for each value. Repeatable."),
+    ] = None,
+    group_by: Annotated[
+        str | None, typer.Option(metavar="KEY", help="Also take AUC within each value.")
+    ] = None,
+    report: Annotated[
+        Path | None, typer.Option(metavar="FILE.html", help="Write a page of charts.")
+    ] = None,
+    settings: ReadingSettings = None,
+    as_json: Json = False,
+    distributed: Distributed = False,
+    coordinator: Coordinator = None,
+    processes: Processes = None,
+    process_id: ProcessId = None,
+) -> None:
+    """Print a saved model's metrics."""
+    prints = _join_cluster(distributed, coordinator, processes, process_id)
+    if report and (distributed or coordinator):
+        raise ConfigError("--report is written by one process. Run it without the others.")
+
+    from estimators.cli.saved import SavedModel
+    from estimators.export import is_export
+
+    if is_export(model_dir):
+        raise CheckpointError(f"{model_dir} is an export, which only predicts. Use its model_dir.")
+    saved = SavedModel(model_dir, all_devices=bool(distributed or coordinator))
+    dataset = saved.dataset(data, settings or []) if data else saved.eval_dataset(settings or [])
+    if dataset.label is None:
+        raise ConfigError("The model was not trained from a file. Pass `--set label=KEY`.")
+    metrics = {}
+    if report:
+        from estimators.report import write_report
+
+        metrics = write_report(saved.model, dataset, report, slice_by=slice_by or [])
+    if group_by or not report:
+        metrics = saved.model.evaluate(dataset, slice_by=slice_by, group_by=group_by)
+    if prints:
+        console.print_metrics(metrics, as_json=as_json)
+
+
+def predict(
+    model_dir: Annotated[
+        Path, typer.Argument(metavar="MODEL_DIR", help="A model folder, checkpoint or export.")
+    ],
+    data: Annotated[
+        list[str], typer.Argument(metavar="DATA...", help="Files or globs. They need no label.")
+    ],
+    output: Annotated[
+        Path | None,
+        typer.Option(
+            "--output", "-o", metavar="FILE", help="A .csv, .tsv or .parquet file to write."
+        ),
+    ] = None,
+    keep: Annotated[
+        list[str] | None,
+        typer.Option(metavar="KEY", help="A field to copy to the output. Repeatable."),
+    ] = None,
+    only: Annotated[
+        list[str] | None,
+        typer.Option(metavar="KEY", help="A prediction to write, in place of all. Repeatable."),
+    ] = None,
+    settings: ReadingSettings = None,
+) -> None:
+    """Write a row of predictions for each row of DATA, in order."""
+    from estimators.cli.prediction_files import write_predictions
+    from estimators.cli.saved import SavedModel
+    from estimators.data import paths
+
+    if output and output.exists() and any(map(output.samefile, paths.find(data))):
+        raise ConfigError(f"{output} is part of the input. Write the predictions to another file.")
+    saved = SavedModel(model_dir)
+    dataset = saved.dataset(data, settings or [], batch_size=_BATCH_SIZE, skip_missing_labels=False)
+    keys = [tuple(key.split("/")) if key.count("/") == 1 else key for key in only or ()]
+    write_predictions(saved.model.predict(dataset, keys or None, False, keep=keep), output)
+
+
+class ExportFormat(enum.StrEnum):
+    ESTIMATORS = "estimators"
+    SAVED_MODEL = "saved_model"
+
+
+def export(
+    model_dir: Annotated[str, typer.Argument(help="A trained model's folder.")],
+    out: Annotated[Path, typer.Argument(help="Gets a new numbered folder with the model.")],
+    format: Annotated[
+        ExportFormat,
+        typer.Option(help="`saved_model` is for TensorFlow Serving, and needs TensorFlow."),
+    ] = ExportFormat.ESTIMATORS,
+) -> None:
+    """Write a model for inference, without its optimizer, and print where it is."""
+    import estimators as es
+    from estimators.export import is_export
+
+    if is_export(model_dir):
+        raise es.ConfigError(f"{model_dir} is an export. Give the folder that it was trained in.")
+    typer.echo(es.load(model_dir).export(out, format.value))
+
+
+def serve(
+    path: Annotated[
+        Path, typer.Argument(help="An export, one of its versions, or a model folder.")
+    ],
+    port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes a free one.")] = 8501,
+    host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
+    name: Annotated[
+        str | None, typer.Option(help="The model's name in URLs.", show_default="the folder's")
+    ] = None,
+    max_batch_size: Annotated[int, typer.Option(min=1, help="Examples in one step.")] = 256,
+    max_request_bytes: Annotated[
+        int, typer.Option(min=1, help="A larger request gets status 413.")
+    ] = 8 * 2**20,
+    poll_seconds: Annotated[
+        float, typer.Option(min=0.01, help="How often to look for a new version.")
+    ] = 1.0,
+) -> None:
+    """Answer TensorFlow Serving's REST API with the newest version of a model."""
+    if not all(map(importlib.util.find_spec, ("starlette", "uvicorn"))):
+        raise ConfigError("Serving needs an extra: pip install 'jax-estimators[serve]'")
+    from estimators.serving import create_app, run
+
+    app = create_app(
+        path,
+        name=name,
+        max_batch_size=max_batch_size,
+        max_request_bytes=max_request_bytes,
+        poll_seconds=poll_seconds,
+    )
+    run(app, host, port)
+
+
+def schema() -> None:
+    """Print the JSON Schema of config files, for editors."""
+    from estimators.config import schema as config_schema
+
+    print(_lines(config_schema.schema(), levels=2))
+
+
+def _lines(value: Any, levels: int, indent: str = "") -> str:
+    """Returns JSON with a line for each key of its outer levels, which keeps diffs short."""
+    if not levels or not isinstance(value, dict):
+        return json.dumps(value)
+    inner = indent + "  "
+    items = [f"{inner}{json.dumps(k)}: {_lines(v, levels - 1, inner)}" for k, v in value.items()]
+    return "{\n" + ",\n".join(items) + f"\n{indent}}}"
