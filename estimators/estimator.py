@@ -266,7 +266,7 @@ class Estimator:
 
 def manager_of(estimator: Estimator) -> StateManager:
     """Returns an estimator's state, for the parts of the library that are built on `Estimator`."""
-    return estimator._manager
+    return estimator._manager  # noqa: SLF001
 
 
 def open_input(estimator: Estimator, input_fn: Any, mode: ModeKeys) -> Input:

@@ -17,10 +17,12 @@ from estimators.errors import ConfigError, DataError
 from estimators.estimator import Estimator
 from estimators.feeding.training_data import TrainingData
 from estimators.persistence.notes import Notes
+from estimators.tables.cpu import heap
 
 
 class SavedModel:
     def __init__(self, path: Path, *, all_devices: bool = False) -> None:
+        heap.reuse()  # The process is our own, and this speeds up parsing and the steps.
         self.model = load(path)
         if all_devices:
             self.model = load(path, config=self.model.config.replace(devices="all"))
