@@ -10,11 +10,7 @@ from estimators.config.entries import FOR_EACH, Entries
 from estimators.config.nodes import Node
 from estimators.config.optimizers import INITIALIZER
 from estimators.config.shapes import ListOf, Schema, Scope, Shape, Then
-from estimators.encoding.column import (
-    CategoricalColumn,
-    Column,
-    ids_of,
-)
+from estimators.encoding.column import CategoricalColumn, Column, ids_of
 from estimators.errors import suggest
 from estimators.feature_column.composite import CrossedColumn
 from estimators.registry import is_built_in

@@ -12,10 +12,7 @@ from estimators.config.entries import Entries
 from estimators.config.nodes import Node
 from estimators.config.optimizers import MULTIPLIER, OPTIMIZER
 from estimators.config.shapes import Scope, Shape, Words
-from estimators.encoding.column import (
-    CategoricalColumn,
-    Column,
-)
+from estimators.encoding.column import CategoricalColumn, Column
 from estimators.estimator import Estimator
 from estimators.feature_column.numeric import BucketizedColumn
 from estimators.models.parts import ACTIVATIONS

@@ -12,13 +12,7 @@ from estimators.data.compiled import array_kernel
 from estimators.data.records import Field, Records
 from estimators.data.rows import Ragged, Rows
 from estimators.encoding import values
-from estimators.encoding.column import (
-    CategoricalColumn,
-    Column,
-    DenseColumn,
-    ids_of,
-    read_ids,
-)
+from estimators.encoding.column import CategoricalColumn, Column, DenseColumn, ids_of, read_ids
 from estimators.encoding.values import MISSING
 from estimators.errors import ConfigError, DataError
 

@@ -10,11 +10,7 @@ from typing import Any
 
 from estimators.data import Field, Input
 from estimators.encoding import values
-from estimators.encoding.column import (
-    Column,
-    Learned,
-    Learner,
-)
+from estimators.encoding.column import Column, Learned, Learner
 from estimators.errors import ConfigError, DataError
 
 _logger = logging.getLogger(__name__)

@@ -10,9 +10,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from estimators.encoding.column import (
-    Column,
-)
+from estimators.encoding.column import Column
 from estimators.errors import CheckpointError
 from estimators.feature_column.numeric import BucketizedColumn, NumericColumn
 from estimators.feature_column.stored import from_json

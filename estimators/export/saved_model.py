@@ -17,9 +17,7 @@ import tensorflow as tf
 from estimators.checkpoint import LazyArray
 from estimators.data import Field
 from estimators.encoding.batch import Batch, Layout
-from estimators.encoding.column import (
-    padding_of,
-)
+from estimators.encoding.column import padding_of
 from estimators.encoding.encoder import Encoder
 from estimators.encoding.packer import sequence_lookups
 from estimators.encoding.values import MISSING

@@ -8,9 +8,7 @@ import numpy as np
 
 from estimators.data import Field, Ragged, Records
 from estimators.encoding import values
-from estimators.encoding.column import (
-    CategoricalColumn,
-)
+from estimators.encoding.column import CategoricalColumn
 from estimators.encoding.values import MISSING, kind_of
 from estimators.errors import DataError
 from estimators.feature_column import checks as check

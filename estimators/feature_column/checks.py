@@ -8,9 +8,7 @@ import operator
 from collections.abc import Iterable
 from typing import Any
 
-from estimators.encoding.column import (
-    CategoricalColumn,
-)
+from estimators.encoding.column import CategoricalColumn
 from estimators.errors import ConfigError, suggest
 
 ID_TYPES = ("string", "int64")

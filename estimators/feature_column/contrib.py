@@ -5,9 +5,7 @@ import warnings
 from collections.abc import Sequence
 from typing import Any
 
-from estimators.encoding.column import (
-    CategoricalColumn,
-)
+from estimators.encoding.column import CategoricalColumn
 from estimators.feature_column import categorical, vocabulary
 from estimators.feature_column.dense import IndicatorColumn, indicator_column
 from estimators.feature_column.numeric import Normalizer, NumericColumn, numeric_column

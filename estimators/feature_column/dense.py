@@ -6,12 +6,7 @@ import os
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from estimators.encoding.column import (
-    COMBINERS,
-    CategoricalColumn,
-    ColumnInputs,
-    WrapperColumn,
-)
+from estimators.encoding.column import COMBINERS, CategoricalColumn, ColumnInputs, WrapperColumn
 from estimators.errors import ConfigError
 from estimators.feature_column import checks as check
 from estimators.feature_column.composite import Decorated, undecorated

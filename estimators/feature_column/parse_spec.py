@@ -4,9 +4,7 @@ import sys
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
-from estimators.encoding.column import (
-    Column,
-)
+from estimators.encoding.column import Column
 from estimators.errors import ConfigError
 from estimators.feature_column.composite import CrossedColumn, WeightedColumn
 from estimators.feature_column.numeric import NumericColumn

@@ -3,9 +3,7 @@
 import dataclasses
 from typing import Any
 
-from estimators.encoding.column import (
-    Column,
-)
+from estimators.encoding.column import Column
 from estimators.errors import CheckpointError
 from estimators.registry import find_stored
 

@@ -13,12 +13,7 @@ import pyarrow as pa
 
 from estimators.data import Field, Ragged, Records
 from estimators.encoding import values
-from estimators.encoding.column import (
-    CategoricalColumn,
-    Column,
-    Learned,
-    Learner,
-)
+from estimators.encoding.column import CategoricalColumn, Column, Learned, Learner
 from estimators.encoding.statistics import WordCounts
 from estimators.encoding.values import MISSING, as_arrow, kind_of
 from estimators.encoding.vocabulary_file import read_words

@@ -8,9 +8,7 @@ import jax
 from estimators import data
 from estimators.encoding import learning
 from estimators.encoding.batch import Batch
-from estimators.encoding.column import (
-    Column,
-)
+from estimators.encoding.column import Column
 from estimators.encoding.encoder import Encoder, check_columns
 from estimators.encoding.packer import Packer, check_equal_lengths
 from estimators.errors import ConfigError, suggest

@@ -9,11 +9,7 @@ import jax
 import jax.numpy as jnp
 
 from estimators.encoding.batch import BAG, Batch, Place
-from estimators.encoding.column import (
-    Column,
-    DenseColumn,
-    shape_of,
-)
+from estimators.encoding.column import Column, DenseColumn, shape_of
 from estimators.encoding.encoder import Encoder, check_columns, check_distinct_names
 from estimators.encoding.packer import places, sequence_lookups
 from estimators.errors import ConfigError, suggest

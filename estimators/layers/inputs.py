@@ -7,12 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from estimators.encoding.batch import DENSE
-from estimators.encoding.column import (
-    COMBINERS,
-    Column,
-    DenseColumn,
-    padding_of,
-)
+from estimators.encoding.column import COMBINERS, Column, DenseColumn, padding_of
 from estimators.errors import ConfigError, suggest
 from estimators.feature_column.dense import EmbeddingColumn, IndicatorColumn
 from estimators.layers.features import Inputs, inputs_of

@@ -10,9 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from estimators.encoding.batch import BAG, DENSE
-from estimators.encoding.column import (
-    COMBINERS,
-)
+from estimators.encoding.column import COMBINERS
 from estimators.tables.cpu.dispatch import kernel_or_plain
 from estimators.tables.rows import take
 

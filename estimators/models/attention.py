@@ -6,9 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from estimators.encoding.column import (
-    Column,
-)
+from estimators.encoding.column import Column
 from estimators.errors import ConfigError
 from estimators.feature_column.dense import EmbeddingColumn
 from estimators.heads import EstimatorSpec, ModeKeys

@@ -7,9 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from estimators.encoding.column import (
-    Column,
-)
+from estimators.encoding.column import Column
 from estimators.errors import ConfigError
 from estimators.feature_column.dense import EmbeddingColumn
 from estimators.layers.inputs import input_layer

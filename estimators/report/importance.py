@@ -7,9 +7,7 @@ import numpy as np
 
 from estimators.data import Rows, rows
 from estimators.data.rows import Ragged
-from estimators.encoding.column import (
-    Column,
-)
+from estimators.encoding.column import Column
 from estimators.encoding.encoder import Encoder
 from estimators.metrics import Tally
 from estimators.persistence.loaded import LoadedModel
