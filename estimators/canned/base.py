@@ -4,12 +4,12 @@ import dataclasses
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
+from estimators import models
 from estimators.encoding.encoder import check_columns, check_distinct_names
 from estimators.errors import ConfigError
 from estimators.estimator import Estimator, Path
 from estimators.feature_column import Column
 from estimators.heads import BinaryClassHead, Head, MultiClassHead, RegressionHead
-from estimators.models import parts
 from estimators.step.run_config import RunConfig
 
 _ESTIMATOR_ARGUMENTS = ("head", "model_dir", "optimizer", "config", "warm_start_from")
@@ -102,13 +102,13 @@ def with_params(arguments: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def checked_network(params: Mapping[str, Any]) -> dict[str, Any]:
-    sizes = {k: parts.check_units(k, v) for k, v in params.items() if k.endswith("_units")}
+    sizes = {k: models.check_units(k, v) for k, v in params.items() if k.endswith("_units")}
     activation = params["activation_fn"]
     return {
         **params,
         **sizes,
-        "activation_fn": None if activation is None else parts.activation(activation),
-        "dropout": parts.check_dropout(params["dropout"]),
+        "activation_fn": None if activation is None else models.activation(activation),
+        "dropout": models.check_dropout(params["dropout"]),
         "batch_norm": bool(params["batch_norm"]),
     }
 

@@ -13,9 +13,7 @@ from estimators.errors import ConfigError, check_count
 from estimators.estimator import Path
 from estimators.feature_column import Column, indicator_column
 from estimators.heads import Head
-from estimators.models.attention import check_pairs
-from estimators.models.embeddings import common_dimension, partition
-from estimators.models.parts import Activation
+from estimators.models import Activation, check_pairs, common_dimension, partition
 from estimators.registry import register
 from estimators.step.run_config import RunConfig
 

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from estimators.checkpoint.arrays import LazyArray, RowReader, block_rows
-from estimators.encoding.vocabulary_file import read_words
 from estimators.errors import CheckpointError, ConfigError
+from estimators.feature_column.vocabulary import read_words
 
 Vocabulary = str | os.PathLike[str] | Sequence[str | bytes | int]
 

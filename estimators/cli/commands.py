@@ -294,9 +294,9 @@ def serve(
 
 def schema() -> None:
     """Print the JSON Schema of config files, for editors."""
-    from estimators.config import schema as config_schema
+    from estimators.config import experiment
 
-    print(_lines(config_schema.schema(), levels=2))
+    print(_lines(experiment.schema(), levels=2))
 
 
 def _lines(value: Any, levels: int, indent: str = "") -> str:

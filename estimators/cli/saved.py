@@ -6,11 +6,10 @@ from typing import Any
 
 from estimators.checkpoint import open_checkpoint
 from estimators.cli.rereading import fit_options
-from estimators.config import yaml_file
 from estimators.config.columns import fields_of
-from estimators.config.data import OPTIONS
+from estimators.config.experiment import DATA_OPTIONS
 from estimators.config.loading import load
-from estimators.config.nodes import Node
+from estimators.config.nodes import Node, override
 from estimators.config.shapes import Scope
 from estimators.data import Dataset, paths
 from estimators.errors import ConfigError, DataError
@@ -67,5 +66,5 @@ def _are_among(files: list[Path], source: str | list[str]) -> bool:
 def _parsed(settings: Sequence[str]) -> dict[str, Any]:
     node = Node({}, "--set")
     for setting in settings:
-        node = yaml_file.override(node, setting.removeprefix("data."))
-    return OPTIONS.arguments(node, Scope())
+        node = override(node, setting.removeprefix("data."))
+    return DATA_OPTIONS.arguments(node, Scope())

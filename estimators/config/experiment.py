@@ -6,11 +6,11 @@ import os
 from collections.abc import Iterable
 from typing import Any
 
-from estimators.config import columns, data, models, shapes, yaml_file
+from estimators.config import models, shapes
 from estimators.config.calls import Call, Fields
-from estimators.config.entries import Entries
-from estimators.config.nodes import Node, at, located, node_of
-from estimators.config.shapes import NULL, WHOLE, Scope, Shape, Then
+from estimators.config.columns import DECLARED, Entries
+from estimators.config.nodes import Node, at, located, node_of, override, read_file
+from estimators.config.shapes import NULL, WHOLE, ListOf, MapOf, Schema, Scope, Shape, Then
 from estimators.data import Dataset
 from estimators.errors import ConfigError, DataError, check_count
 from estimators.estimator import Estimator
@@ -31,6 +31,26 @@ def _hook(kind: type[Hook]) -> Shape:
     return NULL | by_default | Call(kind)
 
 
+_FILES = shapes.PATH | ListOf(shapes.PATH)
+_DATA_SHAPES = {
+    "source": _FILES,
+    "format": shapes.registered_name("format"),
+    "na_values": shapes.TEXT | ListOf(shapes.TEXT),
+    "label_map": MapOf(MapOf(shapes.ANYTHING) | shapes.ANYTHING),
+}
+_DATASET = Call(Dataset, lambda name, _: _DATA_SHAPES.get(name), title="A source")
+DATA_OPTIONS = Call(Dataset, lambda name, _: _DATA_SHAPES.get(name), hidden=["source"])
+_DATA = Fields(
+    "`data`",
+    {
+        "train": _FILES | _DATASET,
+        "eval": NULL | shapes.NUMBER | _FILES | _DATASET,
+        **DATA_OPTIONS.fields,
+    },
+    ["train", "label"],
+)
+
+
 _COUNT = NULL | Then(WHOLE, _count)
 _TRAIN = Fields(
     "`train`",
@@ -45,12 +65,12 @@ _TRAIN = Fields(
 )
 _RUN = Call(RunConfig, lambda name, _: shapes.WORKING_PATH if name == "model_dir" else None)
 _MODEL_DIR = NULL | shapes.WORKING_PATH
-CONFIG = Fields(
+_CONFIG = Fields(
     "A config",
     {
         "model_dir": _MODEL_DIR,
-        "data": data.DATA,
-        "columns": shapes.MapOf(columns.DECLARED),
+        "data": _DATA,
+        "columns": MapOf(DECLARED),
         "model": models.MODEL,
         "train": _TRAIN,
         "run": _RUN,
@@ -140,17 +160,17 @@ def from_config(
         overrides: Settings such as `"data.epochs=2"`, which replace or add to the file's.
         model_dir: Replaces the file's `model_dir`.
     """
-    root = yaml_file.read_file(path)
-    if not CONFIG.fits(root):
+    root = read_file(path)
+    if not _CONFIG.fits(root):
         raise root.mismatch("a config: a mapping with `data`, `columns` and `model`")
     for setting in [overrides] if isinstance(overrides, str) else overrides:
-        root = yaml_file.override(root, setting)
-    given = dict.fromkeys(CONFIG.fields, root.holding("")) | CONFIG.check(root)
+        root = override(root, setting)
+    given = dict.fromkeys(_CONFIG.fields, root.holding("")) | _CONFIG.check(root)
     scope = _scope(given["columns"], os.path.dirname(os.path.abspath(path)))
-    train_data, eval_data = data.build_datasets(given["data"], scope)
+    train_data, eval_data = _datasets(given["data"], scope)
     train, validation_data = _TRAIN.read(given["train"], scope), None
     if train.get("validation") is not None:
-        train_data, validation_data = data.split(train_data, given["train"].value["validation"])
+        train_data, validation_data = _split(train_data, given["train"].value["validation"])
     if validation_data is None and eval_data is None:
         _check_needs_no_evaluation(given["train"], train)
     estimator = models.build_estimator(
@@ -162,10 +182,21 @@ def from_config(
     return Experiment(estimator, train_data, eval_data, validation_data, train, root)
 
 
+def schema() -> Schema:
+    """Returns the JSON Schema of config files."""
+    definitions: dict[str, Schema] = {}
+    return {
+        "$schema": "http://json-schema.org/draft-07/schema#",
+        "title": "A jax-estimators config",
+        **_CONFIG.schema(definitions),
+        "definitions": dict(sorted(definitions.items())),
+    }
+
+
 def _scope(node: Node, folder: str) -> Scope:
     if not (isinstance(node.value, dict) or node.is_null):
         raise node.mismatch("a mapping from names to columns")
-    entries = Entries({} if node.is_null else node.value, folder, columns.DECLARED.read)
+    entries = Entries({} if node.is_null else node.value, folder, DECLARED.read)
     with located(node, RecursionError):
         entries.all()
     return entries.scope
@@ -176,3 +207,34 @@ def _check_needs_no_evaluation(node: Node, train: dict[str, Any]) -> None:
         if train.get(key):
             advice = "Set `train.validation` or `data.eval`."
             raise node.value[key].error(f"`{key}` needs rows to evaluate on. {advice}")
+
+
+def _datasets(node: Node, scope: Scope) -> tuple[Dataset, Dataset | None]:
+    """Returns the rows to train on, and those to evaluate on."""
+    given = _DATA.check(node)
+    common = node.without("train", "eval")
+    train = _dataset(given["train"], common, scope)
+    held_out = given.get("eval")
+    if held_out is None or held_out.is_null:
+        return train, None
+    if held_out.number is None:
+        return train, _dataset(held_out, common.without("epochs", "shuffle"), scope)
+    return _split(train, held_out)
+
+
+def _split(dataset: Dataset, fraction: Node) -> tuple[Dataset, Dataset]:
+    """Holds out a fraction of the rows, to be read once and in order."""
+    if fraction.number is None or not 0 < fraction.number < 1:
+        raise fraction.mismatch("a fraction between 0 and 1")
+    with located(fraction, ConfigError):
+        kept, held_out = dataset.split(fraction.number)
+    return kept, held_out.replace(epochs="auto", shuffle=False)
+
+
+def _dataset(side: Node, common: Node, scope: Scope) -> Dataset:
+    if isinstance(side.value, dict):
+        own = _DATASET.check(side)
+    else:
+        _FILES.read(side, scope)
+        own = {"source": side}
+    return _DATASET.read(side.holding(common.value | own), scope)

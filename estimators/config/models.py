@@ -7,15 +7,14 @@ from estimators.canned.base import CannedEstimator
 from estimators.checkpoint import WarmStartSettings
 from estimators.config import shapes
 from estimators.config.calls import Call, Choice, parameters_of
-from estimators.config.columns import by_variable, column_rule
-from estimators.config.entries import Entries
+from estimators.config.columns import Entries, by_variable, column_rule
 from estimators.config.nodes import Node
 from estimators.config.optimizers import MULTIPLIER, OPTIMIZER
 from estimators.config.shapes import Scope, Shape, Words
 from estimators.encoding.column import CategoricalColumn, Column
 from estimators.estimator import Estimator
 from estimators.feature_column.numeric import BucketizedColumn
-from estimators.models.parts import ACTIVATIONS
+from estimators.models import ACTIVATIONS
 
 _NOT_OPTIONS = ("model_fn", "feature_columns", "params", "head", "options")
 

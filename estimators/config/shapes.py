@@ -7,8 +7,7 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from estimators import registry
-from estimators.config.nodes import Node
-from estimators.config.yaml_file import OVERRIDE
+from estimators.config.nodes import OVERRIDE, Node
 from estimators.errors import suggest
 
 Schema = dict[str, Any]

@@ -1,9 +1,9 @@
-"""A model's predict step as `jax.export` graphs, which need none of its Python code."""
+"""A model's Python code as `jax.export` graphs, which run without it."""
 
 import contextlib
 import dataclasses
 import itertools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -11,11 +11,13 @@ import numpy as np
 
 from estimators import heads
 from estimators.data import rows
+from estimators.declarations import from_json
 from estimators.encoding.batch import Batch, Layout
+from estimators.encoding.column import Column
 from estimators.encoding.packer import Packer, sequence_lookups
-from estimators.errors import ConfigError
+from estimators.errors import CheckpointError, ConfigError
 from estimators.export.outputs import plain_head
-from estimators.feature_column.numeric import NumericColumn
+from estimators.feature_column.numeric import BucketizedColumn, NumericColumn
 from estimators.feeding.training_data import TrainingData
 from estimators.jax_internals import thread_local_option
 from estimators.step.model import Model
@@ -25,6 +27,8 @@ from estimators.step.steps import Steps
 PLATFORMS = ("cpu", "cuda", "tpu")
 _DEFAULT_SIZE = _DEFAULT_STEPS = 64
 _LEAST_ROOM, _MOST_ROOM = 2, 256
+# XLA must not fuse or simplify: a value that rounds differently can land in another bucket.
+_AS_WRITTEN = {"xla_disable_hlo_passes": "algsimp,fusion"}
 
 
 class NeedsX64Error(Exception):
@@ -210,3 +214,49 @@ def _export(function: Callable[..., Any], *arguments: Any) -> jax.export.Exporte
             return jax.export.export(jax.jit(function), platforms=PLATFORMS)(*arguments)
         except NotImplementedError:  # Some operation has no rule for another platform.
             return jax.export.export(jax.jit(function))(*arguments)
+
+
+def number_normalizers(columns: Sequence[Column]) -> tuple[list[int], dict[int, NumericColumn]]:
+    """Numbers the distinct numeric columns whose `normalizer_fn` is a Python function.
+
+    Most such functions are part of the model's graph. One under a bucketized column runs before
+    the ids are known, so it has a graph of its own.
+
+    Returns:
+        The number of each occurrence in `columns`, and the bucketized ones by their number.
+    """
+    parts = [part for column in columns for part in column.walk()]
+    coded = [p for p in parts if isinstance(p, NumericColumn) and callable(p.normalizer_fn)]
+    sources = [p.source_column for p in parts if isinstance(p, BucketizedColumn)]
+    mentions = [coded.index(column) for column in coded]
+    return mentions, {i: coded[i] for i in mentions if coded[i] in sources}
+
+
+def restore_columns(
+    stored: list[Any], mentions: Sequence[int], graphs: Mapping[int, jax.export.Exported]
+) -> tuple[Column, ...]:
+    """Returns stored columns with a stand-in for each function, distinct where those were."""
+    functions = {i: _stand_in(graphs.get(i)) for i in set(mentions)}
+    return from_json(_with_functions(stored, (functions[i] for i in mentions)))
+
+
+def _with_functions(stored: Any, functions: Iterator[Callable[..., Any]]) -> Any:
+    if isinstance(stored, list):
+        return [_with_functions(item, functions) for item in stored]
+    if not isinstance(stored, dict):
+        return stored
+    if isinstance(stored.get("normalizer_fn"), dict):
+        return stored | {"normalizer_fn": next(functions)}
+    return {name: _with_functions(item, functions) for name, item in stored.items()}
+
+
+def _stand_in(graph: jax.export.Exported | None) -> Callable[[np.ndarray], np.ndarray]:
+    call = None if graph is None else jax.jit(graph.call, compiler_options=_AS_WRITTEN)
+
+    def normalize(x: np.ndarray) -> np.ndarray:
+        if call is None:
+            raise CheckpointError("This `normalizer_fn` runs only inside the exported model.")
+        size = max(256, 1 << (len(x) - 1).bit_length())
+        return np.asarray(call(x.take(np.arange(size), axis=0, mode="clip")))[: len(x)]
+
+    return normalize

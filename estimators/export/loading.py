@@ -14,7 +14,7 @@ import jax
 from estimators import declarations, forking
 from estimators.checkpoint import Checkpoint, open_checkpoint
 from estimators.errors import CheckpointError
-from estimators.export import graphs, normalizers, versions
+from estimators.export import graphs, versions
 from estimators.export.exported import Export, ExportedModel
 from estimators.export.predictor import Predictor
 from estimators.feature_column import Column
@@ -119,7 +119,7 @@ def _from_graphs(
 ) -> tuple[Model, graphs.Graphs]:
     mentions, shapes = interface["normalizers"], graphs.Shapes(**interface["shapes"])
     own = {i: exported[name] for i in mentions if (name := f"normalizer/{i}") in exported}
-    columns = normalizers.restore_columns(declaration["columns"], mentions, own)
+    columns = graphs.restore_columns(declaration["columns"], mentions, own)
     traced = graphs.Graphs(
         [exported[f"predict/{i}"] for i in range(len(shapes.bags))],
         shapes,

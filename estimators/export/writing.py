@@ -19,7 +19,7 @@ import numpy as np
 from estimators import declarations
 from estimators.checkpoint import LazyArray, write_checkpoint
 from estimators.errors import ConfigError, suggest
-from estimators.export import graphs, normalizers, versions
+from estimators.export import graphs, versions
 from estimators.feeding.training_data import TrainingData
 from estimators.persistence import compatibility
 from estimators.step.model import Model
@@ -50,7 +50,7 @@ def export_model(
 
 def _write(model: Model, arrays: Mapping[str, LazyArray], data: TrainingData, folder: Path) -> None:
     traced = graphs.trace(model, data)
-    mentions, bucketized = normalizers.number(model.definition.columns)
+    mentions, bucketized = graphs.number_normalizers(model.definition.columns)
     exported = {f"predict/{i}": graph for i, graph in enumerate(traced.exported)}
     exported |= {f"normalizer/{i}": graphs.trace_normalizer(c) for i, c in bucketized.items()}
     interface: dict[str, Any] = {

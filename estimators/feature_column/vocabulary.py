@@ -1,11 +1,14 @@
 """Columns that look words up in a vocabulary: a list, a file, or one that is learned."""
 
+import codecs
 import dataclasses
 import functools
+import gzip
 import os
 import struct
 import zlib
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -16,7 +19,6 @@ from estimators.encoding import values
 from estimators.encoding.column import CategoricalColumn, Column, Learned, Learner
 from estimators.encoding.statistics import WordCounts
 from estimators.encoding.values import MISSING, as_arrow, kind_of
-from estimators.encoding.vocabulary_file import read_words
 from estimators.errors import ConfigError, DataError
 from estimators.feature_column import checks as check
 from estimators.registry import register
@@ -305,3 +307,25 @@ def _listed(column: Any, learned: Learned, default_value: int = -1) -> Vocabular
     return VocabularyListColumn(
         column.key, tuple(words), column.dtype, default_value, column.num_oov_buckets
     )
+
+
+def read_words(path: str | os.PathLike[str], file_format: str | None = None) -> list[str]:
+    """Returns a file's lines, spaces kept, or its records. Bytes that are not UTF-8 are escaped."""
+    content = Path(path).read_bytes()
+    if file_format == "tfrecord_gzip":
+        lines = _records(gzip.decompress(content))
+    else:
+        if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+            content = content.decode("utf-16").encode()
+        lines = content.removeprefix(codecs.BOM_UTF8).rstrip(b"\r\n").splitlines()
+    return [line.decode("utf-8", "surrogateescape") for line in lines]
+
+
+def _records(content: bytes) -> list[bytes]:
+    """Cuts TFRecord's frames. Their checksums can be passed over, since gzip has its own."""
+    records, start = [], 0
+    while start < len(content):
+        (length,) = struct.unpack_from("<Q", content, start)
+        records.append(content[start + 12 : start + 12 + length])
+        start += length + 16
+    return records

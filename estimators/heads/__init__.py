@@ -1,17 +1,15 @@
 """Heads. A head reads the labels, and turns a model's logits into loss, predictions and metrics."""
 
-from estimators.heads._classification import BinaryClassHead, MultiClassHead
-from estimators.heads._head import Head
+from estimators.heads._classification import BinaryClassHead, MultiClassHead, MultiLabelHead
+from estimators.heads._head import EstimatorSpec, Head, ModeKeys
 from estimators.heads._losses import sparse_softmax_cross_entropy_with_logits
 from estimators.heads._multi_head import MultiHead
-from estimators.heads._multi_label import MultiLabelHead
 from estimators.heads._regression import (
     LogisticRegressionHead,
     PoissonRegressionHead,
     RegressionHead,
     label_moments_key,
 )
-from estimators.heads._spec import EstimatorSpec, ModeKeys
 
 __all__ = [
     "BinaryClassHead",

@@ -13,8 +13,15 @@ import numpy as np
 from estimators import metrics
 from estimators.data.records import Field, Records
 from estimators.errors import DataError
-from estimators.heads._head import Features, Head, Metrics, Predictions
-from estimators.heads._spec import EstimatorSpec, ModeKeys, without_train_op
+from estimators.heads._head import (
+    EstimatorSpec,
+    Features,
+    Head,
+    Metrics,
+    ModeKeys,
+    Predictions,
+    without_train_op,
+)
 from estimators.heads.single_head import SingleHead
 from estimators.registry import register
 

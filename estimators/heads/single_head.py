@@ -14,10 +14,17 @@ import numpy as np
 from estimators import data, metrics, registry
 from estimators.data.records import SOLE_LABEL, Field, Records
 from estimators.errors import DataError, suggest
-from estimators.heads._head import Features, Head, Metrics, Predictions
+from estimators.heads._head import (
+    EstimatorSpec,
+    Features,
+    Head,
+    Metrics,
+    ModeKeys,
+    Predictions,
+    without_train_op,
+)
 from estimators.heads._labels import Cells
 from estimators.heads._losses import REDUCTIONS, at_least_float32
-from estimators.heads._spec import EstimatorSpec, ModeKeys, without_train_op
 
 _MAIN_PREDICTIONS = ("logistic", "predictions", "probabilities", "logits")
 

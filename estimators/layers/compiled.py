@@ -13,8 +13,13 @@ from estimators.encoding.encoder import Encoder, check_columns
 from estimators.encoding.packer import Packer, check_equal_lengths
 from estimators.errors import ConfigError, suggest
 from estimators.feature_column.dense import EmbeddingColumn
-from estimators.layers.features import Features, Inputs
-from estimators.layers.inputs import input_layer, linear_model, sequence_input_layer
+from estimators.layers.inputs import (
+    Features,
+    Inputs,
+    input_layer,
+    linear_model,
+    sequence_input_layer,
+)
 from estimators.tables.variables import Variable
 
 

@@ -5,16 +5,15 @@ import warnings
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from estimators.declarations import PYTHON, from_json, to_json
 from estimators.encoding import learning
 from estimators.encoding.column import (
     Column,
 )
 from estimators.errors import CheckpointError
-from estimators.feature_column.stored import PYTHON, from_json, to_json
 from estimators.feature_column.vocabulary import VocabularyFileColumn, read_vocabulary
 from estimators.heads import Head, MultiHead
-from estimators.models import din_model_fn
-from estimators.models.parts import ACTIVATIONS, activation
+from estimators.models import ACTIVATIONS, activation, din_model_fn
 from estimators.step.model import Model
 
 _ADVICE = "Restore that setting, or use a new `model_dir` and `warm_start_from` this one."

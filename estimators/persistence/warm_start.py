@@ -12,6 +12,7 @@ from estimators import checkpoint
 from estimators.checkpoint import InputColumn, VocabInfo, WarmStartSettings, WarmStartSource
 from estimators.checkpoint.sources import as_settings
 from estimators.checkpoint.warm_start import resolve_name
+from estimators.declarations import from_json
 from estimators.encoding import learning
 from estimators.encoding.batch import Batch
 from estimators.encoding.column import (
@@ -20,7 +21,6 @@ from estimators.encoding.column import (
 )
 from estimators.feature_column.composite import undecorated
 from estimators.feature_column.dense import EmbeddingColumn
-from estimators.feature_column.stored import from_json
 from estimators.feature_column.vocabulary import VocabularyListColumn
 from estimators.persistence import state_arrays
 from estimators.step.definition import ModelDefinition, variable_name

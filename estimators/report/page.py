@@ -18,7 +18,7 @@ from estimators.heads.single_head import SingleHead, metric_key
 from estimators.inference import as_list
 from estimators.metrics import Tally
 from estimators.persistence.loaded import LoadedModel
-from estimators.report import charts, figures, importance, sample
+from estimators.report import figures, importance, sample
 
 MAX_SLICES = 50
 _HEADLINES = ("auc", "accuracy", "average_loss", "label/mean", "prediction/mean")
@@ -114,7 +114,7 @@ def _template() -> jinja2.Template:
     )
     environment.filters |= {"number": _number, "amount": _count, "printable": printable}
     environment.globals |= {
-        "frame": charts,
+        "frame": figures,
         "zip": zip,
         "max_slices": MAX_SLICES,
         "shuffles": importance.SHUFFLES,

@@ -19,7 +19,7 @@ from estimators.encoding.encoder import Encoder
 from estimators.encoding.packer import Packer, places
 from estimators.errors import ConfigError
 from estimators.heads import EstimatorSpec, Head, ModeKeys, MultiHead, label_moments_key
-from estimators.layers.features import Features, Inputs
+from estimators.layers.inputs import Features, Inputs
 from estimators.step.definition import ModelDefinition
 from estimators.tables.variables import Variable
 

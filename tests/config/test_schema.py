@@ -6,7 +6,7 @@ import pytest
 from ruamel.yaml import YAML
 
 import estimators as es
-from estimators.config.schema import schema
+from estimators.config.experiment import schema
 from tests.config.test_fuzz import SEED_CONFIG
 
 ROOT = Path(__file__).parents[2]

@@ -14,11 +14,10 @@ import pytest
 import estimators as es
 from estimators import feature_column as fc
 from estimators import heads, plugins, registry
-from estimators.config.schema import schema
+from estimators.config.experiment import schema
 from estimators.data import as_input
-from estimators.declarations import describe, rebuild
+from estimators.declarations import describe, from_json, rebuild, to_json
 from estimators.encoding import learning
-from estimators.feature_column.stored import from_json, to_json
 from tests.data.reading import example, tfrecord
 from tests.heads.test_heads import result_of, spec_of
 from tests.plugins.installing import EXAMPLE, installed

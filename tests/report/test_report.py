@@ -12,7 +12,7 @@ from estimators import metrics
 from estimators.data import from_arrays
 from estimators.data.rows import Ragged
 from estimators.encoding.encoder import Encoder
-from estimators.report import charts, figures, importance, sample, write_report
+from estimators.report import figures, importance, sample, write_report
 from tests.report.page import Page
 
 SCRIPT, KEY = "<script>alert(1)</script>", "a&b\"'</td>{{7*7}}"
@@ -222,7 +222,7 @@ def test_the_rarest_of_many_classes_share_a_row():
     [[0, 0], [5, 5], [-3e9, 2e-9], [1e-12, 3e-12], [0.69314, 0.69315], [1, np.nan], [1, 1e30]],
 )
 def test_any_values_fit_inside_a_chart_with_distinct_ticks(values):
-    chart = charts.chart("", "", "", [charts.Series("line", [0, 1], values)])
+    chart = figures.chart("", "", "", [figures.Series("line", [0, 1], values)])
 
     places, labels = zip(*chart.y_ticks, strict=True)
     assert 2 <= len(set(labels)) == len(labels) <= 8
