@@ -38,11 +38,23 @@ class NanLossError(DataError):
     """Training stopped because the loss or a variable is no longer finite."""
 
 
-def check_count(name: str, value: object, least: int = 1) -> None:
+def refusal(argument: str, wanted: str, got: object, owner: str = "") -> ConfigError:
+    """Returns the error for an argument that is not as `wanted`. `owner` is what it belongs to."""
+    subject = f"{owner}: `{argument}`" if owner else f"`{argument}`"
+    return ConfigError(f"{subject} must be {wanted}, not {got!r:.200}.", argument=argument)
+
+
+def check_count(argument: str, value: object, least: int = 1, owner: str = "") -> int:
     if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < least:
-        raise ConfigError(
-            f"`{name}` must be a whole number of at least {least}, not {value!r}.", argument=name
-        )
+        raise refusal(argument, f"a whole number of at least {least}", value, owner)
+    return int(value)
+
+
+def check_choice(argument: str, value: object, choices: Iterable[object], owner: str = "") -> None:
+    if value not in tuple(choices):
+        where = f"{owner}: there" if owner else "There"
+        hint = suggest(value, choices)
+        raise ConfigError(f"{where} is no `{argument}` {value!r:.80}. {hint}", argument=argument)
 
 
 def nearest(name: object, names: Iterable[str]) -> str | None:

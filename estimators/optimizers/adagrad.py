@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from estimators.optimizers.checks import check_range, check_rate
+from estimators.optimizers.checks import check_arguments
 
 
 class RowwiseAdagradState(NamedTuple):
@@ -30,9 +30,8 @@ def rowwise_adagrad(
         >>> round(float(updates[0, 0]), 4)
         -2.0
     """
-    check_rate("rowwise_adagrad: `learning_rate`", learning_rate)
-    check_range("rowwise_adagrad: `initial_accumulator_value`", initial_accumulator_value)
-    check_range("rowwise_adagrad: `eps`", eps)
+    check_arguments("rowwise_adagrad", learning_rate=learning_rate, eps=eps)
+    check_arguments("rowwise_adagrad", initial_accumulator_value=initial_accumulator_value)
 
     def start(weights: jax.Array) -> jax.Array:
         return jnp.full_like(weights, initial_accumulator_value, shape=jnp.shape(weights)[:1])

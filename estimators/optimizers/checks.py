@@ -11,10 +11,20 @@ import optax
 from estimators.errors import ConfigError
 
 
+def check_arguments(owner: str, low: float = 0.0, high: float = math.inf, **given: Any) -> None:
+    """Raises unless each is a number in that range. A `learning_rate` may be a schedule too."""
+    for name, value in given.items():
+        if not (name == "learning_rate" and callable(value)):
+            check_range(f"{owner}: `{name}`", name, value, low, high)
+
+
 def check_range(
-    where: str, value: Any, low: float = 0.0, high: float = math.inf, *, strict: bool = False
+    subject: str, key: str, value: Any, low: float, high: float = math.inf, *, strict: bool = False
 ) -> None:
-    """Raises unless `value` is a finite number from `low` (excluded if `strict`) to `high`."""
+    """Raises unless `value` is a finite number from `low` (excluded if `strict`) to `high`.
+
+    The message begins with `subject`, and a config's error points at `key`.
+    """
     if isinstance(value, jax.Array):  # As `optax.inject_hyperparams` passes it, perhaps traced.
         return
     is_number = isinstance(value, numbers.Real) and not isinstance(value, bool)
@@ -25,13 +35,7 @@ def check_range(
     bounds = [f"above {low:g}" if strict else f"at least {low:g}"] if low > -math.inf else []
     bounds += [f"at most {high:g}"] if high < math.inf else []
     wanted = f"a finite number {' and '.join(bounds)}".strip()
-    raise ConfigError(f"{where} must be {wanted}, but got {value!r}.")
-
-
-def check_rate(where: str, rate: Any) -> None:
-    """Raises unless `rate` is a schedule, or a finite number that is not negative."""
-    if not callable(rate):
-        check_range(where, rate)
+    raise ConfigError(f"{subject} must be {wanted}, but got {value!r}.", argument=key)
 
 
 def as_transformation(optimizer: Any) -> optax.GradientTransformationExtraArgs:

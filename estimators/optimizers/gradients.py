@@ -10,7 +10,7 @@ import optax
 
 from estimators.errors import ConfigError
 from estimators.optimizers import trees
-from estimators.optimizers.checks import check_range
+from estimators.optimizers.checks import check_arguments, check_range
 
 
 def scale_gradients(multipliers: Mapping[str, float]) -> optax.GradientTransformation:
@@ -28,7 +28,7 @@ def scale_gradients(multipliers: Mapping[str, float]) -> optax.GradientTransform
     """
     factors = dict(multipliers)
     for name, factor in factors.items():
-        check_range(f"The gradient multiplier of {name!r}", factor, -math.inf)
+        check_range(f"The gradient multiplier of {name!r}", name, factor, -math.inf)
 
     def init(params: Any) -> optax.EmptyState:
         trees.check_names("Gradient multipliers", factors, params)
@@ -51,7 +51,7 @@ def clip_gradients(max_norm: float) -> optax.GradientTransformation:
         >>> tx.update(jnp.array([6.0, 8.0]), tx.init(None))[0].tolist()
         [1.5, 2.0]
     """
-    check_range("The norm that gradients are clipped to", max_norm, strict=True)
+    check_range("The norm that gradients are clipped to", "max_norm", max_norm, 0, strict=True)
     return optax.clip_by_global_norm(max_norm)
 
 
@@ -72,7 +72,7 @@ def add_l2(l2: float, pattern: str = "embeddings/*") -> optax.GradientTransforma
         >>> tx.update(gradient, tx.init(table), table)[0]["embeddings/city"].tolist()
         [[4.0], [0.0]]
     """
-    check_range("add_l2: `l2`", l2)
+    check_arguments("add_l2", l2=l2)
 
     def init(params: Any) -> optax.EmptyState:
         trees.check_names("add_l2", [pattern], params, patterns=True)

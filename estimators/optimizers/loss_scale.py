@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import optax
 
 from estimators.optimizers import trees
-from estimators.optimizers.checks import as_transformation, check_range
+from estimators.optimizers.checks import as_transformation, check_arguments
 
 
 class LossScaleState(NamedTuple):
@@ -46,8 +46,7 @@ def dynamic_loss_scale(
         >>> bool(updates == 0), float(state.scale)
         (True, 4.0)
     """
-    check_range("dynamic_loss_scale: `initial_scale`", initial_scale, 1)
-    check_range("dynamic_loss_scale: `growth_steps`", growth_steps, 1)
+    check_arguments("dynamic_loss_scale", 1, initial_scale=initial_scale, growth_steps=growth_steps)
     inner = as_transformation(optimizer)
 
     def init(params: Any) -> LossScaleState:

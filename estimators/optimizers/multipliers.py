@@ -10,7 +10,7 @@ import optax
 
 from estimators.errors import ConfigError
 from estimators.optimizers import trees
-from estimators.optimizers.checks import as_transformation, check_rate
+from estimators.optimizers.checks import as_transformation, check_range
 from estimators.optimizers.proximal import FtrlState, ProximalAdagradState
 
 
@@ -44,7 +44,8 @@ def with_lr_multipliers(
         (-0.5, -2.0)
     """
     for name, multiplier in multipliers.items():
-        check_rate(f"The learning rate multiplier of {name!r}", multiplier)
+        if not callable(multiplier):
+            check_range(f"The learning rate multiplier of {name!r}", name, multiplier, 0)
     frozen = frozen_variables(multipliers)
     scaled = {name: m for name, m in multipliers.items() if not _is_constant(m, 0, 1)}
     inner = as_transformation(optimizer)

@@ -15,7 +15,7 @@ import optax
 
 from estimators.errors import ConfigError
 from estimators.optimizers import trees
-from estimators.optimizers.checks import check_range, check_rate
+from estimators.optimizers.checks import check_arguments
 
 
 class FtrlState(NamedTuple):
@@ -54,9 +54,8 @@ def ftrl(
     l1, l2 = l1_regularization_strength, l2_regularization_strength
     shrinkage = l2_shrinkage_regularization_strength
     _check("ftrl", learning_rate, initial_accumulator_value, l1, l2)
-    check_range("ftrl: `learning_rate_power`", learning_rate_power, -math.inf, 0)
-    check_range("ftrl: `l2_shrinkage_regularization_strength`", shrinkage)
-    check_range("ftrl: `beta`", beta)
+    check_arguments("ftrl", -math.inf, 0, learning_rate_power=learning_rate_power)
+    check_arguments("ftrl", l2_shrinkage_regularization_strength=shrinkage, beta=beta)
 
     def root(total: jax.Array) -> jax.Array:
         if isinstance(learning_rate_power, float) and learning_rate_power == -0.5:
@@ -148,7 +147,5 @@ def _proximal(
 
 
 def _check(name: str, rate: Any, initial: float, l1: float, l2: float) -> None:
-    check_rate(f"{name}: `learning_rate`", rate)
-    check_range(f"{name}: `initial_accumulator_value`", initial)
-    check_range(f"{name}: `l1_regularization_strength`", l1)
-    check_range(f"{name}: `l2_regularization_strength`", l2)
+    check_arguments(name, learning_rate=rate, initial_accumulator_value=initial)
+    check_arguments(name, l1_regularization_strength=l1, l2_regularization_strength=l2)

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import optax
 
 from estimators.errors import ConfigError, suggest
-from estimators.optimizers.checks import check_range, check_rate
+from estimators.optimizers.checks import check_arguments
 from estimators.optimizers.proximal import ftrl
 
 _Optimizer: TypeAlias = optax.GradientTransformationExtraArgs
@@ -49,10 +49,10 @@ def tensorflow_optimizer(
         if argument not in allowed:
             raise ConfigError(f"{known} has no argument {argument!r}. {suggest(argument, allowed)}")
         if argument in _LIMITS:
-            check_range(f"{known}: `{argument}`", arguments[argument], 0, _LIMITS[argument])
+            check_arguments(known, 0, _LIMITS[argument], **{argument: arguments[argument]})
     if learning_rate is None:
         learning_rate = 0.01 if known == "SGD" else 0.001
-    check_rate(f"{known}: `learning_rate`", learning_rate)
+    check_arguments(known, learning_rate=learning_rate)
     return build(learning_rate, **arguments)
 
 

@@ -5,7 +5,7 @@ import numbers
 import os
 from typing import Literal
 
-from estimators.errors import ConfigError, check_count, suggest
+from estimators.errors import ConfigError, check_choice, check_count, refusal
 
 _CHOICES = {"precision": ("float32", "bfloat16", "float16"), "routing": ("auto", "host", "device")}
 _LEAST = {
@@ -71,18 +71,12 @@ class RunConfig:
                 check_count(name, value, least)
         seconds = self.save_checkpoints_secs
         if seconds is not None and not (isinstance(seconds, numbers.Real) and seconds >= 0):
-            raise ConfigError(
-                f"`save_checkpoints_secs` must be 0 or more, not {seconds!r}.",
-                argument="save_checkpoints_secs",
-            )
+            raise refusal("save_checkpoints_secs", "0 or more", seconds)
         for name, choices in _CHOICES.items():
-            if (value := getattr(self, name)) not in choices:
-                raise ConfigError(
-                    f"There is no `{name}` {value!r}. {suggest(value, choices)}", argument=name
-                )
+            check_choice(name, getattr(self, name), choices)
         for name in ("deterministic", "tune_memory"):
             if not isinstance(value := getattr(self, name), bool):
-                raise ConfigError(f"`{name}` must be true or false, not {value!r}.")
+                raise refusal(name, "true or false", value)
 
     def replace(self, **changes: object) -> "RunConfig":
         """Returns a copy with some settings changed."""
