@@ -6,14 +6,15 @@ TensorFlow's, and `plan_warm_start` matches its arrays to the variables of a new
 # ruff: noqa: F401
 
 from estimators.checkpoint.arrays import LazyArray, RowReader, block_rows, is_on_device, row_blocks
-from estimators.checkpoint.base import Checkpoint, DamagedCheckpointError
-from estimators.checkpoint.keys import slot_key, split_key
-from estimators.checkpoint.opening import open_checkpoint
-from estimators.checkpoint.settings import WarmStartSettings
-from estimators.checkpoint.sources import WarmStartSource
-from estimators.checkpoint.store import Store
-from estimators.checkpoint.tensorflow.contrib import InputColumn
-from estimators.checkpoint.tensorflow.translation import translate
+from estimators.checkpoint.base import Checkpoint, DamagedCheckpointError, slot_key, split_key
+from estimators.checkpoint.store import Store, open_checkpoint
+from estimators.checkpoint.tensorflow.translation import InputColumn, translate
 from estimators.checkpoint.vocabulary import VocabInfo
-from estimators.checkpoint.warm_start import plan_warm_start, selects, source_metadata
+from estimators.checkpoint.warm_start import (
+    WarmStartSettings,
+    WarmStartSource,
+    plan_warm_start,
+    selects,
+    source_metadata,
+)
 from estimators.checkpoint.writer import ProcessGroup, write_checkpoint

@@ -134,11 +134,18 @@ def take(array: LazyArray, indices: np.ndarray, fill: LazyArray, axis: int = 0) 
     >>> take(np.array([10, 11, 12]), np.array([2, -1, 0]), fill=np.array([7, 8, 9]))[...]
     array([12,  8, 10])
     """
-    gather = _Gatherer(array, indices)
     found = indices >= 0
+    ahead: dict[int, np.ndarray] = {}  # Rows for a caller that walks in order, by the first.
 
     def read_axis_0(start: int, stop: int) -> np.ndarray:
-        rows = gather(start, stop).astype(fill.dtype)
+        if len(ahead.get(start, ())) < stop - start:
+            ahead.clear()  # Frees them before more are read.
+            end = max(stop, start + _BLOCKS_PER_PASS * block_rows(array))
+            ahead[start] = _gather(array, indices[start:end])
+        rows, rest = np.split(ahead.pop(start), [stop - start])
+        if len(rest):
+            ahead[stop] = rest
+        rows = rows.astype(fill.dtype)
         missing = ~found[start:stop]
         if missing.any():
             rows[missing] = fill[start:stop][missing]
@@ -153,31 +160,12 @@ def take(array: LazyArray, indices: np.ndarray, fill: LazyArray, axis: int = 0) 
     return RowReader(fill.shape, fill.dtype, read, on_device=is_on_device(array, fill))
 
 
-class _Gatherer:
-    """Gives `array[indices[start:stop]]`, reading ahead for a caller that walks in order."""
-
-    def __init__(self, array: LazyArray, indices: np.ndarray) -> None:
-        self._array = array
-        self._indices = indices
-        self._ahead: dict[int, np.ndarray] = {}  # The rows read ahead, under their first index.
-
-    def __call__(self, start: int, stop: int) -> np.ndarray:
-        rows = self._ahead.pop(start, None)
-        self._ahead.clear()
-        if rows is None or len(rows) < stop - start:
-            del rows  # Frees them before more are read.
-            end = max(stop, start + _BLOCKS_PER_PASS * block_rows(self._array))
-            rows = self._gather(self._indices[start:end])
-        if len(rows) > stop - start:
-            self._ahead[stop] = rows[stop - start :]
-        return rows[: stop - start]
-
-    def _gather(self, indices: np.ndarray) -> np.ndarray:
-        rows = np.zeros((len(indices), *self._array.shape[1:]), self._array.dtype)
-        size = block_rows(self._array)
-        blocks = indices // size
-        for block in np.unique(blocks[indices >= 0]).tolist():
-            here, first = blocks == block, block * size
-            source = self._array[first : min(first + size, self._array.shape[0])]
-            rows[here] = source[indices[here] - first]
-        return rows
+def _gather(array: LazyArray, indices: np.ndarray) -> np.ndarray:
+    """Returns `array[indices]`, with zeros for -1. It reads each block at most once."""
+    rows = np.zeros((len(indices), *array.shape[1:]), array.dtype)
+    size = block_rows(array)
+    blocks = indices // size
+    for block in np.unique(blocks[indices >= 0]).tolist():
+        here = blocks == block
+        rows[here] = array[block * size : (block + 1) * size][indices[here] % size]
+    return rows

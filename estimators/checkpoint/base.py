@@ -1,4 +1,4 @@
-"""An open checkpoint, of either format, and the ways in which reading one fails."""
+"""What a reader sees of a checkpoint of either format: named arrays, or an error."""
 
 import contextlib
 import dataclasses
@@ -7,9 +7,13 @@ import os
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, Literal
+from urllib.parse import unquote
 
 from estimators.checkpoint.arrays import LazyArray
 from estimators.errors import CheckpointError
+
+# A variable's name may end in any text, so the mark of a slot has to come first.
+_SLOT_PREFIX = ".slots/"
 
 
 class DamagedCheckpointError(CheckpointError):
@@ -64,3 +68,27 @@ def open_range(file: Path, offset: int, size: int, name: str) -> Iterator[io.Buf
         raise damaged(file, f"it is missing, and with it {name!r}") from error
     except OSError as error:
         raise unreadable(file, error) from error
+
+
+def slot_key(variable: str | None, slot: str) -> str:
+    """Returns the array name of a variable's slot, or with `None`, of one that all share.
+
+    >>> slot_key("dnn/logits/bias", "mu")
+    '.slots/mu/dnn/logits/bias'
+    """
+    key = _SLOT_PREFIX + slot.replace("%", "%25").replace("/", "%2F")
+    return key if variable is None else f"{key}/{variable}"
+
+
+def split_key(key: str) -> tuple[str | None, str | None]:
+    """Returns the variable and the slot that an array name stands for.
+
+    >>> split_key(slot_key("linear/bias", "nu")), split_key(slot_key(None, "count"))
+    (('linear/bias', 'nu'), (None, 'count'))
+    >>> split_key("linear/bias")
+    ('linear/bias', None)
+    """
+    if not key.startswith(_SLOT_PREFIX):
+        return key, None
+    slot, separator, variable = key.removeprefix(_SLOT_PREFIX).partition("/")
+    return variable if separator else None, unquote(slot)

@@ -116,7 +116,7 @@ def clear_unused_data(folder: Path) -> None:
     with contextlib.suppress(CheckpointError):
         found = [path for path in folder.iterdir() if _is_data(path)]
         if len(found) > 1:
-            used = manifest.decode(manifest.read_bytes(folder) or b"", folder).data
+            used = manifest.read(folder).data
             for path in found:
                 if path.name != used:
                     discard(path)

@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 
 import google_crc32c
 
-from estimators.checkpoint.base import damaged, unreadable
+from estimators.checkpoint.arrays import dtype_named
+from estimators.checkpoint.base import VanishedCheckpointError, damaged, unreadable
 from estimators.errors import CheckpointError
 
 FILE = "checkpoint.json"
@@ -68,9 +69,15 @@ def read_bytes(folder: Path) -> bytes | None:
         raise unreadable(folder / FILE, error) from error
 
 
-def decode(encoded: bytes, folder: Path) -> Manifest:
-    """Verifies and parses the manifest that was read from `folder`."""
+def read(folder: Path) -> Manifest:
+    """Reads, verifies and parses the manifest of a checkpoint folder."""
     file = folder / FILE
+    existed = folder.is_dir()  # It may be committed or pruned while its manifest is read.
+    encoded = read_bytes(folder)
+    if encoded is None and existed and folder.is_dir():
+        raise damaged(file, "it is missing")
+    if encoded is None:
+        raise VanishedCheckpointError(f"There is no checkpoint at {folder}.")
     envelope = _ENVELOPE.fullmatch(encoded)
     if not envelope or int(envelope[1], 16) != google_crc32c.value(envelope[2]):
         raise damaged(file, "it does not match its checksum")
@@ -91,4 +98,6 @@ def decode(encoded: bytes, folder: Path) -> Manifest:
 
 
 def _entry(dtype: str, shape: list[int], block_rows: int, blocks: list[list[int]]) -> Entry:
+    if dtype_named(dtype).hasobject:
+        raise ValueError(f"an array has the dtype {dtype!r}")
     return Entry(dtype, tuple(shape), block_rows, [Block(*map(int, block)) for block in blocks])

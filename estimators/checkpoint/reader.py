@@ -24,31 +24,16 @@ _CACHED_BYTES = 2**18
 def read_folder(folder: Path) -> Checkpoint:
     """Opens a checkpoint folder, reading nothing but its manifest."""
     folder = folder.absolute()
-    existed = folder.is_dir()  # It may be committed or pruned while its manifest is read.
-    encoded = manifest.read_bytes(folder)
-    if encoded is None and existed and folder.is_dir():
-        raise damaged(folder / manifest.FILE, "it is missing")
-    if encoded is None:
-        raise VanishedCheckpointError(f"There is no checkpoint at {folder}.")
-    contents = manifest.decode(encoded, folder)
-    data = folder / contents.data
-    arrays = {name: _array(data, name, entry) for name, entry in contents.arrays.items()}
+    contents = manifest.read(folder)
+    arrays = {}
+    for name, entry in contents.arrays.items():
+        read = functools.partial(_read_rows, folder / contents.data, name, entry)
+        arrays[name] = RowReader(entry.shape, dtype_named(entry.dtype), read)
     return Checkpoint(types.MappingProxyType(arrays), contents.metadata, contents.step, folder)
 
 
-def _array(data: Path, name: str, entry: manifest.Entry) -> RowReader:
-    try:
-        dtype = dtype_named(entry.dtype)
-    except TypeError:
-        dtype = np.dtype(object)
-    if dtype.hasobject:
-        raise damaged(data.parent / manifest.FILE, f"{name!r} has the dtype {entry.dtype!r}")
-    return RowReader(entry.shape, dtype, functools.partial(_read_rows, data, name, entry, dtype))
-
-
-def _read_rows(
-    data: Path, name: str, entry: manifest.Entry, dtype: np.dtype, start: int, stop: int
-) -> np.ndarray:
+def _read_rows(data: Path, name: str, entry: manifest.Entry, start: int, stop: int) -> np.ndarray:
+    dtype = dtype_named(entry.dtype)
     size = entry.block_rows
     total, *row_shape = entry.shape or (1,)
     rows = np.empty((stop - start, *row_shape), dtype)

@@ -20,6 +20,7 @@ from estimators.checkpoint.base import (
     unreadable,
 )
 from estimators.checkpoint.reader import read_folder
+from estimators.checkpoint.tensorflow.bundle import find_prefix, read_bundle
 from estimators.checkpoint.writer import CheckpointWriter, ProcessGroup
 from estimators.errors import CheckpointError
 
@@ -27,7 +28,6 @@ T = TypeVar("T")
 
 _logger = logging.getLogger(__name__)
 _STEP_FOLDER = re.compile(r"step-(0|[1-9][0-9]*)")
-_COPY_NAME = re.compile(r"(?!step-|damaged-)\w[\w.-]*")
 _RESTORE_ATTEMPTS = 100
 
 
@@ -46,8 +46,6 @@ class Store:
         keep: int | None = 5,
         group: ProcessGroup | None = None,
     ) -> None:
-        if keep is not None and keep < 0:
-            raise CheckpointError(f"Expected 0 or more checkpoints to keep, got {keep}.")
         self.model_dir = Path(model_dir).absolute()
         self._keep = keep
         self._group = group or ProcessGroup()
@@ -112,8 +110,6 @@ class Store:
 
     def keep_as(self, step: int, name: str) -> None:
         """Copies a step to `model_dir/name`, which is never pruned, replacing what was there."""
-        if not _COPY_NAME.fullmatch(name):
-            raise CheckpointError(f"Expected a plain folder name such as 'best', got {name!r}.")
         self.wait()
         if self._group.index:
             return
@@ -121,10 +117,9 @@ class Store:
         staging = self.model_dir / (folders.PARTIAL + folders.unique_name())
         lock = contextlib.nullcontext() if self._background else folders.locked(self.model_dir)
         with lock, folders.explaining_errors(target):
-            encoded = manifest.read_bytes(source)
-            if encoded is None:
+            if not source.exists():
                 raise CheckpointError(f"{self.model_dir} has no step {step}, only {self.steps()}.")
-            contents = manifest.decode(encoded, source)
+            contents = manifest.read(source)
             folders.check_replaceable(target)
             try:
                 folders.link_chunks(source / contents.data, staging / folders.STAGED_DATA)
@@ -209,3 +204,25 @@ class Store:
         for step in self.steps()[: -self._keep] if self._keep else []:
             if step != saved:
                 folders.remove(self._folder(step))
+
+
+def open_checkpoint(path: str | os.PathLike[str]) -> Checkpoint:
+    """Opens a checkpoint, ours or TensorFlow's, and reads none of its tables yet.
+
+    Args:
+        path: A model folder, for its newest checkpoint, or the folder of one checkpoint.
+            Of TensorFlow's, also a prefix, an `.index` file or a SavedModel.
+    """
+    path = Path(path).absolute()
+    if os.path.isdir(path):
+        if os.path.exists(path / manifest.FILE):
+            return read_folder(path)
+        if newest := Store(path).restore(lambda checkpoint: checkpoint):
+            return newest
+    if prefix := find_prefix(path):
+        return read_bundle(prefix)
+    problem = "holds no checkpoint" if os.path.exists(path) else "does not exist"
+    raise CheckpointError(
+        f"{path} {problem}. Expected a model folder, one of its checkpoints, or the folder "
+        "or prefix of a TensorFlow checkpoint."
+    )

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from estimators.checkpoint.arrays import LazyArray, RowReader, block_rows
-from estimators.errors import CheckpointError, ConfigError
+from estimators.errors import CheckpointError, ConfigError, check_count
 from estimators.feature_column.vocabulary import read_words
 
 Vocabulary = str | os.PathLike[str] | Sequence[str | bytes | int]
@@ -43,11 +43,7 @@ class VocabInfo:
         if self.axis not in (0, 1):
             raise ConfigError(f"VocabInfo: `axis` must be 0 or 1, got {self.axis!r}.")
         for name, least in (("new_vocab_size", -1), ("old_vocab_size", -1), ("num_oov_buckets", 0)):
-            value = getattr(self, name)
-            if not isinstance(value, int | np.integer) or value < least:
-                raise ConfigError(
-                    f"VocabInfo: `{name}` must be a whole number from {least}, got {value!r}."
-                )
+            check_count(name, getattr(self, name), least)
         initializer = self.backup_initializer
         if not (initializer is None or callable(initializer) or np.isreal(initializer) is True):
             raise ConfigError(

@@ -1,32 +1,158 @@
 """Works out what a warm start overwrites in a new model."""
 
 import dataclasses
+import os
+import re
 import warnings
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from typing import Any, TypeVar
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from estimators.checkpoint import vocabulary
-from estimators.checkpoint.arrays import LazyArray, cast, take
-from estimators.checkpoint.keys import slot_key, split_key
-from estimators.checkpoint.opening import open_checkpoint
-from estimators.checkpoint.settings import EVERYTHING, WarmStartSettings, matches, patterns
-from estimators.checkpoint.sources import STEP, Source, WarmStartSource, as_settings, open_source
-from estimators.checkpoint.tensorflow.contrib import InputColumn
-from estimators.checkpoint.tensorflow.slots import is_setting
-from estimators.checkpoint.tensorflow.variables import our_name, scoped
-from estimators.errors import CheckpointError, suggest
+from estimators.checkpoint.arrays import LazyArray, RowReader, cast, take
+from estimators.checkpoint.base import slot_key, split_key
+from estimators.checkpoint.store import open_checkpoint
+from estimators.checkpoint.tensorflow.names import ATTRIBUTE, is_setting, matches, our_name, scoped
+from estimators.checkpoint.tensorflow.translation import InputColumn, translate
+from estimators.checkpoint.vocabulary import VocabInfo
+from estimators.errors import CheckpointError, ConfigError, suggest
 
-T = TypeVar("T")
+_EVERYTHING = ".*"
+_STEP = "global_step"
 
 
 @dataclasses.dataclass(frozen=True)
-class _Origin:
+class WarmStartSettings:
+    """Which variables to take from another model. Names may be ours or TensorFlow's.
+
+    Attributes:
+        ckpt_to_initialize_from: A model folder or a checkpoint, ours or TensorFlow's; or a
+            dict from names to arrays.
+        vars_to_warm_start: A regular expression that matches the start of the names, or a
+            list of them. `None` takes only the variables that have a `VocabInfo`.
+        var_name_to_vocab_info: The variables whose vocabulary has changed.
+        var_name_to_prev_var_name: The variables that had another name.
+        include_slots: Whether to bring their optimizer slots, and the step.
+    """
+
+    ckpt_to_initialize_from: str | os.PathLike[str] | Mapping[str, Any]
+    vars_to_warm_start: str | Sequence[str] | None = _EVERYTHING
+    var_name_to_vocab_info: Mapping[str, VocabInfo] | None = None
+    var_name_to_prev_var_name: Mapping[str, str] | None = None
+    include_slots: bool = False
+
+    def __post_init__(self) -> None:
+        source = self.ckpt_to_initialize_from
+        if not source or not isinstance(source, str | os.PathLike | Mapping):
+            raise ConfigError(f"A warm start needs a path or a dict of arrays, got {source!r}.")
+        for pattern in _patterns(self):
+            try:
+                re.compile(pattern + "")
+            except (re.error, TypeError) as error:
+                raise ConfigError(
+                    f"`vars_to_warm_start` takes regular expressions, got {pattern!r}: {error}."
+                ) from error
+        for field, kind in (
+            ("var_name_to_vocab_info", VocabInfo),
+            ("var_name_to_prev_var_name", str),
+        ):
+            given = getattr(self, field) or {}
+            if not isinstance(given, Mapping) or not all(
+                isinstance(name, str) and isinstance(value, kind) for name, value in given.items()
+            ):
+                raise ConfigError(f"`{field}` must map names to {kind.__name__}, got {given!r}.")
+        if not _patterns(self) and not self.var_name_to_vocab_info:
+            raise ConfigError(
+                "The warm start selects nothing. Give `vars_to_warm_start` a pattern, or "
+                "`var_name_to_vocab_info` a variable."
+            )
+
+
+def _patterns(settings: WarmStartSettings) -> list[str]:
+    """Returns `vars_to_warm_start` as a list."""
+    given = settings.vars_to_warm_start
+    if isinstance(given, Sequence) and not isinstance(given, str):
+        return list(given)
+    return [] if given is None else [given]
+
+
+WarmStartSource = str | os.PathLike[str] | WarmStartSettings | Mapping[str, Any]
+
+
+class _Source:
+    """An opened warm start: its settings, and the arrays that it may take, under our names.
+
+    In a dict, the names in `ours` are not translated. `label` says where the arrays are.
+    """
+
+    def __init__(
+        self, source: WarmStartSource, ours: Collection[str], inputs: Sequence[InputColumn] = ()
+    ) -> None:
+        self.settings = as_settings(source)
+        self.patterns = _patterns(self.settings)
+        given = self.settings.ckpt_to_initialize_from
+        if isinstance(given, Mapping):
+            arrays = {name: _as_array(name, value) for name, value in given.items()}
+            own = {n: arrays.pop(n) for n in list(arrays) if n in ours and our_name(n) != n}
+            self.label = "the dict of arrays"
+            self.arrays: Mapping[str, LazyArray] = {**translate(arrays, inputs), **own}
+            self.from_tensorflow = any(name not in self.arrays for name in given)
+            self.step = _step(self.arrays)
+        else:
+            opened = open_checkpoint(given)
+            self.label = str(opened.path)
+            self.from_tensorflow = opened.format == "tensorflow"
+            self.arrays = (
+                translate(opened.arrays, inputs) if self.from_tensorflow else opened.arrays
+            )
+            self.step = opened.step
+
+    def is_selected(self, variable: str) -> bool:
+        if self.patterns:
+            return any(matches(p, variable, self.from_tensorflow) for p in self.patterns)
+        infos = self.settings.var_name_to_vocab_info or {}
+        return any(resolve_name(key, [variable]) for key in infos)
+
+    def find(self, variable: str) -> str | None:
+        """Returns the name under which this holds a variable, given ours or TensorFlow's."""
+        names = [variable, our_name(ATTRIBUTE.sub("", variable.removesuffix(":0")))]
+        if self.from_tensorflow:
+            # TensorFlow stores a shared table that the user has named under that name alone.
+            names += [scoped(variable), variable.removeprefix("embeddings/")]
+        return next((name for name in names if name in self.arrays), None)
+
+
+def as_settings(source: WarmStartSource) -> WarmStartSettings:
+    """Returns the settings that a bare path or dict stands for."""
+    if isinstance(source, WarmStartSettings):
+        return source
+    return WarmStartSettings(source, include_slots=isinstance(source, Mapping))
+
+
+def _as_array(name: object, value: Any) -> LazyArray:
+    if not isinstance(name, str):
+        raise CheckpointError(f"A warm start's dict is keyed by variable names, got {name!r}.")
+    try:
+        return value if isinstance(value, RowReader) else np.asarray(value)
+    except ValueError as error:
+        raise CheckpointError(f"{name!r} in the warm start is not an array: {error}") from error
+
+
+def _step(arrays: Mapping[str, LazyArray]) -> int | None:
+    if _STEP not in arrays:
+        return None
+    step = np.asarray(arrays[_STEP][...])
+    if step.shape or step.dtype.kind not in "iuf" or not (step >= 0 and step % 1 == 0):
+        raise CheckpointError(f"{_STEP!r} must be a whole number from 0, got {step!r}.")
+    return int(step)
+
+
+class _Origin(NamedTuple):
     """A variable's name in the source and, if its vocabulary changed, its rows there."""
 
     name: str
-    info: vocabulary.VocabInfo | None
+    info: VocabInfo | None
     indices: np.ndarray | None
 
 
@@ -42,10 +168,9 @@ def plan_warm_start(
         fresh: The new model's initial variables and slots.
         input_widths: Its dense inputs, in order; needed for `tf.contrib.learn`.
     """
-    settings = as_settings(source)
-    opened = open_source(settings, fresh, input_widths)
-    variables = [key for key in fresh if split_key(key)[1] is None and key != STEP]
-    origins, lacking = _origins(settings, opened, fresh, variables)
+    opened = _Source(source, fresh, input_widths)
+    variables = [key for key in fresh if split_key(key)[1] is None and key != _STEP]
+    origins, lacking = _origins(opened, fresh, variables)
     unused = _check_names(source, opened, fresh, origins) if isinstance(source, Mapping) else []
     if not origins:
         raise CheckpointError(
@@ -54,13 +179,13 @@ def plan_warm_start(
             "See `var_name_to_prev_var_name`."
         )
     arrays = {name: _variable(name, origins[name], opened, fresh[name]) for name in origins}
-    if settings.include_slots:
+    if opened.settings.include_slots:
         slots, absent = _slots(origins, opened, fresh, strict=isinstance(source, Mapping))
         arrays |= slots
         if not isinstance(source, Mapping) or any(split_key(key)[1] for key in opened.arrays):
             lacking += absent
-        if opened.step is not None and STEP in fresh:
-            arrays[STEP] = np.full(fresh[STEP].shape, opened.step, fresh[STEP].dtype)
+        if opened.step is not None and _STEP in fresh:
+            arrays[_STEP] = np.full(fresh[_STEP].shape, opened.step, fresh[_STEP].dtype)
     if any(name.endswith("centered_bias_weight") for name in opened.arrays):
         warnings.warn(
             f"{opened.label} has a `centered_bias_weight`, which is not brought along. Add it "
@@ -84,17 +209,10 @@ def source_metadata(source: WarmStartSource) -> dict[str, Any]:
 
 def selects(source: WarmStartSource, variable: str) -> bool:
     """Whether a warm start asks for one of our variables, and its source holds it."""
-    settings = as_settings(source)
-    opened = open_source(settings, [variable], ())
-    renames = settings.var_name_to_prev_var_name or {}
+    opened = _Source(source, [variable])
+    renames = opened.settings.var_name_to_prev_var_name or {}
     name = next((renames[key] for key in renames if resolve_name(key, [variable])), variable)
-    return _is_selected(settings, opened, variable) and opened.find(name) is not None
-
-
-def _is_selected(settings: WarmStartSettings, source: Source, variable: str) -> bool:
-    if not patterns(settings):
-        return any(resolve_name(key, [variable]) for key in settings.var_name_to_vocab_info or {})
-    return any(matches(p, variable, source.from_tensorflow) for p in patterns(settings))
+    return opened.is_selected(variable) and opened.find(name) is not None
 
 
 def resolve_name(name: str, variables: Collection[str]) -> str | None:
@@ -105,51 +223,42 @@ def resolve_name(name: str, variables: Collection[str]) -> str | None:
     return next((variable for variable in variables if ours in (variable, scoped(variable))), None)
 
 
-def _by_variable(
-    field: str, given: Mapping[str, T] | None, variables: list[str], chosen: list[str]
-) -> dict[str, T]:
+def _by_variable(source: _Source, field: str, variables: list[str]) -> dict[str, Any]:
+    """Returns a mapping of the settings, with the names of our variables as its keys."""
     resolved = {}
-    for name, value in (given or {}).items():
+    for name, value in (getattr(source.settings, field) or {}).items():
         variable = resolve_name(name, variables)
         if variable is None:
             raise CheckpointError(
                 f"`{field}` names {name!r}, which the model lacks. {suggest(name, variables)}"
             )
-        if variable not in chosen:
+        if not source.is_selected(variable):
             raise CheckpointError(f"`{field}` names {name!r}, which `vars_to_warm_start` omits.")
         resolved[variable] = value
     return resolved
 
 
 def _origins(
-    settings: WarmStartSettings,
-    source: Source,
-    fresh: Mapping[str, LazyArray],
-    variables: list[str],
+    source: _Source, fresh: Mapping[str, LazyArray], variables: list[str]
 ) -> tuple[dict[str, _Origin], list[str]]:
     """Returns where each chosen variable comes from, and those that the source lacks."""
-    for pattern in patterns(settings):
+    for pattern in source.patterns:
         if not any(matches(pattern, variable, source.from_tensorflow) for variable in variables):
             raise CheckpointError(
                 f"`vars_to_warm_start`: {pattern!r} matches the start of no variable's name. "
                 + suggest(pattern, variables)
             )
-    chosen = [variable for variable in variables if _is_selected(settings, source, variable)]
-    infos = _by_variable(
-        "var_name_to_vocab_info", settings.var_name_to_vocab_info, variables, chosen
-    )
-    renames = _by_variable(
-        "var_name_to_prev_var_name", settings.var_name_to_prev_var_name, variables, chosen
-    )
+    infos = _by_variable(source, "var_name_to_vocab_info", variables)
+    renames = _by_variable(source, "var_name_to_prev_var_name", variables)
     origins, lacking = {}, []
-    for variable in chosen:
+    for variable in filter(source.is_selected, variables):
         wanted, info = renames.get(variable, variable), infos.get(variable)
         name = source.find(wanted)
         if name is not None:
             old = source.arrays[name]
             indices = vocabulary.old_indices(variable, info, old, fresh[variable]) if info else None
             origins[variable] = _Origin(name, info, indices)
-        elif EVERYTHING in patterns(settings) and not info and variable not in renames:
+        elif _EVERYTHING in source.patterns and not info and variable not in renames:
             lacking.append(variable)
         else:
             held = [key for key in source.arrays if split_key(key)[1] is None]
@@ -159,8 +268,8 @@ def _origins(
 
 def _check_names(
     given: Mapping[str, Any],
-    source: Source,
-    fresh: Mapping[str, LazyArray],
+    source: _Source,
+    fresh: Collection[str],
     origins: Mapping[str, _Origin],
 ) -> list[str]:
     """Raises for a name that the model lacks, and returns TensorFlow's unused slots."""
@@ -168,7 +277,7 @@ def _check_names(
     unused = []
     for key in source.arrays:
         variable, slot = split_key(key)
-        if key in fresh or key in variables or key == STEP or is_setting(key):
+        if key in fresh or key in variables or key == _STEP or is_setting(key):
             continue
         if slot is None or key in given or not (variable is None or variable in variables):
             raise CheckpointError(
@@ -179,7 +288,7 @@ def _check_names(
     return unused
 
 
-def _variable(name: str, origin: _Origin, source: Source, fresh: LazyArray) -> LazyArray:
+def _variable(name: str, origin: _Origin, source: _Source, fresh: LazyArray) -> LazyArray:
     old = source.arrays[origin.name]
     if origin.info is None or origin.indices is None:
         return _unmapped(name, old, source, fresh)
@@ -187,7 +296,7 @@ def _variable(name: str, origin: _Origin, source: Source, fresh: LazyArray) -> L
     return take(old, origin.indices, fill, origin.info.axis)
 
 
-def _unmapped(key: str, old: LazyArray, source: Source, fresh: LazyArray) -> LazyArray:
+def _unmapped(key: str, old: LazyArray, source: _Source, fresh: LazyArray) -> LazyArray:
     if old.shape != fresh.shape:
         raise CheckpointError(
             f"{_describe(key)} has the shape {list(fresh.shape)} in the model, but "
@@ -200,7 +309,7 @@ def _unmapped(key: str, old: LazyArray, source: Source, fresh: LazyArray) -> Laz
 
 
 def _slots(
-    origins: Mapping[str, _Origin], source: Source, fresh: Mapping[str, LazyArray], strict: bool
+    origins: Mapping[str, _Origin], source: _Source, fresh: Mapping[str, LazyArray], strict: bool
 ) -> tuple[dict[str, LazyArray], list[str]]:
     """Returns the slots that the source has for the chosen variables, and those it lacks."""
     arrays, lacking = {}, []
@@ -221,7 +330,7 @@ def _slots(
     return arrays, lacking
 
 
-def _shared_slot(slot: str, source: Source) -> LazyArray | None:
+def _shared_slot(slot: str, source: _Source) -> LazyArray | None:
     """Returns optimizer state that belongs to no variable. TensorFlow has only one step count."""
     from estimators.optimizers.slots import Slot, counts
 
@@ -235,7 +344,7 @@ def _shared_slot(slot: str, source: Source) -> LazyArray | None:
 
 
 def _remapped_slot(
-    old: LazyArray, new: LazyArray, origin: _Origin, source: Source
+    old: LazyArray, new: LazyArray, origin: _Origin, source: _Source
 ) -> LazyArray | None:
     """Returns a slot remapped like its variable, if it has a value for each word."""
     if origin.info is None or origin.indices is None:

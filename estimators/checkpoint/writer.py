@@ -3,7 +3,6 @@
 import dataclasses
 import json
 import os
-import threading
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
@@ -64,10 +63,8 @@ class CheckpointWriter:
         self._metadata = _copy_json(metadata)
         self._entries: dict[str, manifest.Entry] = {}
         self._chunks: list[list[_BlockPlan]] = []
-        self._writes: dict[int, Future[list[int]]] = {}
+        self._writes: list[Future[tuple[int, list[int]]]] = []
         self._pool = ThreadPoolExecutor(_CHUNKS_IN_FLIGHT, "checkpoint")
-        self._free_buffers = threading.Semaphore(_CHUNKS_IN_FLIGHT)
-        self._failed = False
 
     def start(self, arrays: Mapping[str, LazyArray]) -> None:
         """Reads this process's share of the chunks, in order, and starts to write them."""
@@ -76,17 +73,20 @@ class CheckpointWriter:
             self._chunks = list(_pack(arrays))
             for first in range(0, len(self._chunks), self._group.size):
                 # Reading goes on after a failed write, since other processes may wait for it.
-                blocks = self._read_own_chunk(
-                    self._chunks[first : first + self._group.size], arrays
-                )
-                if blocks and not self._failed:
+                chunks = self._chunks[first : first + self._group.size]
+                blocks = self._read_own_chunk(chunks, arrays)
+                if blocks and self._wait_for_room():
                     number = first + self._group.index
-                    self._free_buffers.acquire()
-                    self._writes[number] = self._pool.submit(self._write, number, blocks)
+                    self._writes.append(self._pool.submit(self._write, number, blocks))
         except BaseException:
             self._pool.shutdown(cancel_futures=True)
             folders.discard(self._staging)
             raise
+
+    def _wait_for_room(self) -> bool:
+        """Waits until another chunk may be in flight. Returns false if a write has failed."""
+        oldest = len(self._writes) - _CHUNKS_IN_FLIGHT
+        return oldest < 0 or self._writes[oldest].exception() is None
 
     def _read_own_chunk(
         self, chunks: list[list[_BlockPlan]], arrays: Mapping[str, LazyArray]
@@ -105,15 +105,14 @@ class CheckpointWriter:
     def finish(self) -> None:
         """Waits for this process's chunks, and leaves their checksums for process 0."""
         self._pool.shutdown()
-        checksums = self._checksums()
+        checksums = [write.result() for write in self._writes]
         (self._staging / folders.STAGED_DATA).mkdir(parents=True, exist_ok=True)
-        if self._group.index:
-            self._checksum_file(self._group.index).write_text(json.dumps(list(checksums.items())))
+        self._checksum_file(self._group.index).write_text(json.dumps(checksums))
 
     def commit(self, target: Path) -> None:
         """Puts the checkpoint in place, once every process has finished."""
-        checksums = self._checksums()
-        for index in range(1, self._group.size):
+        checksums: dict[int, list[int]] = {}
+        for index in range(self._group.size):
             try:
                 checksums.update(json.loads(self._checksum_file(index).read_text()))
             except (FileNotFoundError, ValueError) as error:
@@ -132,18 +131,9 @@ class CheckpointWriter:
     def _checksum_file(self, index: int) -> Path:
         return self._staging / f"share-{index}.json"
 
-    def _checksums(self) -> dict[int, list[int]]:
-        return {number: write.result() for number, write in self._writes.items()}
-
-    def _write(self, number: int, blocks: list[np.ndarray]) -> list[int]:
-        try:
-            folders.write_chunk(self._staging / folders.STAGED_DATA, number, blocks)
-            return [google_crc32c.value(block) for block in blocks]
-        except BaseException:
-            self._failed = True
-            raise
-        finally:
-            self._free_buffers.release()
+    def _write(self, number: int, blocks: list[np.ndarray]) -> tuple[int, list[int]]:
+        folders.write_chunk(self._staging / folders.STAGED_DATA, number, blocks)
+        return number, [google_crc32c.value(block) for block in blocks]
 
 
 def write_checkpoint(

@@ -44,7 +44,7 @@ def inspect(
 
 def _contents(path: Path) -> dict[str, Any]:
     from estimators.checkpoint import open_checkpoint, split_key
-    from estimators.checkpoint.tensorflow.bundle import ATTRIBUTE
+    from estimators.checkpoint.tensorflow.names import ATTRIBUTE
     from estimators.export import versions
 
     export = versions.newest(path)
@@ -74,7 +74,7 @@ def _contents(path: Path) -> dict[str, Any]:
 
 def _in_tensorflow(name: str, names: Container[str]) -> tuple[str | None, str | None]:
     """Returns the variable and the slot that an array is, in TensorFlow's own terms."""
-    from estimators.checkpoint.tensorflow.slots import parse_slot, shared_slot
+    from estimators.checkpoint.tensorflow.names import parse_slot, shared_slot
 
     if slot := parse_slot(name, names):
         return slot.variable, slot.name

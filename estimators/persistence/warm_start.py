@@ -10,8 +10,7 @@ import jax
 
 from estimators import checkpoint
 from estimators.checkpoint import InputColumn, VocabInfo, WarmStartSettings, WarmStartSource
-from estimators.checkpoint.sources import as_settings
-from estimators.checkpoint.warm_start import resolve_name
+from estimators.checkpoint.warm_start import as_settings, resolve_name
 from estimators.declarations import from_json
 from estimators.encoding import learning
 from estimators.encoding.batch import Batch

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from estimators.checkpoint import DamagedCheckpointError, open_checkpoint, translate
-from estimators.checkpoint.tensorflow.leveldb import read_table
+from estimators.checkpoint.tensorflow.encodings import read_table
 from estimators.errors import CheckpointError
 from tests import recorded
 from tests.checkpoint import bundles
@@ -93,7 +93,7 @@ def test_a_snappy_index_reads_like_a_plain_one(tmp_path):
 
 
 def test_rows_are_verified_and_read_without_holding_the_table(tmp_path, monkeypatch):
-    monkeypatch.setattr("estimators.checkpoint.tensorflow.tensors.BLOCK_BYTES", 2**16)
+    monkeypatch.setattr("estimators.checkpoint.tensorflow.bundle.BLOCK_BYTES", 2**16)
     table = np.arange(2**20, dtype="f").reshape(-1, 4)
     data = table.tobytes()
     entries = {b"table": bundles.entry(table.shape, data)}
