@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from estimators.encoding.column import Column
-from estimators.errors import ConfigError, suggest
+from estimators.errors import ConfigError, check_choice, refusal
 from estimators.feature_column.dense import EmbeddingColumn
 from estimators.heads import EstimatorSpec, ModeKeys, MultiHead
 from estimators.layers.inputs import (
@@ -271,26 +271,20 @@ def activation(given: Activation) -> Callable[[jax.Array], jax.Array]:
             )
     if given is None or callable(given):
         return given or (lambda x: x)
-    if not isinstance(given, str) or given not in ACTIVATIONS:
-        raise ConfigError(f"There is no activation {given!r}. {suggest(given, ACTIVATIONS)}")
+    check_choice("activation_fn", given, ACTIVATIONS)
     return ACTIVATIONS[given]
 
 
 def check_units(argument: str, given: Iterable[int]) -> list[int]:
     units = list(given) if isinstance(given, Iterable) else None
     if units is None or not all(hasattr(size, "__index__") and size > 0 for size in units):
-        raise ConfigError(
-            f"`{argument}` must be a list of layer sizes, not {given!r}.", argument=argument
-        )
+        raise refusal(argument, "a list of layer sizes", given)
     return [int(size) for size in units]
 
 
 def check_dropout(dropout: float | None) -> float | None:
     if dropout is not None and not (hasattr(dropout, "__float__") and 0 <= dropout < 1):
-        raise ConfigError(
-            f"`dropout` is the share to drop, from 0 to below 1, not {dropout!r}.",
-            argument="dropout",
-        )
+        raise refusal("dropout", "the share to drop, from 0 to below 1", dropout)
     return dropout
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from estimators import models
 from estimators.encoding.encoder import check_columns, check_distinct_names
-from estimators.errors import ConfigError
+from estimators.errors import ConfigError, refusal
 from estimators.estimator import Estimator, Path
 from estimators.feature_column import Column
 from estimators.heads import BinaryClassHead, Head, MultiClassHead, RegressionHead
@@ -43,7 +43,7 @@ class CannedEstimator(Estimator):
         **options: Any,
     ) -> None:
         if not isinstance(head, Head):
-            raise ConfigError(f"`head` must be one such as `BinaryClassHead()`, not {head!r:.200}.")
+            raise refusal("head", "one such as `BinaryClassHead()`", head)
         if metrics is not None:
             if vars(head).get("metrics", ()) is not None:
                 raise ConfigError(

@@ -54,7 +54,7 @@ def load(
         **stored.training(optimizer),
         **options,
     }
-    model_fn = model_fn or stored.model_fn()
+    model_fn = model_fn or stored.argument(stored.arguments["model_fn"], "model_fn=...")
     estimator = object.__new__(stored.estimator_class())
     Estimator.__init__(estimator, model_fn, **arguments)
     if not is_model_dir or "model_dir" in options:
@@ -75,7 +75,7 @@ class _Stored(declarations.StoredModel):
             )
         super().__init__(metadata["columns"], columns, build_optimizer)
         self._declared = metadata["estimator"]
-        self._arguments = self._declared["arguments"]
+        self.arguments = self._declared["arguments"]
 
     def estimator_class(self) -> type[Estimator]:
         """A class that is not registered loads as `Estimator`."""
@@ -86,18 +86,15 @@ class _Stored(declarations.StoredModel):
         known = {field.name for field in dataclasses.fields(RunConfig)} - {"devices"}
         return RunConfig(**{k: v for k, v in self._declared["run"].items() if k in known})
 
-    def model_fn(self) -> Any:
-        return self.argument(self._arguments["model_fn"], "model_fn=...")
-
     def all_params(self, given: Mapping[str, Any]) -> dict[str, Any]:
-        stored = self._arguments["params"]
+        stored = self.arguments["params"]
         if "dict" not in stored:  # Some key was not text.
             return dict(given or self.argument(stored, "params=..."))
         return self.params(stored["dict"], given)
 
     def training(self, optimizer: Any) -> dict[str, Any]:
         """Returns the arguments that only training needs."""
-        stored = self._arguments
+        stored = self.arguments
         tables = self._each("table_optimizers", build_optimizer, "optimizer")
         if optimizer is None:
             optimizer = self._optional(stored["optimizer"], build_optimizer, "optimizer")
@@ -114,7 +111,7 @@ class _Stored(declarations.StoredModel):
         }
 
     def _each(self, name: str, build: Callable[[Any], Any], argument: str) -> dict[str, Any]:
-        stored = self._arguments[name]["dict"]
+        stored = self.arguments[name]["dict"]
         return {key: self._optional(value, build, argument) for key, value in stored.items()}
 
     def _optional(self, stored: Any, build: Callable[[Any], Any], argument: str) -> Any:

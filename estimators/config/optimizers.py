@@ -14,7 +14,7 @@ from estimators import optimizers
 from estimators.config import shapes
 from estimators.config.calls import Call, Choice, parameters_of
 from estimators.config.nodes import Node, located
-from estimators.config.shapes import ListOf, Schema, Scope, Shape, Then
+from estimators.config.shapes import Leaf, ListOf, Scope, Shape, Then, is_text
 from estimators.optimizers.tensorflow import KERAS_OPTIMIZERS
 from estimators.step.definition import Declared
 
@@ -111,28 +111,18 @@ def _declared(value: Any, node: Node, scope: Scope) -> Declared:
     return Declared(value, node.plain())
 
 
-class _TensorFlowName(Shape):
-    """Stays a string, since its learning rate depends on the estimator that gets it."""
-
-    expected = "one of TensorFlow's optimizer names"
-
-    def fits(self, node: Node) -> bool:
-        return isinstance(node.value, str) and node.value.lower() in map(
-            str.lower, KERAS_OPTIMIZERS
-        )
-
-    def convert(self, node: Node, scope: Scope) -> str:
-        return node.value
-
-    def schema(self, definitions: dict[str, Schema]) -> Schema:
-        return {"enum": list(KERAS_OPTIMIZERS)}
-
-
+# Such a name stays a string, since its learning rate depends on the estimator that gets it.
+_TENSORFLOW_NAME = Leaf(
+    "one of TensorFlow's optimizer names",
+    lambda node: is_text(node) and node.value.lower() in map(str.lower, KERAS_OPTIMIZERS),
+    lambda node, _: node.value,
+    {"enum": list(KERAS_OPTIMIZERS)},
+)
 SCHEDULE = Choice("schedule", lambda: _optax_calls(_SCHEDULES), _spellings)
 _LINK = Then(Choice("optimizer", _optimizer_calls, _spellings, short=True), _transformation)
 _TRANSFORMATION = _LINK | Then(ListOf(_LINK), _chain)
 
-OPTIMIZER = _TensorFlowName() | Then(_TRANSFORMATION, _declared)
+OPTIMIZER = _TENSORFLOW_NAME | Then(_TRANSFORMATION, _declared)
 MULTIPLIER = shapes.NUMBER | Then(SCHEDULE, _declared)
 INITIALIZER = shapes.NUMBER | Then(Choice("initializer", _initializer_calls, short=True), _tried)
 

@@ -14,7 +14,7 @@ from estimators.data.text import BadValue, show
 
 _ISO = re.compile(r"\d{4}-\d\d-\d\d")
 _EPOCH = datetime.date(1970, 1, 1).toordinal()
-_PARTS: dict[str, Callable[[datetime.datetime], int]] = {
+PARTS: dict[str, Callable[[datetime.datetime], int]] = {
     "days": lambda time: time.toordinal() - _EPOCH,
     "year": lambda time: time.year,
     "month": lambda time: time.month,
@@ -42,7 +42,7 @@ def read_part(words: pa.Array, part: str, format: str | None) -> pa.Array:
     >>> read_part(pa.array([b"2024-02-29", b"", b"1/3/2024"]), "weekday", "%d/%m/%Y").to_pylist()
     [3.0, None, 4.0]
     """
-    coded, take = words.dictionary_encode(), _PARTS[part]
+    coded, take = words.dictionary_encode(), PARTS[part]
     codes = buffers.numbers(coded.indices, -1)
     numbers = np.full(len(coded.dictionary) + 1, np.nan)
     for code, word in enumerate(coded.dictionary.to_pylist()):

@@ -14,7 +14,7 @@ from estimators.data.rows import Ragged, Rows
 from estimators.encoding import values
 from estimators.encoding.column import CategoricalColumn, Column, DenseColumn, ids_of, read_ids
 from estimators.encoding.values import MISSING
-from estimators.errors import ConfigError, DataError
+from estimators.errors import ConfigError, DataError, refusal
 
 MAX_BUCKETS = 2**31 - 2**16
 _FEW_ROWS = 256
@@ -174,7 +174,7 @@ class Encoder:
 def check_columns(columns: object, argument: str = "feature_columns") -> tuple[Column, ...]:
     """Returns a user's collection of columns as a tuple, each column once."""
     if isinstance(columns, str | dict) or not isinstance(columns, Iterable):
-        raise ConfigError(f"`{argument}` must be a list of columns, not {columns!r:.200}.")
+        raise refusal(argument, "a list of columns", columns)
     listed = tuple(columns)
     for column in listed:
         if not isinstance(column, Column):

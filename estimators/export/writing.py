@@ -18,18 +18,15 @@ import numpy as np
 
 from estimators import declarations
 from estimators.checkpoint import LazyArray, write_checkpoint
-from estimators.errors import ConfigError, suggest
+from estimators.errors import ConfigError, check_choice
 from estimators.export import graphs, versions
 from estimators.feeding.training_data import TrainingData
 from estimators.persistence import compatibility
 from estimators.step.model import Model
 
-_FORMATS = ("estimators", "saved_model")
-
 
 def check_format(format: str) -> None:
-    if format not in _FORMATS:
-        raise ConfigError(f"There is no export format {format!r}. {suggest(format, _FORMATS)}")
+    check_choice("format", format, ("estimators", "saved_model"))
     if format == "saved_model" and not importlib.util.find_spec("tensorflow"):
         raise ConfigError("A SavedModel needs TensorFlow: pip install 'jax-estimators[tensorflow]'")
 

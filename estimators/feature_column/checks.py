@@ -9,7 +9,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from estimators.encoding.column import CategoricalColumn
-from estimators.errors import ConfigError, suggest
+from estimators.errors import ConfigError, check_choice, refusal
 
 ID_TYPES = ("string", "int64")
 _DTYPES = {
@@ -20,13 +20,12 @@ _DTYPES = {
 
 
 def refuse(column: str, argument: str, expected: str, got: object) -> ConfigError:
-    message = f"Column {column!r}: `{argument}` must be {expected}, not {got!r:.200}."
-    return ConfigError(message, argument=argument)
+    return refusal(argument, expected, got, f"Column {column!r}")
 
 
 def key(value: object, argument: str = "key") -> str:
     if not isinstance(value, str) or not value:
-        raise ConfigError(f"A column's `{argument}` must be the name of a field, not {value!r}.")
+        raise refusal(argument, "the name of a field", value, "A column")
     return value
 
 
@@ -38,11 +37,7 @@ def integer(column: str, argument: str, value: Any, minimum: int = 1) -> int:
 
 
 def choice(column: str, argument: str, value: Any, choices: Iterable[str]) -> str:
-    if value not in tuple(choices):
-        raise ConfigError(
-            f"Column {column!r}: there is no `{argument}` {value!r}. {suggest(value, choices)}",
-            argument=argument,
-        )
+    check_choice(argument, value, choices, f"Column {column!r}")
     return value
 
 

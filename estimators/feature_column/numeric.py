@@ -25,14 +25,13 @@ from estimators.encoding.column import (
 )
 from estimators.encoding.statistics import Moments, Sample, quantile_boundaries
 from estimators.encoding.values import flatten, one_each
-from estimators.errors import ConfigError, DataError
+from estimators.errors import ConfigError, DataError, refusal
 from estimators.feature_column import checks as check
 from estimators.registry import register
 
 Normalizer = str | Callable[[Any], Any]
 _LEARNED_NORMALIZERS = ("standard", "min_max")
 _MOMENTS = ("mean", "deviation", "low", "high")
-DATE_PARTS = ("days", "year", "month", "day", "weekday", "hour")
 
 
 @register("column", "numeric")
@@ -262,7 +261,7 @@ def numeric_column(
     numeric = _numeric(key, shape, default_value, dtype, normalizer_fn, is_sequence=False)
     if date_part is None and date_format is None:
         return numeric
-    part = check.choice(key, "date_part", date_part, DATE_PARTS)
+    part = check.choice(key, "date_part", date_part, dates.PARTS)
     check_date_format(f"Column {key!r}: `date_format`", date_format)
     return dataclasses.replace(
         numeric, key=f"{part}({key})", date_field=key, date_part=part, date_format=date_format
@@ -328,9 +327,7 @@ def bucketized_column(
     3
     """
     if not isinstance(source_column, NumericColumn) or source_column.is_sequence:
-        raise ConfigError(
-            f"`source_column` must be a `numeric_column`, not {source_column!r:.200}."
-        )
+        raise refusal("source_column", "a `numeric_column`", source_column)
     name = f"{source_column.name}_bucketized"
     if len(source_column.shape) > 1:
         raise check.refuse(name, "source_column", "of rank 1", source_column.shape)

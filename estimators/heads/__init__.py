@@ -1,4 +1,5 @@
 """Heads. A head reads the labels, and turns a model's logits into loss, predictions and metrics."""
+# ruff: noqa: F401
 
 from estimators.heads._classification import BinaryClassHead, MultiClassHead, MultiLabelHead
 from estimators.heads._head import EstimatorSpec, Head, ModeKeys
@@ -10,18 +11,3 @@ from estimators.heads._regression import (
     RegressionHead,
     label_moments_key,
 )
-
-__all__ = [
-    "BinaryClassHead",
-    "EstimatorSpec",
-    "Head",
-    "LogisticRegressionHead",
-    "ModeKeys",
-    "MultiClassHead",
-    "MultiHead",
-    "MultiLabelHead",
-    "PoissonRegressionHead",
-    "RegressionHead",
-    "label_moments_key",
-    "sparse_softmax_cross_entropy_with_logits",
-]

@@ -3,7 +3,6 @@
 import abc
 import dataclasses
 import enum
-import numbers
 from collections.abc import Iterable, Mapping
 from typing import Any, NoReturn
 
@@ -12,7 +11,7 @@ import numpy as np
 
 from estimators import metrics
 from estimators.data.records import Field, Records
-from estimators.errors import ConfigError, suggest
+from estimators.errors import ConfigError, check_count, suggest
 from estimators.heads._losses import at_least_float32
 from estimators.migration import without
 
@@ -177,7 +176,9 @@ class Head(abc.ABC):
         raise ConfigError(f"{self._title()}: `{argument}` {problem}", argument=argument)
 
     def _title(self) -> str:
-        return type(self).__name__
+        # A MultiHead's name comes from its parts, which may be what is wrong.
+        name = vars(self).get("name")
+        return type(self).__name__ + (f" {name!r}" if name else "")
 
     def _store_tuple(self, field: str) -> tuple[Any, ...]:
         """Makes an optional list a tuple, since a static argument of `jit` must be hashable."""
@@ -191,10 +192,8 @@ class Head(abc.ABC):
         return values
 
     def _check_count(self, field: str, least: int) -> None:
-        value = getattr(self, field)
-        if not isinstance(value, numbers.Integral) or isinstance(value, bool) or value < least:
-            self._refuse(field, f"must be a whole number of at least {least}, but is {value!r}.")
-        object.__setattr__(self, field, int(value))
+        count = check_count(field, getattr(self, field), least, self._title())
+        object.__setattr__(self, field, count)
 
     def _logits(self, logits: Any) -> jax.Array:
         logits = at_least_float32(logits)
@@ -207,16 +206,12 @@ class Head(abc.ABC):
             )
         return logits
 
-    def _spec(
-        self, mode: ModeKeys, predictions: Predictions, loss: Any, found: Metrics, penalties: Any
-    ) -> EstimatorSpec:
-        terms = jax.tree.leaves(penalties)
-        if terms and loss is not None:
-            penalty = sum(at_least_float32(term).sum() for term in terms)
-            loss = loss + penalty
-            if mode == ModeKeys.EVAL:
-                found = found | {self._penalty_key(): metrics.mean(penalty)}
-        return EstimatorSpec(mode, predictions, loss, found, self)
 
-    def _penalty_key(self) -> str:
-        return "regularization_loss"
+def add_penalties(spec: EstimatorSpec, penalties: Any, key: str) -> EstimatorSpec:
+    """Adds `regularization_losses` to the loss. An evaluation reports their sum under `key`."""
+    terms = jax.tree.leaves(penalties)
+    if not terms or spec.loss is None:
+        return spec
+    penalty = sum(at_least_float32(term).sum() for term in terms)
+    reported = {key: metrics.mean(penalty)} if spec.mode == ModeKeys.EVAL else {}
+    return dataclasses.replace(spec, loss=spec.loss + penalty, metrics=spec.metrics | reported)

@@ -20,6 +20,7 @@ from estimators.heads._head import (
     Metrics,
     ModeKeys,
     Predictions,
+    add_penalties,
     without_train_op,
 )
 from estimators.heads.single_head import SingleHead
@@ -118,7 +119,8 @@ class MultiHead(Head):
         if mode == ModeKeys.EVAL:
             for name, spec in specs.items():
                 found |= {f"loss/{name}": metrics.mean(spec.loss), **spec.metrics}
-        return self._spec(mode, predictions, loss, found, regularization_losses)
+        spec = EstimatorSpec(mode, predictions, loss, found, self)
+        return add_penalties(spec, regularization_losses, "regularization_loss")
 
     def _split(self, logits: Any) -> Mapping[str, Any]:
         names = list(self._by_name)

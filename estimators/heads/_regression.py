@@ -10,6 +10,7 @@ import numpy as np
 
 from estimators import metrics
 from estimators.data.records import SOLE_LABEL
+from estimators.errors import check_choice
 from estimators.heads._head import Features, Metrics, Predictions
 from estimators.heads._labels import Cells
 from estimators.heads._losses import poisson, sigmoid_cross_entropy
@@ -72,10 +73,8 @@ class RegressionHead(_Regressor):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.label_normalizer not in (None, "standard"):
-            self._refuse(
-                "label_normalizer", f"must be 'standard' or None, but is {self.label_normalizer!r}."
-            )
+        if self.label_normalizer is not None:
+            check_choice("label_normalizer", self.label_normalizer, ["standard"], self._title())
         if self.label_normalizer and self.inverse_link_fn:
             self._refuse(
                 "label_normalizer",

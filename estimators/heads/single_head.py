@@ -13,7 +13,7 @@ import numpy as np
 
 from estimators import data, metrics, registry
 from estimators.data.records import SOLE_LABEL, Field, Records
-from estimators.errors import DataError, suggest
+from estimators.errors import DataError, refusal, suggest
 from estimators.heads._head import (
     EstimatorSpec,
     Features,
@@ -21,6 +21,7 @@ from estimators.heads._head import (
     Metrics,
     ModeKeys,
     Predictions,
+    add_penalties,
     without_train_op,
 )
 from estimators.heads._labels import Cells
@@ -58,10 +59,8 @@ class SingleHead(Head):
                 + suggest(self.loss_reduction, REDUCTIONS),
             )
         if not isinstance(self._weight_key, str | None):
-            self._refuse(
-                "weight_column",
-                f"must be a feature's key or a numeric column, but is {self.weight_column!r}.",
-            )
+            wanted = "a feature's key or a numeric column"
+            raise refusal("weight_column", wanted, self.weight_column, self._title())
         for owner, field in (
             (self, "loss_fn"),
             (self, "inverse_link_fn"),
@@ -160,16 +159,14 @@ class SingleHead(Head):
             loss = reduce(losses, jnp.ones(()) if weights is None else weights)
         if not any(isinstance(value, jax.core.Tracer) for value in predictions.values()):
             predictions = self.decode_predictions(predictions)
-        return self._spec(mode, predictions, loss, found, regularization_losses)
+        spec = EstimatorSpec(mode, predictions, loss, found, self)
+        return add_penalties(spec, regularization_losses, metric_key(self, "regularization_loss"))
 
     def _in_label_units(self, features: Features, logits: jax.Array) -> jax.Array:
         return logits
 
     def _in_logit_units(self, features: Features, labels: jax.Array) -> jax.Array:
         return labels
-
-    def _title(self) -> str:
-        return super()._title() + (f" {self.name!r}" if self.name else "")
 
     def _encode(self, cells: Cells) -> np.ndarray:
         """Returns checked labels, from numbers or from words."""
@@ -190,9 +187,6 @@ class SingleHead(Head):
             if not (_metric_name(function) in found and registry.is_built_in(function)):
                 found[_metric_name(function)] = function(labels, main, weights)
         return found
-
-    def _penalty_key(self) -> str:
-        return metric_key(self, super()._penalty_key())
 
     def _labels(self, labels: Any, size: int) -> jax.Array:
         key = SOLE_LABEL

@@ -12,7 +12,7 @@ from estimators.encoding.batch import BAG, DENSE, Batch, Place
 from estimators.encoding.column import COMBINERS, Column, DenseColumn, padding_of, shape_of
 from estimators.encoding.encoder import Encoder, check_columns, check_distinct_names
 from estimators.encoding.packer import places, sequence_lookups
-from estimators.errors import ConfigError, suggest
+from estimators.errors import ConfigError, check_choice, suggest
 from estimators.feature_column.dense import EmbeddingColumn, IndicatorColumn
 from estimators.layers.lookups import Term, by_device, clip_rows, combine, pool
 from estimators.layers.product import product
@@ -210,11 +210,7 @@ def linear_model(
         name: Tells apart the variables of several linear models.
     """
     inputs = inputs_of(features)
-    if sparse_combiner not in COMBINERS:
-        hint = suggest(sparse_combiner, COMBINERS)
-        raise ConfigError(
-            f"There is no `sparse_combiner` {sparse_combiner!r}. {hint}", argument="sparse_combiner"
-        )
+    check_choice("sparse_combiner", sparse_combiner, COMBINERS)
     if name in inputs.linear_names:
         raise ConfigError(f"Two linear models are named {name!r}. Give each its own `name=`.")
     inputs.linear_names.add(name)

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from estimators.errors import ConfigError, suggest
+from estimators.errors import ConfigError, check_choice, refusal
 from estimators.registry import register
 
 Array = Any
@@ -135,10 +135,9 @@ def auc(
         num_thresholds: Left out, the scores are the thresholds. A number spaces that many evenly
             from 0 to 1, and 200 gives TensorFlow's value.
     """
-    if curve not in ("ROC", "PR"):
-        raise ConfigError(f"auc: there is no curve {curve!r}. {suggest(curve, ['ROC', 'PR'])}")
+    check_choice("curve", curve, ("ROC", "PR"), "auc")
     if num_thresholds is not None and num_thresholds < 2:
-        raise ConfigError(f"auc: `num_thresholds` must be at least 2, but is {num_thresholds}.")
+        raise refusal("num_thresholds", "at least 2", num_thresholds, "auc")
     labels, scores = _pair(labels, scores)
     return Area(labels, scores, _weights_for(scores, weights), None, curve, num_thresholds)
 

@@ -33,7 +33,7 @@ class Tally:
 
     def __init__(self, group_by: bool = False) -> None:
         self._group_by = group_by
-        self._overall = _Totals()
+        self._overall: dict[str, Any] = {}
         self._slicings: dict[str, _Slicing] = {}
 
     def add(
@@ -63,16 +63,15 @@ class Tally:
             if key not in self._slicings:
                 self._slicings[key] = _Slicing(key)
             self._slicings[key].add(batch, _one_per_example(f"Slicing by {key!r}", values, batch))
-        self._overall.add(batch, None)
+        _add(self._overall, batch, None)
 
     def result(self) -> dict[str, float]:
         """Returns each metric over all examples. Undefined ones are NaN, with one warning."""
-        totals = self._overall.by_name
-        result = {name: float(total.result(1)[0]) for name, total in totals.items()}
+        result = {name: float(total.result(1)[0]) for name, total in self._overall.items()}
         undefined: dict[str, list[str]] = {}
         for name, value in result.items():
             if math.isnan(value):
-                undefined.setdefault(totals[name].undefined_when, []).append(repr(name))
+                undefined.setdefault(self._overall[name].undefined_when, []).append(repr(name))
         if undefined:
             causes = "; ".join(f"{', '.join(names)} ({why})" for why, names in undefined.items())
             warnings.warn(f"Undefined on this data, and so NaN: {causes}.", stacklevel=2)
@@ -90,22 +89,11 @@ class Tally:
 
         That is all that a ROC, precision-recall or calibration curve needs.
         """
-        areas = {k: v for k, v in self._overall.by_name.items() if isinstance(v, AreaTotals)}
+        areas = {k: v for k, v in self._overall.items() if isinstance(v, _AreaTotals)}
         if name not in areas:
             raise ConfigError(f"There is no AUC named {name!r}. {suggest(name, areas)}")
         bins = areas[name].histogram.bins()
         return bins.scores(), bins.positives.copy(), bins.negatives.copy()
-
-
-class _Totals:
-    def __init__(self) -> None:
-        self.by_name: dict[str, Any] = {}
-
-    def add(self, batch: Mapping[str, Metric], slices: np.ndarray | None) -> None:
-        for name, metric in batch.items():
-            if name not in self.by_name:
-                self.by_name[name] = _start(name, metric)
-            self.by_name[name].add(metric, slices)
 
 
 class _Slicing:
@@ -113,9 +101,9 @@ class _Slicing:
 
     def __init__(self, key: str) -> None:
         self._key = key
-        self._values = Numbering()
+        self._values = _Numbering()
         self._counts = np.zeros(MAX_SLICE_VALUES, np.int64)
-        self._totals = _Totals()
+        self._totals: dict[str, Any] = {}
 
     def add(self, batch: Mapping[str, Metric], values: np.ndarray) -> None:
         slices = self._values.ids(values)
@@ -125,19 +113,17 @@ class _Slicing:
                 "values. Slice by a coarser feature, or use `group_by` for a mean AUC over them."
             )
         np.add.at(self._counts, slices, 1)
-        self._totals.add({k: v for k, v in batch.items() if _size(v) is not None}, slices)
+        _add(self._totals, {k: v for k, v in batch.items() if _size(v) is not None}, slices)
 
     def result(self) -> dict[Any, dict[str, float]]:
         size = len(self._values)
-        columns = {
-            name: total.result(size).tolist() for name, total in self._totals.by_name.items()
-        }
+        columns = {name: total.result(size).tolist() for name, total in self._totals.items()}
         counts = columns["count"] = self._counts[:size].tolist()
         order = sorted(self._values.items(), key=lambda item: (-counts[item[1]], str(item[0])))
         return {value: {name: column[i] for name, column in columns.items()} for value, i in order}
 
 
-class Numbering(dict[Any, int]):
+class _Numbering(dict[Any, int]):
     """Numbers values from 0 as they first appear. NaN counts as `None`."""
 
     def __missing__(self, value: Any) -> int:
@@ -147,7 +133,7 @@ class Numbering(dict[Any, int]):
         return np.fromiter(map(self.__getitem__, values.tolist()), np.int64, len(values))
 
 
-class MeanTotals:
+class _MeanTotals:
     """The sums of weighted values and of weights."""
 
     undefined_when = "no example counts towards it, or a value is NaN or out of range"
@@ -188,14 +174,14 @@ class MeanTotals:
             self._sums = np.pad(self._sums, [(0, 0), (0, slice_count)])
 
 
-class AreaTotals:
+class _AreaTotals:
     """A histogram of scores for each slice, or for each group within each slice."""
 
     def __init__(self, name: str, metric: Area) -> None:
         self._name = name
         self._curve = metric.curve
         self._grouped = metric.groups is not None
-        self._groups = Numbering({None: 0})
+        self._groups = _Numbering({None: 0})
         self.histogram = Histogram()
         cause = "no group holds both classes" if self._grouped else "the labels hold one class only"
         self.undefined_when = f"{cause}, or a score is NaN"
@@ -256,8 +242,12 @@ def _divide(sums: np.ndarray, weights: np.ndarray, if_empty: float = np.nan) -> 
     return np.divide(sums, weights, out=np.full(len(sums), if_empty), where=weights != 0)
 
 
-def _start(name: str, metric: Any) -> MeanTotals | AreaTotals:
-    return AreaTotals(name, metric) if isinstance(metric, Area) else MeanTotals(metric)
+def _add(totals: dict[str, Any], batch: Mapping[str, Any], slices: np.ndarray | None) -> None:
+    for name, metric in batch.items():
+        if name not in totals:
+            is_area = isinstance(metric, Area)
+            totals[name] = _AreaTotals(name, metric) if is_area else _MeanTotals(metric)
+        totals[name].add(metric, slices)
 
 
 def _size(metric: Any) -> int | None:

@@ -68,10 +68,8 @@ class DeviceTally:
         self._make_room(batch, sizes)
         self._totals = self._append(self._totals, self._filled, batch)
         self._filled = {key: self._filled[key] + size for key, size in sizes.items()}
-        self._batches, self._scores = (
-            self._batches + 1,
-            self._scores + max(sizes.values(), default=0),
-        )
+        self._batches += 1
+        self._scores += max(sizes.values(), default=0)
 
     def _make_room(self, batch: Mapping[_Key, Any], sizes: Mapping[_Key, int]) -> None:
         areas = {key: own for key, own in self._totals.items() if isinstance(own, _Bins)}
