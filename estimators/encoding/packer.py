@@ -1,4 +1,8 @@
-"""Packs encoded rows into batches whose shapes seldom change."""
+"""Packs encoded rows into batches whose shapes seldom change.
+
+Between the compiled loops, lookup `i` has its ids, or their positions, at `starts[i]:starts[i + 1]`
+of one flat array. Negative ones are unknown or missing.
+"""
 
 import dataclasses
 import math
@@ -6,9 +10,9 @@ from collections.abc import Iterable
 
 import numpy as np
 
+from estimators.data.compiled import array_kernel
 from estimators.data.rows import Ragged, Rows
-from estimators.encoding import pack_kernels as kernels
-from estimators.encoding.batch import BAG, SEQUENCE, SINGLE, Batch, Layout, Place
+from estimators.encoding.batch import BAG, NO_ROW, SEQUENCE, SINGLE, Batch, Layout, Place
 from estimators.encoding.column import padding_of
 from estimators.encoding.encoder import Encoder
 from estimators.encoding.values import MISSING
@@ -19,6 +23,8 @@ LABELS, EXTRAS = "labels/", "extras/"
 
 # How much room a row buffer gets beyond what a batch needed: at first, and after each overflow.
 _HEADROOM = (1.05, 1.3, 2.0, math.inf)
+_GOLDEN = np.uint64(0x9E3779B97F4A7C15)
+_BAND = 128  # This many rows stay in the L1 cache while each lookup takes its ids from them.
 
 
 class Packer:
@@ -71,9 +77,7 @@ class Packer:
             return Batch(layout, numbers, singles, None, {}, (), None, labels, extras)
 
         counts, shares = counts.astype(np.int32), devices or self._devices
-        positions, examples, starts, several = kernels.by_lookup(
-            rows["ids"].values, counts, self._streams
-        )
+        positions, examples, starts, several = _by_lookup(rows["ids"].values, counts, self._streams)
         steps = [
             Ragged.from_lengths(*self._sequence(i, positions, starts, counts))
             for i in self._sequences
@@ -81,7 +85,7 @@ class Packer:
         steps += [rows[f"steps/{i}"] for i in range(len(self._encoder.number_sequences))]
         distinct, found = positions, None
         if self._deduplicate:  # This rewrites `positions`, of which `steps` holds views.
-            distinct, found = kernels.deduplicate(
+            distinct, found = _deduplicate_ids(
                 positions, starts, self._spaces, self._by_space, len(self._encoder.space_sizes)
             )
         each = -(-size // shares)
@@ -89,12 +93,12 @@ class Packer:
         bag_lookups = np.array(layout.bags, np.int64)
         singles = np.array(single_lookups(self._encoder, layout), np.int64)
         shape = (shares, each, layout.bag_capacity // self._devices)
-        bags = kernels.pack_bags(positions, examples, starts, bag_lookups, shape)
+        bags = _pack_bags(positions, examples, starts, bag_lookups, shape)
         bags = bags if self._devices > 1 else bags[:, :, 0]
         return Batch(
             layout=layout,
             numbers=numbers,
-            singles=kernels.pack_singles(positions, examples, starts, singles, size),
+            singles=_pack_singles(positions, examples, starts, singles, size),
             bags=bags if layout.bags else None,
             bag_weights={
                 i: self._weights(i, rows, positions, starts, bags[layout.bags.index(i), 0])
@@ -103,7 +107,7 @@ class Packer:
             sequences=tuple(map(self._pad, range(len(steps)), steps, layout.steps)),
             rows=None
             if found is None
-            else kernels.pack_rows(distinct, found, np.array(layout.starts, np.int64)),
+            else _pack_rows(distinct, found, np.array(layout.starts, np.int64)),
             labels=labels,
             extras=extras,
         )
@@ -237,3 +241,134 @@ def _power_of_two(at_least: float) -> int:
 
 def _under(prefix: str, rows: Rows) -> dict[str, np.ndarray]:
     return {name[len(prefix) :]: value for name, value in rows.items() if name.startswith(prefix)}
+
+
+@array_kernel
+def _by_lookup(
+    ids: np.ndarray, counts: np.ndarray, streams: np.ndarray
+) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
+    """Regroups ids that come row by row.
+
+    Returns:
+        The ids, the example of each, `starts`, and whether a lookup has several in one example.
+    """
+    size, width = counts.shape
+    totals = np.zeros(width, np.int64)
+    for row in range(size):
+        for stream in range(width):
+            totals[stream] += counts[row, stream]
+    starts = np.zeros(len(streams) + 1, np.int64)
+    for i in range(len(streams)):
+        starts[i + 1] = starts[i] + totals[streams[i]]
+    grouped, examples = np.empty(starts[-1], np.int32), np.empty(starts[-1], np.int32)
+    several, ends = np.zeros(len(streams), np.bool_), starts[:-1].copy()
+    firsts, seen = np.empty((_BAND, width), np.int32), 0
+    for top in range(0, size, _BAND):
+        band = counts[top : top + _BAND]
+        for row in range(len(band)):
+            for stream in range(width):
+                firsts[row, stream] = seen
+                seen += band[row, stream]
+        for i in range(len(streams)):
+            own, filled = np.uint64(streams[i]), np.uint64(ends[i])
+            for row in range(len(band)):
+                first, count = np.uint64(firsts[row, own]), band[row, own]
+                if count == 1:  # The usual case, which entering a loop would make twice as slow.
+                    grouped[filled], examples[filled] = ids[first], top + row
+                    filled += np.uint64(1)
+                    continue
+                several[i] |= count > 1
+                for j in range(count):
+                    grouped[filled], examples[filled] = ids[first + np.uint64(j)], top + row
+                    filled += np.uint64(1)
+            ends[i] = filled
+    return grouped, examples, starts, several
+
+
+@array_kernel
+def _deduplicate_ids(
+    ids: np.ndarray, starts: np.ndarray, spaces: np.ndarray, by_space: np.ndarray, count: int
+) -> tuple[np.ndarray, np.ndarray]:
+    """Overwrites each id with its position among the distinct ids of its space.
+
+    Returns:
+        The distinct ids, space after space, and how many each of the `count` spaces has.
+    """
+    totals = np.zeros(count, np.int64)
+    for i in range(len(spaces)):
+        totals[spaces[i]] += starts[i + 1] - starts[i]
+    distinct, found = np.empty(len(ids) + 1, np.int32), np.zeros(count, np.int64)
+    # An open-addressed table of places in `distinct`. Those of earlier spaces count as empty.
+    bits = 2
+    for total in totals:
+        while 1 << bits < 4 * total:
+            bits += 1
+    places = np.full(1 << bits, -1, np.int32)
+    mask, shift = np.uint64(len(places) - 1), np.uint64(64 - bits)
+    filled, first, space = 0, 0, -1
+    for i in by_space:
+        if spaces[i] != space:
+            first, space = filled, spaces[i]
+        own = ids[starts[i] : starts[i + 1]]
+        for j in range(len(own)):
+            value = own[j]
+            if value < 0:
+                continue
+            slot = (np.uint64(value) * _GOLDEN) >> shift
+            while places[slot] >= first and distinct[np.uint64(places[slot])] != value:
+                slot = (slot + np.uint64(1)) & mask
+            if places[slot] < first:
+                places[slot], distinct[filled] = filled, value
+                filled += 1
+            own[j] = places[slot] - first
+        found[space] = filled - first
+    return distinct, found
+
+
+@array_kernel
+def _pack_rows(distinct: np.ndarray, found: np.ndarray, starts: np.ndarray) -> np.ndarray:
+    rows = np.full(starts[-1], NO_ROW, np.int32)
+    taken = 0
+    for space in range(len(found)):
+        for j in range(found[space]):
+            rows[starts[space] + j] = distinct[taken + j]
+        taken += found[space]
+    return rows
+
+
+@array_kernel
+def _pack_singles(
+    positions: np.ndarray, examples: np.ndarray, starts: np.ndarray, lookups: np.ndarray, size: int
+) -> np.ndarray:
+    singles = np.full((size, len(lookups)), -1, np.int32)
+    for place in range(len(lookups)):
+        own = slice(starts[lookups[place]], starts[lookups[place] + 1])
+        own_positions, own_examples = positions[own], examples[own]
+        for j in range(len(own_positions)):
+            singles[np.uint64(own_examples[j]), place] = max(own_positions[j], -1)
+    return singles
+
+
+@array_kernel
+def _pack_bags(
+    positions: np.ndarray,
+    examples: np.ndarray,
+    starts: np.ndarray,
+    lookups: np.ndarray,
+    shape: tuple[int, int, int],
+) -> np.ndarray:
+    """`shape` is the number of devices, and each device's number of examples and capacity."""
+    shares, size, capacity = shape
+    bags = np.empty((len(lookups), 2, shares, capacity), np.int32)
+    for place in range(len(lookups)):
+        j, stop = starts[lookups[place]], starts[lookups[place] + 1]
+        for share in range(shares):
+            own_positions, own_examples = bags[place, 0, share], bags[place, 1, share]
+            filled, first = 0, share * size
+            while j < stop and examples[j] < first + size:
+                if positions[j] >= 0:
+                    own_positions[filled], own_examples[filled] = positions[j], examples[j] - first
+                    filled += 1
+                j += 1
+            own_positions[filled:], own_examples[filled:] = -1, size
+    return bags

@@ -18,7 +18,7 @@ from estimators.heads.single_head import SingleHead, metric_key
 from estimators.inference import as_list
 from estimators.metrics import Tally
 from estimators.persistence.loaded import LoadedModel
-from estimators.report import figures, importance, sample
+from estimators.report import figures, measurements
 
 MAX_SLICES = 50
 _HEADLINES = ("auc", "accuracy", "average_loss", "label/mean", "prediction/mean")
@@ -49,7 +49,7 @@ def write_report(
     tally = Tally()
     metrics = inference.evaluate(manager, source, slice_by=as_list(slice_by), tally=tally)
     with manager.opened(ModeKeys.EVAL, source) as loaded:
-        overview = sample.take_overview(loaded, source)
+        overview = measurements.take_overview(loaded, source)
     numbers = {k: v for k, v in sorted(metrics.items()) if k not in ("slices", "global_step")}
     page = _template().render(
         model=type(estimator).__name__,
@@ -62,14 +62,14 @@ def write_report(
         training=figures.training_curves(Path(estimator.model_dir)) if estimator.model_dir else [],
         heads=_head_figures(loaded, overview, tally, metrics),
         slices=metrics.get("slices", {}),
-        importances=importance.importances(loaded, overview.sample),
+        importances=measurements.importances(loaded, overview.sample),
     )
     _write(Path(path), page)
     return metrics
 
 
 def _head_figures(
-    loaded: LoadedModel, overview: sample.Overview, tally: Tally, metrics: Mapping[str, Any]
+    loaded: LoadedModel, overview: measurements.Overview, tally: Tally, metrics: Mapping[str, Any]
 ) -> dict[str | None, list[Any]]:
     def ranking(key: str, *, probabilities: bool) -> list[Any]:
         if math.isnan(metrics.get(key, math.nan)):
@@ -89,15 +89,15 @@ def _head_figures(
         if isinstance(head, MultiClassHead):
             pairs = overview.confusions[head.name]
             return [figures.confusion(pairs, head.label_vocabulary)] if pairs else []
-        predictions = sample.predict(loaded, overview.sample)
-        found = sample.outcomes(head, overview.sample, predictions, "predictions")
+        predictions = measurements.predict(loaded, overview.sample)
+        found = measurements.outcomes(head, overview.sample, predictions, "predictions")
         return figures.residuals(*found, f"On {_sampled(overview)}.") if found else []
 
-    by_head = {head.name: of(head) for head in sample.heads_of(loaded)}
+    by_head = {head.name: of(head) for head in measurements.heads_of(loaded)}
     return by_head or {None: ranking("auc", probabilities=False)}
 
 
-def _sampled(overview: sample.Overview) -> str:
+def _sampled(overview: measurements.Overview) -> str:
     size = rows.count(overview.sample)
     if size == overview.size:
         return f"all {size:,} examples"
@@ -117,7 +117,7 @@ def _template() -> jinja2.Template:
         "frame": figures,
         "zip": zip,
         "max_slices": MAX_SLICES,
-        "shuffles": importance.SHUFFLES,
+        "shuffles": measurements.SHUFFLES,
     }
     source = importlib.resources.files(__package__) / "page.html"
     return environment.from_string(source.read_text("utf-8"))

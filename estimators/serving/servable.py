@@ -13,7 +13,7 @@ from estimators.data import Field, Records, Rows, buffers, rows
 from estimators.data.arrays import to_arrow
 from estimators.data.convert import convert, describe
 from estimators.errors import DataError, suggest
-from estimators.export.exported import Export
+from estimators.export.loading import Export
 from estimators.export.outputs import DEFAULT, Signature, signatures
 from estimators.feature_column.numeric import NumericColumn
 from estimators.inference import Predictions

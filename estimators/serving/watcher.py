@@ -8,8 +8,7 @@ from typing import Any
 import estimators
 from estimators.checkpoint import Store
 from estimators.errors import CheckpointError
-from estimators.export.exported import Export
-from estimators.export.loading import open_export
+from estimators.export.loading import Export, open_export
 from estimators.export.versions import MANIFEST, versions
 from estimators.serving.servable import Servable
 

@@ -12,7 +12,7 @@ from estimators import metrics
 from estimators.data import from_arrays
 from estimators.data.rows import Ragged
 from estimators.encoding.encoder import Encoder
-from estimators.report import figures, importance, sample, write_report
+from estimators.report import figures, measurements, write_report
 from tests.report.page import Page
 
 SCRIPT, KEY = "<script>alert(1)</script>", "a&b\"'</td>{{7*7}}"
@@ -128,7 +128,7 @@ def test_importance_is_what_a_linear_model_implies(report):
 
 
 def test_the_sample_is_bounded_even_and_named_on_the_page(tmp_path, monkeypatch):
-    monkeypatch.setattr(sample, "SAMPLE_ROWS", 200)
+    monkeypatch.setattr(measurements, "SAMPLE_ROWS", 200)
     x = np.linspace(0, 1, 2000)
     model = es.LinearRegressor(
         [fc.numeric_column("x")], warm_start_from={"linear/x": [[1.0]], "linear/bias": [0.0]}
@@ -171,7 +171,7 @@ def test_shuffling_encoded_columns_equals_encoding_shuffled_fields():
 
     for keys, column in columns.items():
         moved = data | {key: [data[key][i] for i in order] for key in keys}
-        shuffled = importance.shuffled(encoder, encode(data), [column], order)
+        shuffled = measurements.shuffled(encoder, encode(data), [column], order)
         np.testing.assert_equal(plain(shuffled), plain(encode(moved)))
 
 
