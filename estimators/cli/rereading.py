@@ -159,4 +159,4 @@ def _is_unicode(file: Path, stored: str) -> bool:
 
 def _detected_decimal(dataset: Dataset) -> str | None:
     fragment = open_files(dataset.source, file_options(dataset)).fragments[0]
-    return fragment.style(fragment.keys()[0]).decimal
+    return fragment.style(fragment.keys[0]).decimal

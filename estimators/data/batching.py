@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from estimators.data import plan, rows, threads
-from estimators.data.plan import Chunk, Task
+from estimators.data.plan import Chunk
 from estimators.data.reader import Reader
 from estimators.data.records import Records
 from estimators.data.rows import Rows
@@ -54,70 +54,55 @@ _Prepared = dict[tuple[int, int], tuple[Rows, list[int]]]
 """Prepared rows and how many each chunk gave, by where their first and last chunk begin."""
 
 
-@dataclasses.dataclass
-class _Entries:
-    """What has been prepared from one `content`: a source, and a way to read it."""
-
-    content: Any = None
-    prepared: _Prepared = dataclasses.field(default_factory=dict)
-    nbytes: int = 0
-
-
 class Cache:
     """Keeps the first prepared rows that fit in a budget, for one dataset and one `prepare`."""
 
     def __init__(self, budget_bytes: int) -> None:
         self.budget_bytes = budget_bytes
+        self.nbytes = 0
         self._lock = threading.Lock()
-        self._entries = _Entries()
+        self._content: Any = None
+        self._entries: _Prepared = {}
 
-    @property
-    def nbytes(self) -> int:
-        return self._entries.nbytes
-
-    def entries(self, content: Any) -> _Entries:
-        """Returns what is kept, after forgetting it if it was prepared from other content."""
+    def entries(self, content: Any) -> _Prepared:
+        """Returns what is kept of `content`, a source and a way to read it. Forgets any other."""
         with self._lock:
-            if content != self._entries.content:
-                self._entries = _Entries(content)
+            if content != self._content:
+                self._content = content
+                self._entries = {}
+                self.nbytes = 0
             return self._entries
 
-    def keep(self, entries: _Entries, prepared: _Prepared) -> None:
+    def keep(self, entries: _Prepared, prepared: _Prepared) -> None:
+        """Adds to `entries`, if there is room and they have not been forgotten."""
         # The chunks of a task are views of the same arrays, so all are kept or none.
         size = sum(
             rows.nbytes(own) + _ARRAY_OVERHEAD_BYTES * len(own) for own, _ in prepared.values()
         )
         with self._lock:
-            if entries.nbytes + size <= self.budget_bytes:
-                entries.prepared.update(prepared)
-                entries.nbytes += size
+            if entries is self._entries and self.nbytes + size <= self.budget_bytes:
+                entries.update(prepared)
+                self.nbytes += size
 
 
 def read_blocks(reader: Reader, counts: RowCounts) -> Iterator[Records]:
     """Yields all selected rows in order."""
 
-    def read(task: Task) -> tuple[Task, list[Records]]:
-        return task, [records for records, _ in reader.read(task.chunks)]
+    def read(task: list[Chunk]) -> tuple[list[Chunk], list[Records]]:
+        return task, [records for records, _ in reader.read(task)]
 
     with threads.pool() as pool:
         tasks = plan.tasks(plan.in_order(reader.source.fragments, reader.keys, reader.selection))
         for future in threads.ahead((pool.submit(read, task) for task in tasks), threads.count()):
             task, blocks = future.result()
-            counts.add(task.chunks, sum(records.size for records in blocks))
+            counts.add(task, sum(records.size for records in blocks))
             yield from (records for records in blocks if records.size)
 
 
 class _Window(NamedTuple):
-    """Rows that are on their way: a shuffle window, or without shuffling one task.
-
-    Attributes:
-        chunks: In order, each with its `Position.window` in `numbers`.
-        cached: The rows that need no work.
-        futures: The others.
-    """
+    """A shuffle window, or without shuffling one task. Its rows are `cached` or in `futures`."""
 
     chunks: list[Chunk]
-    numbers: list[int]
     cached: _Prepared
     futures: list[Future[_Prepared]]
 
@@ -155,16 +140,16 @@ class Batcher:
             size = sum(sizes)
             ends = list(itertools.accumulate(sizes))
             counts.add(window.chunks, size)
-            rng = self._rng(start.epoch, window.numbers[0]) if self.seed and size else None
+            rng = self._rng(start.epoch, window.chunks[0].window) if self.seed and size else None
             order = rng.permutation(size) if rng else None
-            for number, end, count in zip(window.numbers, ends, sizes, strict=True):
-                begun.setdefault(number, given - skip + end - count)
+            for chunk, end, count in zip(window.chunks, ends, sizes, strict=True):
+                begun.setdefault(chunk.window, given - skip + end - count)
             offset = min(skip, size)
             skip -= offset
             while offset < size:
                 # A full batch waits for one more row, to learn whether it ends the epoch.
                 if not room:
-                    number = window.numbers[bisect.bisect(ends, offset)]
+                    number = window.chunks[bisect.bisect(ends, offset)].window
                     position = Position(start.epoch, given, number, given - begun[number])
                     yield _batch(self.batch_size, held), position
                     held = []
@@ -184,43 +169,43 @@ class Batcher:
 
     def _windows(self, start: Position) -> Iterator[_Window]:
         source = (self.reader.source.fragments, self.reader.keys, self.reader.selection)
-        windows: Iterator[_Window]
         if self.seed:
             dealt = plan.windows(*source, self._rng(start.epoch), start.window)
-            windows = itertools.starmap(self._submit_shuffled, dealt)
+            windows = map(self._submit_shuffled, dealt)
         else:
-            tasks = plan.tasks(plan.in_order(*source, self.blocks), self.blocks, start.window)
-            windows = map(self._submit_in_order, tasks)
+            chunks = plan.in_order(*source, self.blocks)
+            left = (chunk for chunk in chunks if chunk.window >= start.window)
+            windows = map(self._submit_in_order, plan.tasks(left, self.blocks))
         # A window that is all cached counts as a full load, so that few of them pile up.
         return threads.ahead(
             windows, threads.count(), lambda window: len(window.futures) or threads.count()
         )
 
-    def _submit_in_order(self, task: Task) -> _Window:
-        if kept := self._entries.prepared.get(key := _key(task.chunks)):
-            return _Window(task.chunks, task.blocks, {key: kept}, [])
-        return _Window(task.chunks, task.blocks, {}, [self.pool.submit(self._work, task)])
+    def _submit_in_order(self, task: list[Chunk]) -> _Window:
+        if kept := self._entries.get(key := _key(task)):
+            return _Window(task, {key: kept}, [])
+        return _Window(task, {}, [self.pool.submit(self._work, task)])
 
-    def _submit_shuffled(self, number: int, chunks: list[Chunk]) -> _Window:
-        kept = self._entries.prepared
+    def _submit_shuffled(self, chunks: list[Chunk]) -> _Window:
+        kept = self._entries
         cached = {key: kept[key] for chunk in chunks if (key := _key([chunk])) in kept}
         tasks = plan.tasks(chunk for chunk in chunks if _key([chunk]) not in cached)
         futures = [self.pool.submit(self._work_by_chunk, task) for task in tasks]
-        return _Window(chunks, [number] * len(chunks), cached, futures)
+        return _Window(chunks, cached, futures)
 
-    def _work(self, task: Task) -> _Prepared:
-        read = list(self.reader.read(task.chunks))
+    def _work(self, task: list[Chunk]) -> _Prepared:
+        read = list(self.reader.read(task))
         parts = [self.prepare(records) for records, _ in read if records.size]
         sizes = [size for _, own in read for size in own.tolist()]
-        return {_key(task.chunks): (rows.concatenate(parts) if parts else {}, sizes)}
+        return {_key(task): (rows.concatenate(parts) if parts else {}, sizes)}
 
-    def _work_by_chunk(self, task: Task) -> _Prepared:
+    def _work_by_chunk(self, task: list[Chunk]) -> _Prepared:
         """Each epoch deals the chunks into other windows, so they are cached one by one."""
         [(whole, sizes)] = self._work(task).values()
         ends = itertools.accumulate(sizes)
         return {
             _key([chunk]): (rows.take(whole, slice(end - size, end)), [size])
-            for chunk, size, end in zip(task.chunks, sizes, ends, strict=True)
+            for chunk, size, end in zip(task, sizes, ends, strict=True)
         }
 
     def _collect(self, window: _Window) -> tuple[Rows, list[int]]:

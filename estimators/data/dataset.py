@@ -164,7 +164,7 @@ class Dataset:
 
     def keys(self) -> list[str]:
         """Returns the names of the fields, labels included, as the first file has them."""
-        return list(self._open().fragments[0].keys())
+        return list(self._open().fragments[0].keys)
 
     def estimated_rows(self) -> int | None:
         """Returns about how many rows an epoch has, without reading them."""

@@ -52,7 +52,10 @@ def load_all(loads: Sequence[Load]) -> list[Any]:
 class Fragment(abc.ABC):
     """A file, a Parquet row group or a table in memory.
 
+    The default methods suit one that knows how many `rows` it has, and the `first_row` in its file.
+
     Attributes:
+        keys: The names of the fields.
         schema: Equal among fragments whose chunks one call to `decode` can take together.
         row_bytes: About how large a row is.
         open_ended: Whether rows may hold keys that `keys` does not list.
@@ -61,16 +64,13 @@ class Fragment(abc.ABC):
 
     name: str
     options: FileOptions
+    keys: Sequence[str]
     schema: Hashable
+    rows: int
+    first_row: int
     row_bytes: float
     open_ended = False
     sparse: frozenset[str] = frozenset()
-
-    @abc.abstractmethod
-    def keys(self) -> list[str]: ...
-
-    @abc.abstractmethod
-    def estimated_rows(self) -> int: ...
 
     @abc.abstractmethod
     def locate(self, number: int, keys: Keys) -> Load:
@@ -80,17 +80,16 @@ class Fragment(abc.ABC):
     def decode(self, chunks: Sequence[Any], rows: int, keys: Keys) -> Mapping[str, pa.Array]:
         """Returns the columns of loaded chunks as they are stored, or raises `BadValue`."""
 
-    @abc.abstractmethod
     def where(self, row: int) -> str:
         """Names a row for an error message."""
+        return f"{self.name}, row {self.first_row + row}"
+
+    def estimated_rows(self) -> int:
+        return self.rows
 
     def counts(self, *, shuffling: bool = False) -> np.ndarray:
-        """Returns the number of rows in each chunk. `shuffling` says that all will be located.
-
-        The default suits a fragment whose `estimated_rows` is exact.
-        """
-        rows = self.estimated_rows()
-        return np.diff(np.arange(0, rows, self.chunk_rows), append=rows)
+        """Returns the number of rows in each chunk. `shuffling` says that all will be located."""
+        return np.diff(np.arange(0, self.rows, self.chunk_rows), append=self.rows)
 
     def walk(self, keys: Keys, together: int) -> Iterator[tuple[int, Load]]:
         """Yields each chunk's row count and `Load`. `together` of them will be decoded at once."""
@@ -102,7 +101,7 @@ class Fragment(abc.ABC):
 
     def find(self, key: str) -> str | None:
         """Returns the name under which a key is stored here, which may be in another case."""
-        matches = matching_names(key, self.keys())
+        matches = matching_names(key, self.keys)
         if len(matches) > 1:
             raise DataError(f"{self.name} has several fields named {key!r}: {matches}. Rename one.")
         return matches[0] if matches else None

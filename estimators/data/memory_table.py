@@ -27,23 +27,24 @@ class MemoryTable(Fragment):
     def __init__(self, table: Any, options: FileOptions) -> None:
         self.options = options
         self._values = {str(key): value for key, value in arrays.as_columns(table).items()}
+        self.keys = list(self._values)
         self._columns: dict[str, pa.Array] = {}
         self._lock = threading.Lock()
         self.sparse = frozenset(
             key for key, value in self._values.items() if arrays.is_sparse(value)
         )
         sizes = {key: self._size(key) for key in self._values}
-        self._rows = next(iter(sizes.values()), 0)
+        self.rows = next(iter(sizes.values()), 0)
         for key, size in sizes.items():
-            if size != self._rows:
+            if size != self.rows:
                 raise DataError(
                     f"Every column needs the same number of rows, but {next(iter(sizes))!r} "
-                    f"has {self._rows} and {key!r} has {size}."
+                    f"has {self.rows} and {key!r} has {size}."
                 )
-        if not self._rows:
+        if not self.rows:
             raise DataError("The table has no rows.")
         width = sum(getattr(value, "nbytes", 0) for value in self._values.values())
-        self.row_bytes = max(8 * len(sizes), width / self._rows)
+        self.row_bytes = max(8 * len(sizes), width / self.rows)
 
     def _size(self, key: str) -> int:
         value = self._values[key]
@@ -56,14 +57,8 @@ class MemoryTable(Fragment):
                 self._columns[key] = arrays.to_arrow(self._values[key], f"the column {key!r}")
             return self._columns[key]
 
-    def keys(self) -> list[str]:
-        return list(self._values)
-
     def style(self, key: str) -> Style:
         return Style(plain=arrays.is_plain(self._values[key]), decimal=self.options.decimal)
-
-    def estimated_rows(self) -> int:
-        return self._rows
 
     def where(self, row: int) -> str:
         return f"row {row}"
@@ -83,9 +78,9 @@ class MemoryTable(Fragment):
 
     def digest(self) -> bytes:
         """Hashes the keys, the size and an even sample of the rows."""
-        digest = hashlib.sha256(repr((self._rows, sorted(self._values))).encode())
-        stride = int(self._rows * self.row_bytes / _DIGEST_BYTES) + 1
-        sample = buffers.wrap(np.arange(0, self._rows, stride))
+        digest = hashlib.sha256(repr((self.rows, sorted(self._values))).encode())
+        stride = int(self.rows * self.row_bytes / _DIGEST_BYTES) + 1
+        sample = buffers.wrap(np.arange(0, self.rows, stride))
         for key in sorted(self._values):
             # A column that cannot be read is no part of the input.
             with contextlib.suppress(ValueError, OverflowError, pa.ArrowException):

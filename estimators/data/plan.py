@@ -23,7 +23,8 @@ _BLOCK_CHUNKS = 24
 class Chunk(NamedTuple):
     """Consecutive `rows`, of which `selected` are wanted.
 
-    They start at `row` in their fragment, and at `first` in the whole source.
+    They start at `row` in their fragment, and at `first` in the whole source. `window` is the
+    number of their window or, in order, of their block.
     """
 
     fragment: Fragment
@@ -31,6 +32,7 @@ class Chunk(NamedTuple):
     first: int
     rows: int
     selected: int
+    window: int
     load: Load
 
 
@@ -88,7 +90,8 @@ def in_order(
     blocks: int = 1,
 ) -> Iterator[Chunk]:
     """Yields the chunks that hold selected rows, for tasks of so many `blocks`."""
-    first = before = 0
+    first = before = block = 0
+    in_block = 0.0
     for fragment in fragments:
         if selection.is_share and not selection.before(first + fragment.estimated_rows()):
             first += fragment.estimated_rows()
@@ -98,7 +101,12 @@ def in_order(
         for rows, load in fragment.walk(keys(fragment), together):
             after = selection.before(first + row + rows)
             if after > before:
-                yield Chunk(fragment, row, first + row, rows, after - before, load)
+                share = _share_of_block(rows, fragment)
+                if in_block and in_block + share > 1:
+                    block += 1
+                    in_block = 0.0
+                in_block += share
+                yield Chunk(fragment, row, first + row, rows, after - before, block, load)
             if after == selection.high - selection.low:
                 return
             row += rows
@@ -110,37 +118,22 @@ def _share_of_block(rows: int, fragment: Fragment) -> float:
     return max(rows / _BLOCK_ROWS, rows * fragment.row_bytes / _BLOCK_BYTES, 1 / _BLOCK_CHUNKS)
 
 
-class Task(NamedTuple):
-    """Chunks that one thread decodes at once, each with the number of its block."""
-
-    chunks: list[Chunk]
-    blocks: list[int]
-
-
-def tasks(chunks: Iterable[Chunk], blocks: int = 1, start: int = 0) -> Iterator[Task]:
-    """Groups chunks into tasks of up to so many `blocks`, from the block `start` on.
+def tasks(chunks: Iterable[Chunk], blocks: int = 1) -> Iterator[list[Chunk]]:
+    """Groups chunks into tasks of up to so many `blocks`, which one thread decodes at once.
 
     A task that has a block's worth ends with its fragment, so that one row group is one task.
     """
-    task = Task([], [])
-    number = 0
-    in_block = in_task = 0.0
+    task: list[Chunk] = []
+    in_task = 0.0
     for chunk in chunks:
         share = _share_of_block(chunk.rows, chunk.fragment)
-        if in_block and in_block + share > 1:
-            number += 1
-            in_block = 0.0
-        in_block += share
-        if number < start:
-            continue
-        if in_task and in_task + share > (blocks if chunk.row else 1):
+        if task and in_task + share > (blocks if chunk.row else 1):
             yield task
-            task = Task([], [])
+            task = []
             in_task = 0.0
         in_task += share
-        task.chunks.append(chunk)
-        task.blocks.append(number)
-    if task.chunks:
+        task.append(chunk)
+    if task:
         yield task
 
 
@@ -150,8 +143,8 @@ def windows(
     selection: Selection,
     rng: np.random.Generator,
     start: int,
-) -> Iterator[tuple[int, list[Chunk]]]:
-    """Deals the chunks into windows, and yields those from `start` on with their numbers.
+) -> Iterator[list[Chunk]]:
+    """Deals the chunks into windows, and yields those from `start` on.
 
     Each run of as many chunks as there are windows gives one chunk to each window. So every
     window samples the whole source evenly, however that is sorted.
@@ -166,13 +159,13 @@ def windows(
     runs = np.append(wanted, np.full(-len(wanted) % count, -1)).reshape(-1, count)
     dealt = rng.permuted(runs, axis=1)
 
-    def chunk(index: int) -> Chunk:
+    def chunk(index: int, window: int) -> Chunk:
         owner = int(np.searchsorted(first_chunks, index, side="right")) - 1
         fragment = fragments[owner]
         first, end = first_rows[index : index + 2].tolist()
         row = first - int(first_rows[first_chunks[owner]])
         load = fragment.locate(index - int(first_chunks[owner]), keys(fragment))
-        return Chunk(fragment, row, first, end - first, int(selected[index]), load)
+        return Chunk(fragment, row, first, end - first, int(selected[index]), window, load)
 
     for number in range(start, count):
-        yield number, [chunk(index) for index in dealt[:, number].tolist() if index >= 0]
+        yield [chunk(index, number) for index in dealt[:, number].tolist() if index >= 0]

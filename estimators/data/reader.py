@@ -58,10 +58,10 @@ class Reader:
         raise DataError(f"The model needs the label {field.key!r}, but `label` is {list(known)}.")
 
     def _check_separators(self, fragment: Fragment) -> None:
-        known = {*self._keys.values(), *self.options.labels, *fragment.keys()}
+        known = {*self._keys.values(), *self.options.labels, *fragment.keys}
         for key in self.options.separators.keys() - known:
             warnings.warn(
-                f"`separators` names {key!r}, which is no field. {suggest(key, fragment.keys())}",
+                f"`separators` names {key!r}, which is no field. {suggest(key, fragment.keys)}",
                 stacklevel=2,
             )
 
@@ -71,15 +71,15 @@ class Reader:
             name = None if key is None else fragment.find(key)
             if name is not None:
                 stored[field] = name
-            if field.optional or name in fragment.keys():  # noqa: SIM118
+            if field.optional or name in fragment.keys:
                 continue
-            advice = suggest(key, fragment.keys())
+            advice = suggest(key, fragment.keys)
             if not fragment.open_ended:
                 raise DataError(
                     f"{fragment.name} has no field {key!r}. {advice}{_header_advice(fragment)}",
                     value=key,
                 )
-            if fragment.keys():
+            if fragment.keys:
                 warnings.warn(
                     f"The first records of {fragment.name} have no {key!r}. {advice}", stacklevel=2
                 )
@@ -183,7 +183,7 @@ class Reader:
 
 
 def _header_advice(fragment: Fragment) -> str:
-    names = fragment.keys()
+    names = fragment.keys
     if not fragment.style(names[0]).untyped:
         return ""
     if fragment.options.names:

@@ -1,6 +1,5 @@
 """Reads text as missing values, numbers and lists."""
 
-import decimal
 import functools
 import re
 from collections.abc import Callable
@@ -18,7 +17,7 @@ DEFAULT_NA_VALUES = frozenset(
 
 # Spreadsheets round a number of 12 digits or more when they write it with an exponent.
 _LARGEST_WITH_EXPONENT = 10**11
-_EXPONENT = re.compile(r"-?\d+(\.\d*)?[eE][+-]?\d{1,3}")
+_EXPONENT = r"^-?\d+(\.\d*)?[eE][+-]?0?\d\d?$"
 CURRENCIES = "$£¥€"
 """The signs that are expected when guessing what a field holds. Reading takes any currency."""
 
@@ -158,19 +157,11 @@ def _respell(text: pa.Array, mark: str | None) -> pa.Array:
 
 def _cast_whole(text: pa.Array) -> pa.Array:
     text = pc.replace_substring_regex(text, r"\.0*$", "")
-    if pc.any(pc.match_substring(text, "e", ignore_case=True)).as_py():
-        coded = text.dictionary_encode()
-        spelled = [_without_exponent(word) for word in coded.dictionary.to_pylist()]
-        text = pa.array(spelled, pa.string()).take(coded.indices)
+    if pc.any(exponent := pc.match_substring_regex(text, _EXPONENT)).as_py():
+        floats = pc.if_else(exponent, text, None).cast(pa.float64())
+        exact = pc.if_else(pc.less(pc.abs(floats), _LARGEST_WITH_EXPONENT), floats, None)
+        text = pc.coalesce(exact.cast(pa.int64()).cast(pa.string()), text)
     return text.cast(pa.int64())
-
-
-def _without_exponent(word: str) -> str:
-    if _EXPONENT.fullmatch(word):
-        number = decimal.Decimal(word)
-        if abs(number) < _LARGEST_WITH_EXPONENT and number == int(number):
-            return str(int(number))
-    return word
 
 
 def first_failure(attempt: Callable[[pa.Array], object], array: pa.Array) -> int:

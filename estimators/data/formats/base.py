@@ -74,6 +74,6 @@ class IndexedFormat(Format):
     def read(self, file: BinaryIO) -> Iterator[pa.RecordBatch]:
         [stream] = streams_of(Path(file.name))
         for fragment in self.fragments(stream, FileOptions(), TempStore()):
-            keys = tuple(fragment.keys())
+            keys = tuple(fragment.keys)
             for rows, load in fragment.walk(keys, together=1):
                 yield pa.record_batch(dict(fragment.decode([load()], rows, keys)))

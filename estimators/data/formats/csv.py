@@ -84,13 +84,11 @@ class CsvFile(RecordFile):
     ) -> None:
         super().__init__(stream, options, store, start)
         self.schema = self._dialect = dialect
+        self.keys = dialect.names
         self._grammar = csv_kernels.grammar(dialect.delimiter, options.quoting)
         self._first_line = 1 + _count_lines(head[:start])
         self._warned = False
         self._measure(head, whole)
-
-    def keys(self) -> list[str]:
-        return list(self._dialect.names)
 
     def style(self, key: str) -> Style:
         return Style(untyped=True, decimal=self._dialect.decimal)
@@ -155,9 +153,8 @@ class CsvFile(RecordFile):
 
     def decode(self, chunks: Sequence[bytes], rows: int, keys: Keys) -> Mapping[str, pa.Array]:
         data = join_chunks(chunks, b"\n")
-        names = self._dialect.names
-        slots = np.full(len(names), -1)
-        slots[[names.index(key) for key in keys]] = np.arange(len(keys))
+        slots = np.full(len(self.keys), -1)
+        slots[[self.keys.index(key) for key in keys]] = np.arange(len(keys))
         spans = np.empty((rows, len(keys), 2), np.int32)
         sizes = np.full(len(keys), PADDING)
         good, fields = csv_kernels.split_records(data, *self._grammar, slots, spans, sizes)
@@ -184,7 +181,7 @@ class CsvFile(RecordFile):
             )
         given = "`names`" if self.options.names else "the header"
         return (
-            f"expected {len(self._dialect.names)} fields, as in {given}, but found {fields} "
+            f"expected {len(self.keys)} fields, as in {given}, but found {fields} "
             f"between the delimiters {self._dialect.delimiter!r}. Mend the row, quoting any value "
             "that holds the delimiter, or pass `delimiter=` or `skip_rows=`."
         )

@@ -52,7 +52,7 @@ def _copy(
     first_row = 0
     for _, batches in itertools.groupby(_read(form, stream), lambda batch: batch.schema):
         fragment = _StoredBatches(stream.name, first_row, batches, options, store)
-        first_row += fragment.estimated_rows()
+        first_row += fragment.rows
         yield fragment
 
 
@@ -82,17 +82,13 @@ class _StoredBatches(Fragment):
         self.options = options
         first = next(batches)
         self.name = name
-        self.schema: pa.Schema = first.schema
+        self.schema = first.schema
+        self.keys = first.schema.names
         self.row_bytes = max(8 * first.num_columns, first.nbytes / len(first))
-        self._first_row = first_row
+        self.first_row = first_row
         self._store = store
         self._places = store.put_batches(itertools.chain([first], batches), self.chunk_rows)
-
-    def keys(self) -> list[str]:
-        return self.schema.names
-
-    def estimated_rows(self) -> int:
-        return int(self.counts().sum())
+        self.rows = int(self.counts().sum())
 
     def counts(self, *, shuffling: bool = False) -> np.ndarray:
         return self._places[:, 2]
@@ -104,6 +100,3 @@ class _StoredBatches(Fragment):
         self, chunks: Sequence[pa.RecordBatch], rows: int, keys: Keys
     ) -> Mapping[str, pa.Array]:
         return columns_of([chunk.select(keys) for chunk in chunks])
-
-    def where(self, row: int) -> str:
-        return f"{self.name}, row {self._first_row + row}"

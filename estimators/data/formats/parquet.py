@@ -77,12 +77,12 @@ class RowGroup(Fragment):
     def __post_init__(self) -> None:
         self._lock = threading.Lock()
         self._places: dict[Keys, np.ndarray] = {}
-        self._names = self.schema.names
+        self.keys = self.schema.names
         group = self.metadata.row_group(self.number)
-        self._rows = group.num_rows
+        self.rows = group.num_rows
         columns = [group.column(i) for i in range(group.num_columns)]
         values = sum(column.num_values for column in columns)
-        self.row_bytes = max(8 * values, group.total_byte_size) / self._rows
+        self.row_bytes = max(8 * values, group.total_byte_size) / self.rows
         # A writer goes on without its dictionary once that is large, which shows in the size.
         self._with_dictionary = frozenset(
             column.path_in_schema
@@ -92,31 +92,22 @@ class RowGroup(Fragment):
             and column.total_uncompressed_size < _DICTIONARY_BYTES_PER_VALUE * column.num_values
         )
 
-    def keys(self) -> list[str]:
-        return self._names
-
-    def estimated_rows(self) -> int:
-        return self._rows
-
-    def where(self, row: int) -> str:
-        return f"{self.name}, row {self.first_row + row}"
-
     def walk(self, keys: Keys, together: int) -> Iterator[tuple[int, Load]]:
         task_rows = together * self.chunk_rows
         at_once = self._rows_in(_READ_BYTES, task_rows)
         # Each task hashes a whole dictionary, which pays only if it has many rows.
         coded = self._with_dictionary & set(keys) if task_rows >= _ROWS_WORTH_A_DICTIONARY else ()
         reads = _Reads(self._batches(keys, at_once, sorted(coded)))
-        for first in range(0, self._rows, at_once):
+        for first in range(0, self.rows, at_once):
             read = reads.add()
-            rows = min(at_once, self._rows - first)
+            rows = min(at_once, self.rows - first)
             for start in range(0, rows, self.chunk_rows):
                 span = Span(read, start, min(self.chunk_rows, rows - start))
                 yield span.size, span
 
     def locate(self, number: int, keys: Keys) -> Load:
-        if self._rows <= self.chunk_rows:
-            return lambda: next(self._batches(keys, self._rows))
+        if self.rows <= self.chunk_rows:
+            return lambda: next(self._batches(keys, self.rows))
         return functools.partial(self._unpack, number, keys)
 
     def decode(self, chunks: Sequence[Any], rows: int, keys: Keys) -> Mapping[str, pa.Array]:
@@ -137,8 +128,8 @@ class RowGroup(Fragment):
             pre_buffer=False,
             page_checksum_verification=True,
         ) as file:
-            left = self._rows
-            threads = at_once < self._rows and pa.cpu_count() > 2
+            left = self.rows
+            threads = at_once < self.rows and pa.cpu_count() > 2
             for batch in file.iter_batches(at_once, [self.number], list(keys), threads):
                 if len(batch) != min(left, at_once):
                     break

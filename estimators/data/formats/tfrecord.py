@@ -52,9 +52,6 @@ class TFRecordFile(RecordFile):
         super().__init__(stream, options, store, start=0)
         self._measure(*stream.head(HEAD_BYTES))
 
-    def keys(self) -> list[str]:
-        return self._first_keys
-
     def find(self, key: str) -> str:
         return key
 
@@ -62,7 +59,8 @@ class TFRecordFile(RecordFile):
         return f"{self.name}, record {row + 1}"
 
     @functools.cached_property
-    def _first_keys(self) -> list[str]:
+    def keys(self) -> Sequence[str]:  # type: ignore[override]
+        """Those of the first records."""
         sample = next((bytes(load()) for _, load, _ in self._find_chunks()), b"")
         data = buffers.read_only(sample)
         found = _room_for_entries(len(sample))
