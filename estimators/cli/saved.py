@@ -1,22 +1,45 @@
-"""A saved model, with what it remembers of how its data was read."""
+"""A saved model, which reads new files with the options of its training data where those fit.
 
-from collections.abc import Sequence
+Options about meaning, such as `label_map`, always do. Those about layout, such as `skip_rows`, are
+tried on each file, since a file that was saved in another way would lose a row or be misread.
+"""
+
+import codecs
+import contextlib
+import itertools
+import logging
+import re
+import warnings
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+from estimators import registry
 from estimators.checkpoint import open_checkpoint
-from estimators.cli.rereading import fit_options
 from estimators.config.columns import fields_of
 from estimators.config.experiment import DATA_OPTIONS
 from estimators.config.loading import load
 from estimators.config.nodes import Node, override
 from estimators.config.shapes import Scope
-from estimators.data import Dataset, paths
+from estimators.data import Dataset, Field, paths
+from estimators.data.arguments import file_options
+from estimators.data.formats.base import IndexedFormat
+from estimators.data.formats.streams import streams_of
+from estimators.data.fragments import fold
+from estimators.data.source import open_files
 from estimators.errors import ConfigError, DataError
 from estimators.estimator import Estimator
 from estimators.feeding.training_data import TrainingData
 from estimators.persistence.notes import Notes
 from estimators.tables.cpu import heap
+
+_logger = logging.getLogger(__name__)
+
+Options = dict[str, Any]
+
+_LAYOUT = ("format", "names", "skip_rows", "delimiter", "encoding", "decimal")
+_NUMBER = re.compile(rb"\s*[+-]?[.,]?\d[\d.,]*([eE][+-]?\d+)?\s*")
+_SAMPLE_ROWS = 200
 
 
 class SavedModel:
@@ -36,29 +59,26 @@ class SavedModel:
         if not noted:
             raise ConfigError("This model was trained with no `data.eval`. Name the DATA to use.")
         try:
-            _files(noted["source"])
+            paths.find(noted["source"])
         except DataError as error:
             raise DataError(f"{error} The config evaluated on it. Name the DATA to use.") from None
         return Dataset.from_options(noted["source"], noted["options"] | _parsed(settings))
 
     def dataset(self, data: Sequence[str], settings: Sequence[str], **changes: Any) -> Dataset:
         """Returns all the rows of `data`, read as the model's own were wherever that fits."""
-        files, given, noted = paths.find(data), _parsed(settings), self._notes.eval_data
+        files = paths.find(data)
+        noted = self._notes.eval_data
         stored = self._notes.data.options
         if noted and _are_among(files, noted["source"]):
             stored = noted["options"]
         stored = {name: value for name, value in stored.items() if name != "split"} | changes
         fields = {field for column in self.model.feature_columns for field in fields_of(column)}
-        return Dataset(list(data), **fit_options(files, stored, given, fields))
-
-
-def _files(source: str | list[str]) -> list[Path]:
-    return paths.find([source] if isinstance(source, str) else source)
+        return Dataset(list(data), **_fit_options(files, stored, _parsed(settings), fields))
 
 
 def _are_among(files: list[Path], source: str | list[str]) -> bool:
     try:
-        return {file.resolve() for file in files} <= {file.resolve() for file in _files(source)}
+        return set(map(Path.resolve, files)) <= set(map(Path.resolve, paths.find(source)))
     except DataError:
         return False
 
@@ -68,3 +88,133 @@ def _parsed(settings: Sequence[str]) -> dict[str, Any]:
     for setting in settings:
         node = override(node, setting.removeprefix("data."))
     return DATA_OPTIONS.arguments(node, Scope())
+
+
+def _fit_options(
+    files: Sequence[Path], stored: Options, given: Options, fields: Collection[str]
+) -> Options:
+    """Returns the arguments of a `Dataset` for new files.
+
+    Args:
+        files: The new files.
+        stored: The arguments of the training data.
+        given: What the user says of the new files, which is used as it is.
+        fields: The model's fields, by which a header is recognized.
+    """
+    fixed = {name: value for name, value in stored.items() if name not in _LAYOUT} | given
+    to_try = {name: stored[name] for name in _LAYOUT if stored.get(name) and name not in given}
+    form = "format" in to_try and registry.registered("format").get(to_try["format"])
+    if not form or issubclass(form, IndexedFormat):
+        # Our formats are detected again, but a plug-in's may have to be named.
+        to_try.pop("format", None)
+    if getattr(form, "delimiter", None) and "delimiter" not in given:
+        to_try.setdefault("delimiter", getattr(form, "delimiter", None))
+    files = [file for file in files if file.stat().st_size]
+    if not (to_try and files):
+        return fixed
+    label = fixed.get("label") or []
+    known = set(map(fold, fields or ([label] if isinstance(label, str) else label)))
+    with _quietly():
+        layouts = [_layout(file, to_try, fixed, known) for file in files]
+    for file, layout in zip(files, layouts, strict=True):
+        if differing := [name for name in _LAYOUT if layout.get(name) != layouts[0].get(name)]:
+            raise DataError(
+                f"{files[0]} and {file} are not saved alike: they need different "
+                f"`{differing[0]}`. Give them one at a time, or pass `--set {differing[0]}=...`."
+            )
+    if skipped := layouts[0].get("skip_rows"):
+        _logger.info("Skipping to line %d, as in training; see `--set skip_rows`.", skipped + 1)
+    return fixed | layouts[0]
+
+
+@contextlib.contextmanager
+def _quietly() -> Iterator[None]:
+    before = logging.root.manager.disable
+    logging.disable(logging.WARNING)
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            yield
+    finally:
+        logging.disable(before)
+
+
+def _layout(file: Path, to_try: Options, fixed: Options, known: set[str]) -> Options:
+    """Returns the first layout with which a file starts with its header, or else with a row."""
+    encoding = to_try.get("encoding")
+    base: Options = {"encoding": encoding} if encoding and not _is_unicode(file, encoding) else {}
+    most_skipped = to_try.get("skip_rows", 0)
+    # Each list is in order of preference: a header before `names`, and fewer lines skipped.
+    choices: dict[str, Iterable[Any]] = {
+        "format": dict.fromkeys([None, to_try.get("format")]),
+        "names": [None, to_try["names"]] if "names" in to_try else [None],
+        "skip_rows": range(most_skipped + 1),
+        "delimiter": dict.fromkeys([to_try.get("delimiter"), None]),
+    }
+    for values in itertools.product(*choices.values()):
+        layout = base | {name: value for name, value in zip(choices, values, strict=True) if value}
+        dataset = Dataset(file, **(fixed | layout))
+        if _fits(dataset, known, may_skip_more=dataset.skip_rows < most_skipped):
+            if "decimal" in to_try:
+                layout["decimal"] = _detected_decimal(dataset) or to_try["decimal"]
+            return layout
+    # Nothing fits, and reading the file with nothing skipped will say why.
+    return base | {name: to_try[name] for name in ("names", "delimiter") if name in to_try}
+
+
+def _fits(dataset: Dataset, known: set[str], *, may_skip_more: bool) -> bool:
+    """Whether the first line is the header or, in a file without one, a row."""
+    try:
+        keys = [key for key in dataset.keys() if key]  # noqa: SIM118
+        if dataset.names is None:
+            return 2 * len(known & set(map(fold, keys))) > len(known)
+        plain = dataset.replace(label=None, label_map=None, label_threshold=None, separators=None)
+        block = next(plain.replace(names=keys).blocks([Field(key, "string") for key in keys]))
+    except DataError:
+        return False
+    if not may_skip_more:
+        return True
+    columns = [column.slice(0, _SAMPLE_ROWS).to_pylist() for column in block.columns.values()]
+    is_row = _first_is_a_row([list(map(_first_value, column)) for column in columns])
+    if is_row is None:
+        raise DataError(
+            f"{dataset.source}: line {dataset.skip_rows + 1} may be a row or a header. The "
+            "training data had lines to skip. Say how many this has, as in `--set skip_rows=0`."
+        )
+    return is_row
+
+
+def _first_is_a_row(columns: list[list[bytes]]) -> bool | None:
+    """Returns whether the first values look like those below them, or `None` if it is unclear."""
+    numeric = [
+        c for c in columns if any(c[1:]) and all(map(_NUMBER.fullmatch, filter(None, c[1:])))
+    ]
+    if any(_NUMBER.fullmatch(column[0]) for column in numeric or columns):
+        return True
+    if any(column[0] for column in numeric):
+        return False
+    return True if any(column[0] and column[0] in column[1:] for column in columns) else None
+
+
+def _first_value(cell: Any) -> bytes:
+    return (cell[0] if isinstance(cell, list) and cell else cell) or b""
+
+
+def _is_unicode(file: Path, stored: str) -> bool:
+    """Whether a file is UTF-16, UTF-32, or UTF-8 beyond ASCII, which the reader finds by itself."""
+    if stored.startswith("utf"):
+        return True
+    for stream in streams_of(file):
+        for data, _, _ in stream.blocks(1 << 20):
+            if b"\0" in data[:1024]:
+                return True
+            if not data.isascii():
+                with contextlib.suppress(UnicodeDecodeError):
+                    codecs.getincrementaldecoder("utf-8")().decode(data)
+                    return True
+                return False
+    return False
+
+
+def _detected_decimal(dataset: Dataset) -> str | None:
+    fragment = open_files(dataset.source, file_options(dataset)).fragments[0]
+    return fragment.style(fragment.keys[0]).decimal

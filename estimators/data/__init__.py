@@ -2,29 +2,14 @@
 
 A `Dataset` opens its `source` as `fragments`: files (see `formats`), row groups or a table. `plan`
 decides which chunks of them to read, `reader` decodes those into the fields that a model asks for,
-and `batching` makes batches, each with the `Position` from which a run can resume. `input` and
-`pairs` give a `Dataset` and the user's own batches one interface. Nothing here imports JAX.
+and `batching` makes batches, each with the `Position` from which a run can resume. `input` gives a
+`Dataset` and the user's own batches one interface. Nothing here imports JAX.
 """
+# ruff: noqa: F401
 
 from estimators.data.batching import Cache, Position
 from estimators.data.dataset import Dataset
-from estimators.data.input import Input, Pass
+from estimators.data.input import Input, Pass, as_input
 from estimators.data.memory_batch import from_arrays
-from estimators.data.pairs import as_input
 from estimators.data.records import SOLE_LABEL, Field, Records
 from estimators.data.rows import Ragged, Rows
-
-__all__ = [
-    "SOLE_LABEL",
-    "Cache",
-    "Dataset",
-    "Field",
-    "Input",
-    "Pass",
-    "Position",
-    "Ragged",
-    "Records",
-    "Rows",
-    "as_input",
-    "from_arrays",
-]

@@ -12,13 +12,12 @@ from typing import Any, Literal
 from estimators.data import arguments, batching, threads
 from estimators.data.arguments import file_options, value_options
 from estimators.data.batching import Cache, Position, RowCounts
-from estimators.data.memory_table import MemoryTable
 from estimators.data.paths import is_paths
 from estimators.data.plan import HoldOut, Selection
 from estimators.data.reader import Reader
 from estimators.data.records import Field, Records
 from estimators.data.rows import Rows
-from estimators.data.source import OpenedSource, open_files
+from estimators.data.source import MemoryTable, OpenedSource, open_files
 from estimators.errors import ConfigError, DataError
 
 _logger = logging.getLogger(__name__)

@@ -16,8 +16,9 @@ def is_paths(source: object) -> bool:
     return all(isinstance(item, str | os.PathLike) for item in items)
 
 
-def find(sources: Sequence[str | os.PathLike]) -> list[Path]:
+def find(named: str | os.PathLike | Sequence[str | os.PathLike]) -> list[Path]:
     """Expands paths, globs and folders, each in order of name."""
+    sources = [named] if isinstance(named, str | os.PathLike) else named
     if not sources:
         raise DataError("The list of files is empty. Name at least one.")
     return [path for source in sources for path in _expand(os.fspath(source))]

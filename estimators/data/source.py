@@ -1,26 +1,37 @@
 """Opens the source of a `Dataset` as a list of fragments."""
 
+import contextlib
 import dataclasses
 import functools
 import hashlib
+import itertools
 import os
+import threading
 import warnings
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from estimators.data import paths
+import numpy as np
+import pyarrow as pa
+
+from estimators import registry
+from estimators.data import arrays, buffers, paths
 from estimators.data.arguments import FileOptions
-from estimators.data.formats.opening import open_file
-from estimators.data.formats.streams import Stream
-from estimators.data.formats.temp_store import TempStore
-from estimators.data.fragments import Fragment
-from estimators.data.memory_table import MemoryTable
+from estimators.data.convert import Style, simplify
+from estimators.data.formats.base import Format, IndexedFormat
+from estimators.data.formats.csv import Csv
+from estimators.data.formats.parquet import Parquet
+from estimators.data.formats.streams import Stream, streams_of
+from estimators.data.formats.temp_store import TempStore, columns_of
+from estimators.data.formats.tfrecord import TFRecord
+from estimators.data.fragments import Fragment, Keys, Load
 from estimators.errors import DataError
 
 _DIGEST_SAMPLES = 64
 _DIGEST_SAMPLE_BYTES = 1 << 16
+_TABLE_DIGEST_BYTES = 1 << 19
 
 
 @dataclasses.dataclass(eq=False)
@@ -47,7 +58,7 @@ _opened: weakref.WeakValueDictionary[Any, OpenedSource] = weakref.WeakValueDicti
 
 
 def open_files(source: Any, options: FileOptions) -> OpenedSource:
-    files = paths.find(source if isinstance(source, list | tuple) else [source])
+    files = paths.find(source)
     stats = [((file, file.absolute()), file.stat()) for file in files]
     # A forked process must not share the offset in a temporary file with its parent.
     key = (os.getpid(), options, *((f, s.st_size, s.st_mtime_ns, s.st_ino) for f, s in stats))
@@ -56,7 +67,7 @@ def open_files(source: Any, options: FileOptions) -> OpenedSource:
 
 def _open(files: Sequence[Path], options: FileOptions) -> OpenedSource:
     store = TempStore()
-    found = [open_file(file, options, store) for file in files]
+    found = [_open_file(file, options, store) for file in files]
     empty = [str(file) for file, fragments in zip(files, found, strict=True) if not fragments]
     listed = ", ".join(empty[:3]) + (f" and {len(empty) - 3} more" if len(empty) > 3 else "")
     if not any(found):
@@ -74,3 +85,157 @@ def _digest(path: Path) -> bytes:
     for k in range(count + 1):
         digest.update(Stream(path).read((size - sample) * k // count, sample))
     return digest.digest()
+
+
+def _open_file(path: Path, options: FileOptions, store: TempStore) -> list[Fragment]:
+    """Returns the fragments of a file, or of all the files in a zip archive."""
+    fragments: list[Fragment] = []
+    for stream in streams_of(path):
+        head, _ = stream.head(1024)
+        if not head:
+            continue
+        name = Path(stream.member or path).name
+        form = registry.find("format", options.format)() if options.format else _detect(name, head)
+        if isinstance(form, IndexedFormat):
+            fragments += form.fragments(stream, options, store)
+        else:
+            fragments += _copy(form, stream, options, store)
+    return fragments
+
+
+def _detect(name: str, head: bytes) -> Format:
+    def candidates() -> Iterator[type[Format]]:
+        # Content counts for more than a name. Looking for plug-ins takes time, so they come last.
+        yield from (Parquet, TFRecord, Csv)
+        yield from registry.registered("format").values()
+
+    return next((form() for form in candidates() if form().recognizes(name, head)), Csv())
+
+
+def _copy(
+    form: Format, stream: Stream, options: FileOptions, store: TempStore
+) -> Iterator[Fragment]:
+    """Reads a whole file into the store. Each run of batches with one schema is a fragment."""
+    first_row = 0
+    for _, batches in itertools.groupby(_read(form, stream), lambda batch: batch.schema):
+        fragment = _StoredBatches(stream.name, first_row, batches, options, store)
+        first_row += fragment.rows
+        yield fragment
+
+
+def _read(form: Format, stream: Stream) -> Iterator[pa.RecordBatch]:
+    try:
+        with stream.open() as file:
+            for batch in form.read(file):
+                if not isinstance(batch, pa.RecordBatch):
+                    raise TypeError(f"`read` gave a {type(batch).__name__}, not a RecordBatch")
+                if len(batch):
+                    yield batch
+    except Exception as error:
+        raise DataError(
+            f"{stream.name} cannot be read as {type(form).__name__}: {error}"
+        ) from error
+
+
+class _StoredBatches(Fragment):
+    """What a plug-in's format has read, kept in temporary space."""
+
+    def __init__(
+        self,
+        name: str,
+        first_row: int,
+        batches: Iterator[pa.RecordBatch],
+        options: FileOptions,
+        store: TempStore,
+    ) -> None:
+        self.options = options
+        first = next(batches)
+        self.name = name
+        self.schema = first.schema
+        self.keys = first.schema.names
+        self.row_bytes = max(8 * first.num_columns, first.nbytes / len(first))
+        self.first_row = first_row
+        self._store = store
+        self._places = store.put_batches(itertools.chain([first], batches), self.chunk_rows)
+        self.rows = int(self.counts().sum())
+
+    def counts(self, *, shuffling: bool = False) -> np.ndarray:
+        return self._places[:, 2]
+
+    def locate(self, number: int, keys: Keys) -> Load:
+        return functools.partial(self._store.get_batch, self._places[number])
+
+    def decode(
+        self, chunks: Sequence[pa.RecordBatch], rows: int, keys: Keys
+    ) -> Mapping[str, pa.Array]:
+        return columns_of([chunk.select(keys) for chunk in chunks])
+
+
+class MemoryTable(Fragment):
+    """A table whose columns are converted to Arrow when they are first used."""
+
+    name = "The table"
+    schema = "memory"
+
+    def __init__(self, table: Any, options: FileOptions) -> None:
+        self.options = options
+        self._values = {str(key): value for key, value in arrays.as_columns(table).items()}
+        self.keys = list(self._values)
+        self._columns: dict[str, pa.Array] = {}
+        self._lock = threading.Lock()
+        self.sparse = frozenset(
+            key for key, value in self._values.items() if arrays.is_sparse(value)
+        )
+        sizes = {key: self._size(key) for key in self._values}
+        self.rows = next(iter(sizes.values()), 0)
+        for key, size in sizes.items():
+            if size != self.rows:
+                raise DataError(
+                    f"Every column needs the same number of rows, but {next(iter(sizes))!r} "
+                    f"has {self.rows} and {key!r} has {size}."
+                )
+        if not self.rows:
+            raise DataError("The table has no rows.")
+        width = sum(getattr(value, "nbytes", 0) for value in self._values.values())
+        self.row_bytes = max(8 * len(sizes), width / self.rows)
+
+    def _size(self, key: str) -> int:
+        value = self._values[key]
+        sized = isinstance(value, list) or not arrays.is_plain(value)
+        return len(value if sized else self._column(key))
+
+    def _column(self, key: str) -> pa.Array:
+        with self._lock:
+            if key not in self._columns:
+                self._columns[key] = arrays.to_arrow(self._values[key], f"the column {key!r}")
+            return self._columns[key]
+
+    def style(self, key: str) -> Style:
+        return Style(plain=arrays.is_plain(self._values[key]), decimal=self.options.decimal)
+
+    def where(self, row: int) -> str:
+        return f"row {row}"
+
+    def locate(self, number: int, keys: Keys) -> Load:
+        return lambda: number * self.chunk_rows
+
+    def decode(self, chunks: Sequence[int], rows: int, keys: Keys) -> Mapping[str, pa.Array]:
+        # A chunk is the number of its first row. Consecutive ones need only one slice.
+        consecutive = chunks[-1] - chunks[0] == (len(chunks) - 1) * self.chunk_rows
+        slices = [(chunks[0], rows)] if consecutive else [(at, self.chunk_rows) for at in chunks]
+        columns = {key: self._column(key) for key in keys}
+        return {
+            key: pa.concat_arrays([simplify(column.slice(*own)) for own in slices])
+            for key, column in columns.items()
+        }
+
+    def digest(self) -> bytes:
+        """Hashes the keys, the size and an even sample of the rows."""
+        digest = hashlib.sha256(repr((self.rows, sorted(self._values))).encode())
+        stride = int(self.rows * self.row_bytes / _TABLE_DIGEST_BYTES) + 1
+        sample = buffers.wrap(np.arange(0, self.rows, stride))
+        for key in sorted(self._values):
+            # A column that cannot be read is no part of the input.
+            with contextlib.suppress(ValueError, OverflowError, pa.ArrowException):
+                digest.update(repr(self._column(key).take(sample).to_pylist()).encode())
+        return digest.digest()

@@ -1,4 +1,8 @@
-"""Reads text as missing values, numbers and lists."""
+"""Reads text as missing values, numbers and lists.
+
+In the kernels, value `i` is `data[offsets[i]:offsets[i + 1]]`. Arrow has functions for their jobs,
+but those take 2 to 10 times as long.
+"""
 
 import functools
 import re
@@ -7,9 +11,10 @@ from collections.abc import Callable
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+from numpy import uint64
 
-from estimators.data import buffers, text_kernels
-from estimators.data.compiled import PADDING
+from estimators.data import buffers
+from estimators.data.compiled import PADDING, copy, find, helper, int64, kernel, starts_with
 
 DEFAULT_NA_VALUES = frozenset(
     {"NA", "N/A", "n/a", "#N/A", "<NA>", "NaN", "nan", "NAN", "null", "NULL", "\\N", "?"}
@@ -27,6 +32,9 @@ _ACCOUNTING = (
     (r"^(-?)\p{Sc}\pZ?(-?\.?\d)|(\d)\pZ?\p{Sc}$", r"\1\2\3"),
 )
 """Respells `(12)` and `12-` as `-12`, and `$12` and `12 €` as `12`."""
+
+_EXACT_DIGITS = 15
+_POWERS_OF_TEN = np.array([float(10**power) for power in range(_EXACT_DIGITS + 1)])
 
 
 class BadValue(Exception):
@@ -49,7 +57,7 @@ def show(value: object) -> str:
 def mark_missing(array: pa.Array, words: frozenset[str]) -> pa.Array:
     """Returns a `binary` array with nulls for `words`, with or without blanks around them."""
     found = np.empty(len(array), np.bool_)
-    text_kernels.find_words(*buffers.text_of(array), *_pack(words), found)
+    _find_words(*buffers.text_of(array), *_pack(words), found)
     return buffers.without(array, found)
 
 
@@ -75,7 +83,7 @@ def split(array: pa.Array, separator: str) -> pa.Array:
     rows = np.zeros(len(array) + 1, np.int32)
     ends = np.empty(len(array) + np.count_nonzero(own == mark[0]) + 1, np.int32)
     out = np.empty(len(own) + PADDING, np.uint8)
-    text_kernels.split(offsets, data, valid, mark, rows, ends, out)
+    _split(offsets, data, valid, mark, rows, ends, out)
     return buffers.lists(rows, buffers.binary(ends[: rows[-1] + 1], out))
 
 
@@ -86,7 +94,7 @@ def to_floats(array: pa.Array, mark: str | None) -> pa.Array:
     [1.5, 0.125]
     """
     numbers = np.empty(len(array))
-    if mark != "," and text_kernels.read_decimals(*buffers.text_of(array), numbers):
+    if mark != "," and _read_decimals(*buffers.text_of(array), numbers):
         blank = np.isnan(numbers)
         missing = buffers.flags(array.is_null()) if array.null_count else np.zeros_like(blank)
         if not (blank & ~missing).any():
@@ -188,3 +196,95 @@ def _why_not(value: bytes, target: pa.DataType) -> str:
     else:
         advice = "Mend it, or add it to `na_values` if it stands for a missing value."
     return f"should be {expected}, but is {show(value)}. {advice}"
+
+
+@kernel
+def _find_words(
+    offsets: np.ndarray,
+    data: np.ndarray,
+    ends: np.ndarray,
+    words: np.ndarray,
+    first: np.ndarray,
+    found: np.ndarray,
+) -> None:
+    """Flags the texts that are among `words`, which start with one of the `first` bytes."""
+    for i in range(len(found)):
+        start, stop = int64(offsets[i]), int64(offsets[i + 1])
+        while start < stop and (data[uint64(start)] == 32 or data[uint64(start)] == 9):
+            start += 1
+        found[i] = start == stop and first[256]
+        if start == stop or not first[data[uint64(start)]]:
+            continue
+        while data[stop - 1] == 32 or data[stop - 1] == 9:
+            stop -= 1
+        for w in range(len(ends) - 1):
+            if ends[w + 1] - ends[w] == stop - start:
+                k = 0
+                while start + k < stop and data[start + k] == words[ends[w] + k]:
+                    k += 1
+                found[i] |= start + k == stop
+
+
+@helper
+def _trim(data: np.ndarray, start: int, stop: int) -> tuple[int, int]:
+    while start < stop and (data[uint64(start)] == 32 or 9 <= data[uint64(start)] <= 13):
+        start += 1
+    while start < stop and (data[uint64(stop - 1)] == 32 or 9 <= data[uint64(stop - 1)] <= 13):
+        stop -= 1
+    return start, stop
+
+
+@kernel
+def _split(
+    offsets: np.ndarray,
+    data: np.ndarray,
+    valid: np.ndarray,
+    mark: np.ndarray,
+    rows: np.ndarray,
+    ends: np.ndarray,
+    out: np.ndarray,
+) -> None:
+    """Copies the trimmed parts of each valid text to `out`, with offsets for parts and for rows."""
+    count = filled = ends[0] = 0
+    for row in range(len(valid)):
+        start, stop = _trim(data, int64(offsets[row]), int64(offsets[row + 1]))
+        while valid[row] and start <= stop:
+            end = find(data, start, stop, (int64(mark[0]),))
+            while len(mark) > 1 and end < stop and not starts_with(data[:stop], end, mark):
+                end = find(data, end + 1, stop, (int64(mark[0]),))
+            low, high = _trim(data, start, end)
+            if high + PADDING <= len(data):
+                copy(data, low, high, out, filled)
+            else:
+                for i in range(high - low):
+                    out[filled + i] = data[low + i]
+            count, filled, start = count + 1, filled + high - low, end + len(mark)
+            ends[uint64(count)] = filled
+        rows[row + 1] = count
+
+
+@kernel
+def _read_decimals(offsets: np.ndarray, data: np.ndarray, numbers: np.ndarray) -> bool:
+    """Reads texts such as `-12.5`, and gives NaN for one with no digit.
+
+    Returns false if a text has another form. The digits and the power of ten are exact as floats,
+    so their quotient is rounded correctly.
+    """
+    for row in range(len(numbers)):
+        start, stop = int64(offsets[row]), int64(offsets[row + 1])
+        negative = start < stop and data[uint64(start)] == 45
+        whole, point = 0, stop
+        for i in range(start + negative, stop):
+            digit = int64(data[uint64(i)]) - 48
+            if 0 <= digit <= 9:
+                whole = 10 * whole + digit
+            elif digit == -2 and point == stop:
+                point = i
+            else:
+                return False
+        digits = stop - start - negative - (point < stop)
+        if digits > _EXACT_DIGITS:
+            return False
+        size = whole / _POWERS_OF_TEN[uint64(max(stop - point - 1, 0))]
+        numbers[row] = size * (1 - 2 * negative) if digits else np.nan
+    return True

@@ -10,7 +10,7 @@ import pyarrow as pa
 
 from estimators import errors
 from estimators.data import Field, Input, Position, Records, Rows, rows
-from estimators.data.pairs import Pairs
+from estimators.data.input import Pairs
 from estimators.data.rows import Ragged
 from estimators.distributed import hosts
 

@@ -18,6 +18,7 @@ import pyarrow.compute as pc
 from estimators.data import Dataset, Field, Records
 from estimators.data.plan import HoldOut, Selection
 from estimators.data.records import Kind
+from estimators.data.text import DEFAULT_NA_VALUES
 from estimators.encoding.values import flatten
 from estimators.errors import DataError
 
@@ -203,3 +204,21 @@ class _Reservoir:
 
 def _widened(values: pa.Array) -> pa.Array:
     return values.cast(pa.float64()) if pa.types.is_floating(values.type) else values
+
+
+def missing_words(data: Dataset, keys: Sequence[str]) -> list[str]:
+    """Returns a comment for each of the usual spellings that some row has in these fields."""
+    usual = DEFAULT_NA_VALUES.intersection(data.options().get("na_values", DEFAULT_NA_VALUES))
+    wanted = pa.array(usual, pa.string())
+    found: dict[str, collections.Counter[str]] = collections.defaultdict(collections.Counter)
+    for records in data.replace(na_values=[]).blocks([Field(key, "string") for key in keys]):
+        for field, column in records.columns.items():
+            words = pc.ascii_trim_whitespace(flatten(column)[0].view(pa.string()))
+            for counted in pc.value_counts(words.filter(pc.is_in(words, wanted))).to_pylist():
+                found[counted["values"]][field.key] += counted["counts"]
+    return [
+        f"{word!r} is read as missing, in "
+        + ", ".join(f"{key!r} ({count:,})" for key, count in counts.items())
+        + ". If it is a value, set `na_values` under `data` to a list without it."
+        for word, counts in sorted(found.items())
+    ]

@@ -11,12 +11,10 @@ from estimators.data import Dataset
 from estimators.data.fragments import matching_names
 from estimators.errors import ConfigError, DataError, suggest
 from estimators.feature_column.numeric import check_date_format
-from estimators.starter import dates, training, yaml_text
-from estimators.starter.columns import Columns
+from estimators.starter import fields, sections, yaml_text
 from estimators.starter.evidence import gather_evidence
-from estimators.starter.fields import Feature, Unused, classify, find_separator, whole_date
-from estimators.starter.missing import missing_words
-from estimators.starter.sampling import HELD_OUT, Sample, take_sample
+from estimators.starter.fields import Feature, Unused
+from estimators.starter.sampling import HELD_OUT, Sample, missing_words, take_sample
 from estimators.starter.task import Task, choose_task
 from estimators.starter.yaml_text import Commented
 
@@ -56,10 +54,10 @@ def starter_config(
     ignored = [_find(key, stored, "--ignore") for key in ignore]
     keys = [key for key in dict.fromkeys(stored) if key != label and key not in ignored]
     sample = _sample(data, [key for key in keys if key], label)
-    fields = [values for key, values in sample.fields.items() if key != label]
-    formats, problems = dates.find_formats(data, fields, date_format)
-    undated = [values for values in fields if values.key not in {*formats, *problems}]
-    separators = {values.key: found for values in undated if (found := find_separator(values))}
+    others = [values for key, values in sample.fields.items() if key != label]
+    formats, problems = fields.find_date_formats(data, others, date_format)
+    undated = [values for values in others if values.key not in {*formats, *problems}]
+    separators = {own.key: found for own in undated if (found := fields.find_separator(own))}
     if separators:
         data = data.replace(separators=separators)
         sample = _sample(data, [key for key in keys if key], label)
@@ -81,7 +79,7 @@ def starter_config(
     notes += _leaks(_by_field(evidence.alone, features))
     used = dict.fromkeys([label, *(feature.field for feature in features)])
     notes += missing_words(data, [key for key in used if "string" in sample.fields[key].flat])
-    columns = Columns(features, evidence, quantiles)
+    columns = sections.Columns(features, evidence, quantiles)
     if split := {f.key: separators[f.key] for f in features if f.key in separators}:
         reading["separators"] = split
     where = {"train": _path_from(folder, os.fspath(source)), **reading, "label": label}
@@ -91,8 +89,8 @@ def starter_config(
             "model_dir": "runs/" + (re.findall(r"\w[\w-]*", Path(source).name) or ["model"])[0],
             "data": where | _data(sample, task),
             "columns": columns.entries,
-            "model": training.model_section(task, columns, sample.train_rows),
-            "train": training.train_section(sample.train_rows),
+            "model": sections.model_section(task, columns, sample.train_rows),
+            "train": sections.train_section(sample.train_rows),
         },
     )
 
@@ -118,15 +116,15 @@ def _sample(data: Dataset, keys: list[str], label: str) -> Sample:
 
 
 def _uses(
-    key: str, sample: Sample, formats: dict[str, dates.DateFormat]
+    key: str, sample: Sample, formats: dict[str, fields.DateFormat]
 ) -> Sequence[Feature | Unused]:
     if key not in sample.fields:
         return [Unused(key, "is not one field of numbers or text" if key else "has no name")]
     values = sample.fields[key]
     if key not in formats:
-        return [classify(values)]
-    parts = [part for part in dates.parts_of(values, formats[key]) if part.key not in sample.fields]
-    return parts + whole_date(values) or [classify(values)]
+        return [fields.classify(values)]
+    parts = [own for own in fields.date_parts(values, formats[key]) if own.key not in sample.fields]
+    return parts + fields.whole_date(values) or [fields.classify(values)]
 
 
 def _report(unused: Sequence[Unused], ignored: Sequence[str]) -> list[str]:
@@ -178,7 +176,7 @@ def _data(sample: Sample, task: Task) -> dict[str, Any]:
     if missing := sample.labels.missing:
         section["skip_missing_labels"] = Commented(True, f"Rows with no label: {missing:,}.")
     comment = "Every fifth row is held out. That measures fit; to test a forecast, name a file."
-    batch_size = training.batch_size(sample.train_rows)
+    batch_size = sections.batch_size(sample.train_rows)
     return section | {
         "eval": Commented(HELD_OUT, comment),
         "batch_size": batch_size,
