@@ -224,7 +224,8 @@ def check_pairs(candidates: Sequence[Column], histories: Sequence[Column]) -> No
     if len(candidates) != len(histories):
         raise ConfigError(
             "`candidate_columns` and `history_columns` pair up in order, but have "
-            f"{len(candidates)} and {len(histories)} columns."
+            f"{len(candidates)} and {len(histories)} columns.",
+            argument="candidate_columns",
         )
     for candidate, history in zip(candidates, histories, strict=True):
         if not (
@@ -254,7 +255,8 @@ def common_dimension(embeddings: Sequence[EmbeddingColumn]) -> int:
         found = ", ".join(f"{name!r} has {size}" for size, name in by_dimension.items())
         raise ConfigError(
             "This model takes dot products of embeddings, so `feature_columns` needs embedding "
-            f"columns that all have one `dimension`, but {found or 'it has none'}."
+            f"columns that all have one `dimension`, but {found or 'it has none'}.",
+            argument="feature_columns",
         )
     return embeddings[0].dimension
 

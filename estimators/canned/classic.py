@@ -250,7 +250,10 @@ class DNNLinearCombinedEstimator(CannedEstimator):
         wide = checked_columns(wide, "linear_feature_columns") if wide or not deep else []
         deep = checked_columns(deep, "dnn_feature_columns") if deep else []
         if deep and dnn_hidden_units is None:
-            raise ConfigError("`dnn_feature_columns` need `dnn_hidden_units`, such as [64, 32].")
+            raise ConfigError(
+                "`dnn_feature_columns` need `dnn_hidden_units`, such as [64, 32].",
+                argument="dnn_feature_columns",
+            )
         params = {
             "linear_feature_columns": wide,
             "dnn_feature_columns": deep,

@@ -117,7 +117,10 @@ class DLRMEstimator(CannedEstimator):
         feature_columns = checked_columns(feature_columns)
         common_dimension(partition(feature_columns)[0])
         if len(feature_columns) < 2:
-            raise ConfigError("A dot product takes two columns, but `feature_columns` has one.")
+            raise ConfigError(
+                "A dot product takes two columns, but `feature_columns` has one.",
+                argument="feature_columns",
+            )
         super().__init__(**with_params(locals()))
 
 

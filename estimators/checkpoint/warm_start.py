@@ -16,7 +16,7 @@ from estimators.checkpoint.store import open_checkpoint
 from estimators.checkpoint.tensorflow.names import ATTRIBUTE, is_setting, matches, our_name, scoped
 from estimators.checkpoint.tensorflow.translation import InputColumn, translate
 from estimators.checkpoint.vocabulary import VocabInfo
-from estimators.errors import CheckpointError, ConfigError, suggest
+from estimators.errors import CheckpointError, ConfigError, refusal, suggest
 
 _EVERYTHING = ".*"
 _STEP = "global_step"
@@ -45,14 +45,13 @@ class WarmStartSettings:
     def __post_init__(self) -> None:
         source = self.ckpt_to_initialize_from
         if not source or not isinstance(source, str | os.PathLike | Mapping):
-            raise ConfigError(f"A warm start needs a path or a dict of arrays, got {source!r}.")
+            raise refusal("ckpt_to_initialize_from", "a path or a dict of arrays", source)
         for pattern in _patterns(self):
             try:
                 re.compile(pattern + "")
             except (re.error, TypeError) as error:
-                raise ConfigError(
-                    f"`vars_to_warm_start` takes regular expressions, got {pattern!r}: {error}."
-                ) from error
+                wanted = f"regular expressions ({error})"
+                raise refusal("vars_to_warm_start", wanted, pattern) from error
         for field, kind in (
             ("var_name_to_vocab_info", VocabInfo),
             ("var_name_to_prev_var_name", str),
@@ -61,11 +60,12 @@ class WarmStartSettings:
             if not isinstance(given, Mapping) or not all(
                 isinstance(name, str) and isinstance(value, kind) for name, value in given.items()
             ):
-                raise ConfigError(f"`{field}` must map names to {kind.__name__}, got {given!r}.")
+                raise refusal(field, f"a mapping from names to {kind.__name__}", given)
         if not _patterns(self) and not self.var_name_to_vocab_info:
             raise ConfigError(
                 "The warm start selects nothing. Give `vars_to_warm_start` a pattern, or "
-                "`var_name_to_vocab_info` a variable."
+                "`var_name_to_vocab_info` a variable.",
+                argument="vars_to_warm_start",
             )
 
 

@@ -112,7 +112,8 @@ def unknown_words(column: str, default_value: Any, num_oov_buckets: Any) -> tupl
     if buckets and default != -1:
         raise ConfigError(
             f"Column {column!r}: `default_value` and `num_oov_buckets` both say where an unknown "
-            "word goes. Give one of them."
+            "word goes. Give one of them.",
+            argument="default_value",
         )
     return default, buckets
 
@@ -122,6 +123,7 @@ def categorical(value: object, wrapper: str) -> CategoricalColumn:
         got = getattr(value, "name", value)
         raise ConfigError(
             f"`{wrapper}` takes a categorical column, but got {got!r:.200}. Use a "
-            "`categorical_column_with_...`, a `bucketized_column` or a `crossed_column`."
+            "`categorical_column_with_...`, a `bucketized_column` or a `crossed_column`.",
+            value=got,
         )
     return value

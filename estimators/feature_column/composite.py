@@ -15,7 +15,7 @@ from estimators.encoding.column import CategoricalColumn, Column, Learned, read_
 from estimators.encoding.farmhash import chain_products
 from estimators.encoding.learning import type_key
 from estimators.encoding.values import MISSING, kind_of
-from estimators.errors import ConfigError, DataError, suggest
+from estimators.errors import ConfigError, DataError, refusal, suggest
 from estimators.feature_column import categorical, vocabulary
 from estimators.feature_column import checks as check
 from estimators.registry import register
@@ -170,7 +170,7 @@ def crossed_column(
     'dest_X_origin'
     """
     if isinstance(keys, str) or not isinstance(keys, Sequence) or len(keys) < 2:
-        raise ConfigError(f"A `crossed_column` needs a list of two `keys` or more: {keys!r:.200}.")
+        raise refusal("keys", "a list of two or more", keys, "`crossed_column`")
     leaves = tuple(_leaves(keys))
     name = _cross_name(leaves)
     raw = [key for key in leaves if isinstance(key, str)]

@@ -105,7 +105,8 @@ def embedding_column(
         raise check.refuse(name, "max_norm", "a number above 0", max_norm)
     if (ckpt_to_load_from is None) != (tensor_name_in_ckpt is None):
         raise ConfigError(
-            f"Column {name!r}: `ckpt_to_load_from` and `tensor_name_in_ckpt` go together."
+            f"Column {name!r}: `ckpt_to_load_from` and `tensor_name_in_ckpt` go together.",
+            argument="tensor_name_in_ckpt" if tensor_name_in_ckpt else "ckpt_to_load_from",
         )
     return EmbeddingColumn(
         ids,

@@ -332,7 +332,9 @@ def bucketized_column(
     if len(source_column.shape) > 1:
         raise check.refuse(name, "source_column", "of rank 1", source_column.shape)
     if (boundaries is None) == (num_quantiles is None):
-        raise ConfigError(f"Column {name!r}: give either `boundaries` or `num_quantiles`.")
+        raise ConfigError(
+            f"Column {name!r}: give either `boundaries` or `num_quantiles`.", argument="boundaries"
+        )
     if boundaries is None:
         quantiles = check.integer(name, "num_quantiles", num_quantiles, 2)
         return BucketizedColumn(source_column, None, quantiles)

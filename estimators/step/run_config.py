@@ -62,7 +62,10 @@ class RunConfig:
     def __post_init__(self) -> None:
         if self.tf_random_seed is not None:
             if self.seed not in (0, self.tf_random_seed):
-                raise ConfigError("`tf_random_seed` is another name for `seed`. Give one of them.")
+                raise ConfigError(
+                    "`tf_random_seed` is another name for `seed`. Give one of them.",
+                    argument="tf_random_seed",
+                )
             object.__setattr__(self, "seed", self.tf_random_seed)
             object.__setattr__(self, "tf_random_seed", None)
         for name, least in (_LEAST | ({} if self.devices == "all" else {"devices": 1})).items():
