@@ -10,7 +10,7 @@ import jax
 
 from estimators import data, forking
 from estimators.checkpoint import open_checkpoint, write_checkpoint
-from estimators.data.memory_batch import label_shapes
+from estimators.data.arrays import label_shapes
 from estimators.encoding import learning
 from estimators.encoding.batch import Batch
 from estimators.encoding.packer import Packer, check_equal_lengths

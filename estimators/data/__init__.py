@@ -7,9 +7,9 @@ and `batching` makes batches, each with the `Position` from which a run can resu
 """
 # ruff: noqa: F401
 
+from estimators.data.arrays import from_arrays
 from estimators.data.batching import Cache, Position
 from estimators.data.dataset import Dataset
 from estimators.data.input import Input, Pass, as_input
-from estimators.data.memory_batch import from_arrays
 from estimators.data.records import SOLE_LABEL, Field, Records
 from estimators.data.rows import Ragged, Rows

@@ -10,9 +10,9 @@ from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Se
 from typing import Any
 
 from estimators.data import arrays
+from estimators.data.arrays import LabelShapes, from_arrays, label_shapes
 from estimators.data.batching import Cache, Position
 from estimators.data.dataset import Dataset
-from estimators.data.memory_batch import LabelShapes, from_arrays, label_shapes
 from estimators.data.paths import is_paths
 from estimators.data.records import SOLE_LABEL, Field, Records
 from estimators.data.rows import Rows

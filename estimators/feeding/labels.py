@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from estimators.data import SOLE_LABEL, Field, Records, Rows, buffers
-from estimators.data.memory_batch import LabelShapes
+from estimators.data.arrays import LabelShapes
 from estimators.encoding.packer import EXTRAS, LABELS
 from estimators.encoding.statistics import Moments
 from estimators.encoding.values import flatten
