@@ -43,7 +43,7 @@ class VocabInfo:
         if self.axis not in (0, 1):
             raise ConfigError(f"VocabInfo: `axis` must be 0 or 1, got {self.axis!r}.")
         for name, least in (("new_vocab_size", -1), ("old_vocab_size", -1), ("num_oov_buckets", 0)):
-            check_count(name, getattr(self, name), least)
+            check_count(name, getattr(self, name), least, "VocabInfo")
         initializer = self.backup_initializer
         if not (initializer is None or callable(initializer) or np.isreal(initializer) is True):
             raise ConfigError(

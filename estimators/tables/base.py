@@ -3,7 +3,7 @@
 import abc
 import contextlib
 import functools
-from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
+from collections.abc import Callable, Container, Hashable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -21,6 +21,11 @@ Arrays = dict[str, Any]
 
 Places = Mapping[int, Sequence[Place]]
 """For each id space, where its ids lie in a batch."""
+
+Kinds = Callable[[], Mapping[str, Hashable]]
+
+_slice_rows = jax.jit(jax.lax.dynamic_slice_in_dim, static_argnums=2)
+_write_rows = jax.jit(jax.lax.dynamic_update_slice_in_dim, static_argnums=3, donate_argnums=0)
 
 
 class Route(abc.ABC):
@@ -68,24 +73,21 @@ class Tables(abc.ABC):
 
     routing: str
 
-    @property
+    @functools.cached_property
     def devices(self) -> Sequence[Any]:
         return jax.local_devices()[:1]
 
-    @abc.abstractmethod
     def arrange(
-        self,
-        tables: Sequence[Variable],
-        kinds: Callable[[], Mapping[str, Hashable]] = dict,
-        dense: Collection[str] = (),
+        self, tables: Sequence[Variable], kinds: Kinds = dict, dense: Container[str] = ()
     ) -> list[Stack]:
-        """Groups the tables into stacks.
+        """Groups the tables into stacks. By default, each table is a stack of its own.
 
         Args:
             tables: In order of name.
             kinds: Returns a value for each table. Only those with equal values may share a stack.
             dense: The tables whose every row is updated at each step.
         """
+        return [Stack.of([table], dense=table.name in dense) for table in tables]
 
     @abc.abstractmethod
     def route(self, stacks: Sequence[Stack], arrays: Arrays, batch: Batch, places: Places) -> Route:
@@ -152,21 +154,11 @@ class Tables(abc.ABC):
         ready = blocks if is_on_device(source) else prefetch(blocks, depth=6)
         with contextlib.closing(ready):
             for start, values in ready:
-                written = _write_rows(stored.arrays[key], values, start)
+                written = _write_rows(stored.arrays[key], values, start, 0)
                 stored.arrays[key] = jax.block_until_ready(written)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1), donate_argnums=2)
 def _fill(initializer: Any, shape: tuple[int, ...], array: Any, start: Any, key: Any) -> jax.Array:
     values = initial_value(initializer, shape, key)
-    return jax.lax.dynamic_update_slice_in_dim(array, values, start, 0)
-
-
-@functools.partial(jax.jit, static_argnums=2)
-def _slice_rows(array: jax.Array, start: Any, size: int) -> jax.Array:
-    return jax.lax.dynamic_slice_in_dim(array, start, size)
-
-
-@functools.partial(jax.jit, donate_argnums=0)
-def _write_rows(array: jax.Array, values: Any, start: Any) -> jax.Array:
     return jax.lax.dynamic_update_slice_in_dim(array, values, start, 0)

@@ -65,7 +65,8 @@ def explaining_memory(tables: Tables, describe: Callable[[], str]) -> Iterator[N
     try:
         yield
     except (jax.errors.JaxRuntimeError, ValueError) as error:  # JAX raises it as either.
-        if isinstance(error, ConfigError) or not _is_out_of_memory(str(error)):
+        is_full = "RESOURCE_EXHAUSTED" in str(error) or "Out of memory" in str(error)
+        if isinstance(error, ConfigError) or not is_full:
             raise
         limit = (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit")
         room = f", and JAX may use {limit / 1e9:,.1f} GB of each device" if limit else ""
@@ -76,10 +77,6 @@ def explaining_memory(tables: Tables, describe: Callable[[], str]) -> Iterator[N
             'with `RunConfig(devices="all")`. On a GPU, XLA_PYTHON_CLIENT_MEM_FRACTION=0.95 lets '
             "JAX use more of the memory, and JAX_PLATFORMS=cpu keeps the model in the host's."
         ) from error
-
-
-def _is_out_of_memory(message: str) -> bool:
-    return "RESOURCE_EXHAUSTED" in message or "Out of memory" in message
 
 
 def _name(tables: Tables) -> str:

@@ -1,29 +1,38 @@
-"""Sends ids to the devices that hold their rows, all-to-all, and brings the answers back.
+"""Routes a batch over several devices: sends ids to those that hold their rows, all-to-all.
 
-Each function runs on every device of a mesh, inside `jax.shard_map`. `positions` are that device's
-own: distinct, in rising order and padded with `NO_ROW`. Shard `d` holds the positions from
-`d * shard_rows` on.
+Each device handles the ids of its own examples. A function that takes `positions` runs on every
+device of a mesh, inside `jax.shard_map`. They are that device's own: distinct, in rising order and
+padded with `NO_ROW`. Shard `d` holds the positions from `d * shard_rows` on.
 
 Buffers have a fixed size, which follows a device's share of the batch and not the number of
 devices. When one shard is asked for more rows than fit, the rest go in further rounds.
 """
 
 import functools
+import itertools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.sharding import Mesh, PartitionSpec
 
-from estimators.encoding.batch import NO_ROW
-from estimators.tables.distinct import Distinct
-from estimators.tables.rows import put, take
+from estimators.encoding.batch import NO_ROW, Batch
+from estimators.tables.base import Places
+from estimators.tables.rows import Distinct, pad_rows, put, take
+from estimators.tables.stack import Stack
+from estimators.tables.stacked import StackRoute, find_distinct, sum_rows
 
 AXIS = "devices"
+REPLICATED, SHARDED = PartitionSpec(), PartitionSpec(AXIS)
 
 # Positions are padded for the case that no id repeats. Where half of them do, one round is enough.
 _SHARE_IN_A_ROUND = 0.6
+
+_all_to_all = functools.partial(
+    jax.lax.all_to_all, axis_name=AXIS, split_axis=0, concat_axis=0, tiled=True
+)
 
 
 def fetch(shards: Any, positions: jax.Array) -> Any:
@@ -45,7 +54,7 @@ def store(shards: Any, positions: jax.Array, values: Any, wanted: jax.Array) -> 
     return _exchange(positions, _rows_in(shards), write, shards, (values, wanted))[0]
 
 
-def sum_across_devices(
+def _sum_across_devices(
     positions: jax.Array, shard_rows: int, values: jax.Array
 ) -> tuple[jax.Array, jax.Array]:
     """Adds up the values that all devices have for each position.
@@ -66,7 +75,7 @@ def sum_across_devices(
     return _exchange(positions, shard_rows, add, None, values, together=True)[1]
 
 
-def broadcast(copies: Any, positions: jax.Array, values: Any, wanted: jax.Array) -> Any:
+def _broadcast(copies: Any, positions: jax.Array, values: Any, wanted: jax.Array) -> Any:
     """Does what `store` does, for arrays of which every device has a whole copy."""
     size, positions = _capacity(positions), jnp.where(wanted, positions, -1)
     end = jnp.max(jnp.where(wanted, jnp.arange(1, len(positions) + 1), 0))
@@ -140,6 +149,95 @@ def _put_all(arrays: Any, positions: jax.Array, values: Any) -> Any:
     return jax.tree.map(lambda array, own: put(array, positions, own), arrays, values)
 
 
-_all_to_all = functools.partial(
-    jax.lax.all_to_all, axis_name=AXIS, split_axis=0, concat_axis=0, tiled=True
-)
+def on_each_device(
+    mesh: Mesh, function: Callable[..., Any], arguments: Any = SHARDED, results: Any = SHARDED
+) -> Callable[..., Any]:
+    """Returns a function that runs `function` on each device's part of its arguments."""
+    return jax.shard_map(
+        function, mesh=mesh, in_specs=arguments, out_specs=results, check_vma=False
+    )
+
+
+class ShardedRoute(StackRoute):
+    """A batch's ids in a stack that is split over the devices.
+
+    Each device's part of a row buffer has the distinct ids of that device's examples. Where several
+    have one id, only the first of them, its owner, has its gradient, and writes its row back.
+    """
+
+    def __init__(self, mesh: Mesh, stack: Stack, array: Any, batch: Batch, places: Places) -> None:
+        super().__init__(stack, array, batch, places)
+        self._mesh, self._on_each_device = mesh, functools.partial(on_each_device, mesh)
+        self._shard_rows = -(-stack.rows // mesh.size)
+
+    def _pad_for_devices(self, arrays: Sequence[jax.Array], padding: int) -> list[jax.Array]:
+        """Pads what the number of devices does not divide, such as an epoch's last batch."""
+        return [pad_rows(own, len(own) + -len(own) % self._mesh.size, padding) for own in arrays]
+
+    def _keys(self, positions: jax.Array) -> jax.Array:
+        """Returns what to sort and send ids by."""
+        return positions
+
+    @functools.cached_property
+    def distinct(self) -> Distinct:
+        keys = self._pad_for_devices([self._keys(own) for own in self.positions], NO_ROW)
+        return self._on_each_device(lambda own: find_distinct(own, self.stack.rows))(keys)
+
+    def look_up(self) -> list[jax.Array]:
+        def spread(buffer: jax.Array, distinct: Distinct, shapes: Any) -> list[jax.Array]:
+            ends = list(itertools.accumulate(own.size for own in shapes))
+            places = jnp.split(distinct.places(), ends[:-1])
+            return [take(buffer, p.reshape(s.shape)) for p, s in zip(places, shapes, strict=True)]
+
+        rows = self._on_each_device(spread)(
+            self.buffer, self.distinct, self._pad_for_devices(self.positions, 0)
+        )
+        return [own[: len(positions)] for own, positions in zip(rows, self.positions, strict=True)]
+
+    def sum_by_row(self, gradients: Sequence[jax.Array]) -> jax.Array:
+        def add(distinct: Distinct, gradients: Any) -> tuple[jax.Array, jax.Array]:
+            return _sum_across_devices(
+                distinct.ids, self._shard_rows, sum_rows(distinct, gradients)
+            )
+
+        sums, self._owned = self._on_each_device(add)(
+            self.distinct, self._pad_for_devices(gradients, 0)
+        )
+        return sums
+
+    def gather(self, arrays: Any) -> Any:
+        return self._on_each_device(fetch)(arrays, self.distinct.ids)
+
+    def scatter(self, arrays: Any, buffers: Any) -> Any:
+        return self._on_each_device(store)(arrays, self.distinct.ids, buffers, self._owned)
+
+
+class ReplicatedRoute(ShardedRoute):
+    """A batch's ids in a stack of which every device has a copy.
+
+    Gradients are summed on the device that would hold their row if the stack were sharded.
+    """
+
+    def _keys(self, positions: jax.Array) -> jax.Array:
+        return _transposed(positions, self._mesh.size, self._shard_rows)
+
+    @property
+    def _positions(self) -> jax.Array:
+        return _transposed(self.distinct.ids, self._shard_rows, self._mesh.size)
+
+    def look_up(self) -> list[jax.Array]:
+        return StackRoute.look_up(self)
+
+    def gather(self, arrays: Any) -> Any:
+        return jax.tree.map(lambda array: take(array, self._positions), arrays)
+
+    def scatter(self, arrays: Any, buffers: Any) -> Any:
+        write = self._on_each_device(
+            _broadcast, (REPLICATED, SHARDED, SHARDED, SHARDED), REPLICATED
+        )
+        return write(arrays, self._positions, buffers, self._owned)
+
+
+def _transposed(places: jax.Array, columns: int, rows: int) -> jax.Array:
+    """Returns where places in a flat matrix of that shape lie in its transpose."""
+    return jnp.where(places == NO_ROW, NO_ROW, places % columns * rows + places // columns)

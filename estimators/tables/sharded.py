@@ -18,15 +18,9 @@ from estimators.encoding.batch import NO_ROW, Batch
 from estimators.errors import CheckpointError
 from estimators.tables import exchange
 from estimators.tables.base import Places
+from estimators.tables.exchange import REPLICATED, SHARDED, on_each_device
 from estimators.tables.initial_rows import InitialRows, NeedsWholeTableError
 from estimators.tables.rows import pad_rows
-from estimators.tables.sharded_route import (
-    REPLICATED,
-    SHARDED,
-    ReplicatedRoute,
-    ShardedRoute,
-    on_each_device,
-)
 from estimators.tables.stack import Stack, Stacked
 from estimators.tables.stacked import StackedTables, StackRoute
 from estimators.tables.variables import Variable, default_rows
@@ -40,26 +34,21 @@ class ShardedTables(StackedTables):
     """Suits several devices, in one process or in many. Batches are split over them too."""
 
     def __init__(self, devices: Sequence[Any], min_sharded_rows: int) -> None:
-        self._devices, self._min_rows = devices, min_sharded_rows
+        self.devices = devices
+        self._min_rows = min_sharded_rows
         self._mesh = mesh = Mesh(np.array(devices), (exchange.AXIS,))
-        self._replicated, self._sharded = (
-            NamedSharding(mesh, REPLICATED),
-            NamedSharding(mesh, SHARDED),
-        )
+        self._replicated = NamedSharding(mesh, REPLICATED)
+        self._sharded = NamedSharding(mesh, SHARDED)
         self._fetch = jax.jit(on_each_device(mesh, exchange.fetch))
         self._store = jax.jit(on_each_device(mesh, exchange.store), donate_argnums=0)
         self._fill = jax.jit(self._initial_block, static_argnums=0, donate_argnums=1)
 
-    @property
-    def devices(self) -> Sequence[Any]:
-        return self._devices
-
     def _shards(self, table: Variable) -> int:
         return self._mesh.size if table.shape[0] >= max(self._min_rows, 2) else 1
 
-    def _route(self, stack: Stack, batch: Batch, places: Places) -> StackRoute:
-        kind = ShardedRoute if _is_sharded(stack) else ReplicatedRoute
-        return kind(self._mesh, stack, batch, places)
+    def _route(self, stack: Stack, array: jax.Array, batch: Batch, places: Places) -> StackRoute:
+        kind = exchange.ShardedRoute if _is_sharded(stack) else exchange.ReplicatedRoute
+        return kind(self._mesh, stack, array, batch, places)
 
     def put(self, tree: Any) -> Any:
         return jax.tree.map(lambda x: _distribute(x, self._replicated), tree)
@@ -125,9 +114,8 @@ class ShardedTables(StackedTables):
             block = initial(key, given[0], given[1:])
             return jax.lax.dynamic_update_slice_in_dim(shard, block, start, 0)
 
-        return on_each_device(self._mesh, fill, (SHARDED, REPLICATED, REPLICATED, SHARDED))(
-            array, start, key, given
-        )
+        specs = (SHARDED, REPLICATED, REPLICATED, SHARDED)
+        return on_each_device(self._mesh, fill, specs)(array, start, key, given)
 
     def _read(self, stored: Stacked, name: str, start: int, stop: int) -> np.ndarray:
         """Brings each block to this process alone. Others may read other rows at the same time."""

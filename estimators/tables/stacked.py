@@ -5,7 +5,7 @@ A step then launches the same few kernels however many tables there are.
 
 import functools
 import itertools
-from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
+from collections.abc import Container, Hashable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -14,9 +14,8 @@ import numpy as np
 
 from estimators.encoding.batch import NO_ROW, SINGLE, Batch, Place
 from estimators.encoding.encoder import MAX_BUCKETS
-from estimators.tables.base import Arrays, Places, Route, Tables
-from estimators.tables.distinct import Distinct
-from estimators.tables.rows import put, take
+from estimators.tables.base import Arrays, Kinds, Places, Route, Tables
+from estimators.tables.rows import Distinct, put, take
 from estimators.tables.stack import Stack
 from estimators.tables.variables import Variable
 
@@ -27,10 +26,7 @@ class StackedTables(Tables):
     routing = "device"
 
     def arrange(
-        self,
-        tables: Sequence[Variable],
-        kinds: Callable[[], Mapping[str, Hashable]] = dict,
-        dense: Collection[str] = (),
+        self, tables: Sequence[Variable], kinds: Kinds = dict, dense: Container[str] = ()
     ) -> list[Stack]:
         kind_of = kinds()
         groups: dict[Hashable, list[list[Variable]]] = {}
@@ -50,11 +46,10 @@ class StackedTables(Tables):
         return 1
 
     def route(self, stacks: Sequence[Stack], arrays: Arrays, batch: Batch, places: Places) -> Route:
-        routes = {stack.name: self._route(stack, batch, places) for stack in stacks}
-        return _DeviceRoute(routes, arrays)
+        return _DeviceRoute({s.name: self._route(s, arrays[s.name], batch, places) for s in stacks})
 
-    def _route(self, stack: Stack, batch: Batch, places: Places) -> "StackRoute":
-        return StackRoute(stack, batch, places)
+    def _route(self, stack: Stack, array: jax.Array, batch: Batch, places: Places) -> "StackRoute":
+        return StackRoute(stack, array, batch, places)
 
 
 class StackRoute:
@@ -65,13 +60,14 @@ class StackRoute:
             lookups come first, as one matrix. Then each bag or sequence has its own array.
     """
 
-    def __init__(self, stack: Stack, batch: Batch, places: Places) -> None:
+    def __init__(self, stack: Stack, array: jax.Array, batch: Batch, places: Places) -> None:
         lookups = [
             (name, place)
             for name, space in zip(stack.names, stack.spaces, strict=True)
             for place in places[space]
         ]
         self.stack = stack
+        self.array = array
         self._singles = [(name, place) for name, place in lookups if place.kind == SINGLE]
         self._others = [(name, place) for name, place in lookups if place.kind != SINGLE]
         self.positions = [
@@ -89,9 +85,9 @@ class StackRoute:
     def distinct(self) -> Distinct:
         return find_distinct(self.positions, self.stack.rows)
 
-    def look_up(self, array: jax.Array) -> list[jax.Array]:
+    def look_up(self) -> list[jax.Array]:
         """Returns a row for each of `positions`."""
-        return [take(array, positions) for positions in self.positions]
+        return [take(self.array, positions) for positions in self.positions]
 
     def by_table(self, rows: Sequence[jax.Array]) -> dict[str, dict[Place, jax.Array]]:
         """Returns, for each table, the rows of each of its lookups."""
@@ -104,9 +100,9 @@ class StackRoute:
             tables[name][place] = own
         return tables
 
-    def buffer(self, array: jax.Array) -> jax.Array:
-        """Returns the row buffer of the array that `look_up` reads."""
-        return self.gather(array)
+    @functools.cached_property
+    def buffer(self) -> jax.Array:
+        return self.gather(self.array)
 
     def sum_by_row(self, gradients: Sequence[jax.Array]) -> jax.Array:
         return sum_rows(self.distinct, gradients)
@@ -132,16 +128,16 @@ def sum_rows(distinct: Distinct, rows: Sequence[jax.Array]) -> jax.Array:
 class _DeviceRoute(Route):
     """The model reads a row for each id, and each stack is routed on its own."""
 
-    def __init__(self, routes: Mapping[str, StackRoute], arrays: Arrays) -> None:
-        self._routes, self._arrays = routes, arrays
+    def __init__(self, routes: Mapping[str, StackRoute]) -> None:
+        self._routes = routes
 
     @functools.cached_property
     def rows(self) -> Arrays:
-        return {name: route.look_up(self._arrays[name]) for name, route in self._routes.items()}
+        return {name: route.look_up() for name, route in self._routes.items()}
 
-    @functools.cached_property
+    @property
     def buffers(self) -> Arrays:
-        return {name: route.buffer(self._arrays[name]) for name, route in self._routes.items()}
+        return {name: route.buffer for name, route in self._routes.items()}
 
     def by_table(self, rows: Arrays) -> dict[str, Any]:
         stacks = (self._routes[name].by_table(own) for name, own in rows.items())

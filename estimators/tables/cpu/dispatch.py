@@ -100,7 +100,7 @@ def _define_primitive() -> Any:
 def _register(kernel: str) -> bool:
     """Compiles a kernel or loads it from the cache, and says whether XLA has taken it."""
     try:
-        from estimators.tables.cpu.handlers import handler_for
+        from estimators.tables.cpu.kernels import handler_for
 
         handler, _ = handler_for(kernel.startswith("product"))
         capsule = jax.ffi.pycapsule(handler.ctypes)

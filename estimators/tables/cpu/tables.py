@@ -1,7 +1,7 @@
 """One array for each table, and row buffers whose ids the host has found."""
 
 import functools
-from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -12,21 +12,12 @@ from estimators.tables.base import Arrays, Places, Route, Tables
 from estimators.tables.cpu.dispatch import kernel_or_plain
 from estimators.tables.rows import put, take
 from estimators.tables.stack import Stack
-from estimators.tables.variables import Variable
 
 
 class HostTables(Tables):
     """Suits a CPU, where one kernel call moves the rows of all tables, and a sort is slow."""
 
     routing = "host"
-
-    def arrange(
-        self,
-        tables: Sequence[Variable],
-        kinds: Callable[[], Mapping[str, Hashable]] = dict,
-        dense: Collection[str] = (),
-    ) -> list[Stack]:
-        return [Stack.of([table], dense=table.name in dense) for table in tables]
 
     def route(self, stacks: Sequence[Stack], arrays: Arrays, batch: Batch, places: Places) -> Route:
         return _HostRoute(stacks, arrays, batch)
@@ -65,9 +56,8 @@ class _HostRoute(Route):
             for table, own in zip(tables, spans, strict=True)
         ]
         operands = [_starts(spans), self._batch.rows, *tables]
-        return jax.tree.unflatten(
-            tree, kernel_or_plain("gather", plain, operands, buffers) if tables else []
-        )
+        gathered = kernel_or_plain("gather", plain, operands, buffers) if tables else []
+        return jax.tree.unflatten(tree, gathered)
 
     def scatter(self, arrays: Arrays, buffers: Arrays) -> Arrays:
         # With a call for the tables and one for their slots, the step is 2% faster than with one.
@@ -89,9 +79,8 @@ class _HostRoute(Route):
 
         buffers = jax.tree.map(lambda buffer, table: buffer.astype(table.dtype), buffers, arrays)
         operands = [_starts(spans), self._batch.rows, *jax.tree.leaves(buffers), *tables]
-        shapes = [jax.ShapeDtypeStruct(table.shape, table.dtype) for table in tables]
         aliases = {2 + count + i: i for i in range(count)}
-        written = kernel_or_plain("scatter", plain, operands, shapes, aliases) if tables else []
+        written = kernel_or_plain("scatter", plain, operands, tables, aliases) if tables else []
         return jax.tree.unflatten(tree, written)
 
     def _spans(self, arrays: Arrays) -> list[slice]:
