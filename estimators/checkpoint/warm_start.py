@@ -332,7 +332,7 @@ def _slots(
 
 def _shared_slot(slot: str, source: _Source) -> LazyArray | None:
     """Returns optimizer state that belongs to no variable. TensorFlow has only one step count."""
-    from estimators.optimizers.slots import Slot, counts
+    from estimators.optimizers.trees import Slot, counts
 
     found = source.arrays.get(slot_key(None, slot))
     if found is not None or not source.from_tensorflow or not counts([Slot(None, slot)]):

@@ -4,12 +4,14 @@ The package also builds the chain that a train step runs, and proves from an opt
 update whether it can be applied to just the rows of a batch.
 """
 
-from estimators.optimizers.adagrad import rowwise_adagrad
-from estimators.optimizers.gradients import add_l2, clip_gradients, scale_gradients
-from estimators.optimizers.loss_scale import dynamic_loss_scale
-from estimators.optimizers.multipliers import with_lr_multipliers
-from estimators.optimizers.partition import per_variable
-from estimators.optimizers.proximal import ftrl, proximal_adagrad
+from estimators.optimizers.adagrad import ftrl, proximal_adagrad, rowwise_adagrad
+from estimators.optimizers.by_variable import per_variable, with_lr_multipliers
+from estimators.optimizers.gradients import (
+    add_l2,
+    clip_gradients,
+    dynamic_loss_scale,
+    scale_gradients,
+)
 from estimators.optimizers.tensorflow import tensorflow_optimizer
 
 __all__ = [

@@ -7,10 +7,15 @@ import optax
 
 from estimators.errors import ConfigError
 from estimators.optimizers import trees
+from estimators.optimizers.by_variable import frozen_variables, with_lr_multipliers
 from estimators.optimizers.checks import as_transformation
-from estimators.optimizers.gradients import clip_gradients, scale_gradients
-from estimators.optimizers.loss_scale import LossScaled, current_scale, dynamic_loss_scale
-from estimators.optimizers.multipliers import frozen_variables, with_lr_multipliers
+from estimators.optimizers.gradients import (
+    LossScaled,
+    clip_gradients,
+    current_scale,
+    dynamic_loss_scale,
+    scale_gradients,
+)
 
 
 def assemble(

@@ -17,8 +17,7 @@ import optax
 
 from estimators.optimizers import jaxprs, trees
 from estimators.optimizers.checks import as_transformation
-from estimators.optimizers.partition import DEFAULT
-from estimators.optimizers.slots import locate_leaves
+from estimators.optimizers.trees import DEFAULT
 
 _HAVE_SCHEDULES = {"Ftrl", "ProximalAdagrad", "ScaleBySchedule", "WrappedSchedule"}
 _KEEP_FACTOR = {"clamp", "convert_element_type", "copy", "max", "min", "select_n"}
@@ -72,7 +71,7 @@ def _trace_rate(optimizer: Any, variables: dict[str, Any], name: str, step: jax.
         extra = {"value": loss, "report_rate": reported.append}
         return [optimizer.update(gradients, state, variables, **extra)[0][name], *reported[:1]]
 
-    leaves = locate_leaves(state, variables)
+    leaves = trees.locate_leaves(state, variables)
     inputs = [_Value(frozenset([source])) for source in ("gradient", "weights", "state")]
     for leaf in leaves:
         if leaf.owner in _HAVE_SCHEDULES and leaf.field == ("count",):

@@ -17,10 +17,9 @@ import optax
 from estimators.errors import ConfigError, EstimatorsError
 from estimators.jax_internals import warn_of_change
 from estimators.optimizers.checks import as_transformation
-from estimators.optimizers.dataflow import Dataflow
-from estimators.optimizers.loss_scale import LossScaled
-from estimators.optimizers.primitives import MIXES, Rows, Value
-from estimators.optimizers.slots import LeafLocation, locate_leaves
+from estimators.optimizers.dataflow import MIXES, Dataflow, Rows, Value
+from estimators.optimizers.gradients import LossScaled
+from estimators.optimizers.trees import LeafLocation, locate_leaves
 
 Shapes = Mapping[str, jax.ShapeDtypeStruct]
 

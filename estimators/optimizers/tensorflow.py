@@ -11,8 +11,8 @@ import jax.numpy as jnp
 import optax
 
 from estimators.errors import ConfigError, suggest
+from estimators.optimizers.adagrad import ftrl
 from estimators.optimizers.checks import check_arguments
-from estimators.optimizers.proximal import ftrl
 
 _Optimizer: TypeAlias = optax.GradientTransformationExtraArgs
 _Rate: TypeAlias = optax.ScalarOrSchedule

@@ -14,7 +14,7 @@ from estimators.encoding.batch import Batch, Layout
 from estimators.encoding.packer import Packer
 from estimators.errors import ConfigError
 from estimators.heads import EstimatorSpec, ModeKeys
-from estimators.optimizers.loss_scale import current_scale, last_step_finite
+from estimators.optimizers.gradients import current_scale, last_step_finite
 from estimators.step.model import Model, Variables
 from estimators.step.run_config import RunConfig
 from estimators.step.storage import Flat, Storage

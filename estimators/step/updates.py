@@ -10,9 +10,9 @@ import jax
 from estimators.errors import ConfigError
 from estimators.optimizers import jaxprs, per_variable
 from estimators.optimizers.assemble import assemble
-from estimators.optimizers.multipliers import frozen_variables
+from estimators.optimizers.by_variable import frozen_variables
 from estimators.optimizers.row_wise import analyze, signatures
-from estimators.optimizers.slots import name_leaves
+from estimators.optimizers.trees import name_leaves
 from estimators.step.definition import ModelDefinition, find_variable, unwrap
 from estimators.step.model import Structure
 

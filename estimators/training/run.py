@@ -11,7 +11,7 @@ import numpy as np
 
 from estimators.encoding.batch import Batch
 from estimators.errors import ConfigError, NanLossError
-from estimators.optimizers.multipliers import schedule_free_variables
+from estimators.optimizers.by_variable import schedule_free_variables
 from estimators.persistence.loaded import LoadedModel
 from estimators.persistence.manager import StateManager
 from estimators.tables.cpu import heap

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from estimators.optimizers.slots import name_leaves
+from estimators.optimizers.trees import name_leaves
 
 
 def dense_step(tx, variables, state, gradients, **extra):

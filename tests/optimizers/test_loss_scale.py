@@ -7,7 +7,7 @@ import pytest
 from estimators.errors import ConfigError
 from estimators.optimizers import dynamic_loss_scale
 from estimators.optimizers.assemble import assemble
-from estimators.optimizers.loss_scale import current_scale, last_step_finite
+from estimators.optimizers.gradients import current_scale, last_step_finite
 from tests import recorded
 from tests.optimizers import from_recorded
 from tests.optimizers.harness import assert_close, bits, dense_step, train

@@ -5,7 +5,7 @@ import pytest
 
 from estimators import optimizers
 from estimators.optimizers.assemble import assemble
-from estimators.optimizers.slots import counts, name_leaves
+from estimators.optimizers.trees import counts, name_leaves
 from tests.optimizers import catalog
 from tests.optimizers.harness import slots
 
