@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from estimators.checkpoint.arrays import LazyArray, RowReader, block_rows
-from estimators.errors import CheckpointError, ConfigError, check_count
+from estimators.errors import CheckpointError, ConfigError, check_count, refusal
 from estimators.feature_column.vocabulary import read_words
 
 Vocabulary = str | os.PathLike[str] | Sequence[str | bytes | int]
@@ -41,15 +41,12 @@ class VocabInfo:
 
     def __post_init__(self) -> None:
         if self.axis not in (0, 1):
-            raise ConfigError(f"VocabInfo: `axis` must be 0 or 1, got {self.axis!r}.")
+            raise refusal("axis", "0 or 1", self.axis, "VocabInfo")
         for name, least in (("new_vocab_size", -1), ("old_vocab_size", -1), ("num_oov_buckets", 0)):
             check_count(name, getattr(self, name), least, "VocabInfo")
         initializer = self.backup_initializer
         if not (initializer is None or callable(initializer) or np.isreal(initializer) is True):
-            raise ConfigError(
-                "VocabInfo: `backup_initializer` must be a number or a JAX initializer, "
-                f"got {initializer!r}."
-            )
+            raise refusal("backup_initializer", "a number or a JAX initializer", initializer)
 
 
 def old_indices(name: str, info: VocabInfo, old: LazyArray, new: LazyArray) -> np.ndarray:

@@ -19,6 +19,8 @@ FOR_EACH = ListOf(shapes.TEXT)
 MAX_COLUMNS = 20_000
 _MAX_CHAIN = 16
 _MAX_WORK = 2_000_000
+_MAX_CROSSED = 64
+_KEYS = ("key", "column_name")
 
 
 class Entries:
@@ -122,10 +124,6 @@ class Entries:
 
 def _size(node: Node) -> int:
     return 1 + sum(map(_size, node.children()))
-
-
-_KEYS = ("key", "column_name")
-_MAX_CROSSED = 64
 
 
 class _ColumnCall(Call):

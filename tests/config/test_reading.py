@@ -286,6 +286,11 @@ def test_no_break_spaces_count_as_spaces_outside_values(read):
     assert read(text).estimator.feature_columns == (fc.numeric_column("a\xa0b"), CITY)
 
 
+WARM_START = "  warm_start_from:\n    ckpt_to_initialize_from: old\n"
+VOCAB_INFO = """\
+    var_name_to_vocab_info: {table: {
+      new_vocab: [a], new_vocab_size: 1, num_oov_buckets: 0, old_vocab: [a],
+"""
 MISTAKES = [
     (BASE.replace("hidden", "hiden"), 7, "Did you mean 'hidden_units'"),
     (BASE + "  hidden_units: [2]", 8, "twice, first at line 7"),
@@ -309,6 +314,12 @@ MISTAKES = [
     (BASE + "  optimizer: {type: adamw, learning_rate: 1, mask: x}", 8, "Python code"),
     (BASE + "  optimizer: {type: adam, learning_rate: -1}", 8, "0 or more"),
     (BASE + "  optimizer: {type: adam, learning_rate: .nan}", 8, "0 or more"),
+    (BASE + "  optimizer: {type: ftrl, learning_rate: 1,\n    beta: -1}", 9, "`beta` must be"),
+    (BASE + "  optimizer: {type: SGD,\n    momentum: 9}", 9, "`momentum` must be"),
+    (BASE + WARM_START + "    vars_to_warm_start: '('", 10, "regular expressions"),
+    (BASE + WARM_START + "    vars_to_warm_start: []", 10, "selects nothing"),
+    (BASE + WARM_START + VOCAB_INFO + "      axis: 3}}", 12, "`axis` must be 0 or 1"),
+    (BASE + "run:\n  seed: 1\n  tf_random_seed: 2", 10, "another name for `seed`"),
     (BASE + "  optimizer: []", 8, "empty chain"),
     (BASE + "run:\n  precision: float8", 9, "Did you mean"),
     (BASE + "train:\n  early_stopping: {patience: 2}", 9, "needs rows to evaluate on"),
