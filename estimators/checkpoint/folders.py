@@ -1,25 +1,179 @@
-"""Writes, commits and deletes checkpoint folders, so that a crash never leaves half of one."""
+"""A checkpoint's folder on the disk, in format 1: a manifest, and the chunks that it describes.
+
+A folder is committed or deleted by one rename, so that a crash never leaves half of one.
+"""
 
 import contextlib
 import dataclasses
 import errno
+import functools
 import json
 import os
+import re
 import secrets
 import shutil
 import sys
+import types
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import Any, NamedTuple
 
+import google_crc32c
 import numpy as np
 
-from estimators.checkpoint import manifest
+from estimators.checkpoint.arrays import RowReader, as_bytes, dtype_named
+from estimators.checkpoint.base import (
+    Checkpoint,
+    DamagedCheckpointError,
+    VanishedCheckpointError,
+    damaged,
+    open_range,
+    unreadable,
+)
 from estimators.errors import CheckpointError
 
+MANIFEST = "checkpoint.json"
 PARTIAL = ".partial-"
 """Begins the name of a folder that is being written or deleted."""
-
 STAGED_DATA = "data"
+
+_FORMAT_VERSION = 1
+_DATA_FOLDER = re.compile(r"data-[0-9a-f]{16}")
+# Every version keeps this envelope, so that a newer format is never mistaken for damage.
+_ENVELOPE = re.compile(rb'\{"crc32c": "([0-9a-f]{8})", "contents": (.*)\}\s*', re.DOTALL)
+# A read this small is still in the processor's cache when its checksum is taken.
+_CACHED_BYTES = 2**18
+
+
+class Block(NamedTuple):
+    """Where a block of rows is stored, and the CRC-32C of its bytes."""
+
+    chunk: int
+    offset: int
+    checksum: int
+
+
+class Entry(NamedTuple):
+    """One array. All its blocks but the last have `block_rows` rows."""
+
+    dtype: str
+    shape: tuple[int, ...]
+    block_rows: int
+    blocks: list[Block]
+
+
+@dataclasses.dataclass(frozen=True)
+class Manifest:
+    """A checkpoint's table of contents. `data` names the folder of its chunks."""
+
+    step: int
+    data: str
+    arrays: dict[str, Entry]
+    metadata: dict[str, Any]
+
+    def encode(self) -> bytes:
+        """Returns the contents of the file."""
+        arrays = {name: entry._asdict() for name, entry in self.arrays.items()}
+        fields = {"format_version": _FORMAT_VERSION, **vars(self), "arrays": arrays}
+        contents = json.dumps(fields).encode()
+        return b'{"crc32c": "%08x", "contents": %s}\n' % (google_crc32c.value(contents), contents)
+
+
+def _chunk_file(data: Path, chunk: int) -> Path:
+    """Returns the file that holds a chunk's bytes, and nothing else."""
+    return data / str(chunk) / "0"
+
+
+def manifest_bytes(folder: Path) -> bytes | None:
+    """Returns a folder's manifest as it is on disk, or `None`. It differs for every save."""
+    try:
+        return (folder / MANIFEST).read_bytes()
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+    except OSError as error:
+        raise unreadable(folder / MANIFEST, error) from error
+
+
+def read_manifest(folder: Path) -> Manifest:
+    """Reads, verifies and parses the manifest of a checkpoint folder."""
+    file = folder / MANIFEST
+    existed = folder.is_dir()  # It may be committed or pruned while its manifest is read.
+    encoded = manifest_bytes(folder)
+    if encoded is None and existed and folder.is_dir():
+        raise damaged(file, "it is missing")
+    if encoded is None:
+        raise VanishedCheckpointError(f"There is no checkpoint at {folder}.")
+    envelope = _ENVELOPE.fullmatch(encoded)
+    if not envelope or int(envelope[1], 16) != google_crc32c.value(envelope[2]):
+        raise damaged(file, "it does not match its checksum")
+    try:
+        fields = json.loads(envelope[2])
+        version = fields["format_version"]
+        if version <= _FORMAT_VERSION:
+            arrays = {name: _entry(**entry) for name, entry in fields["arrays"].items()}
+            if not _DATA_FOLDER.fullmatch(fields["data"]):
+                raise ValueError(f"{fields['data']!r} is not a folder of chunks")
+            return Manifest(int(fields["step"]), fields["data"], arrays, dict(fields["metadata"]))
+    except (AttributeError, KeyError, TypeError, ValueError) as error:
+        raise damaged(file, f"it is not a manifest ({error!r})") from error
+    raise CheckpointError(
+        f"{folder} has format version {version}, and this release reads up to version "
+        f"{_FORMAT_VERSION}. Upgrade jax-estimators to open it."
+    )
+
+
+def _entry(dtype: str, shape: list[int], block_rows: int, blocks: list[list[int]]) -> Entry:
+    if dtype_named(dtype).hasobject:
+        raise ValueError(f"an array has the dtype {dtype!r}")
+    return Entry(dtype, tuple(shape), block_rows, [Block(*map(int, block)) for block in blocks])
+
+
+def read_folder(folder: Path) -> Checkpoint:
+    """Opens a checkpoint folder, reading nothing but its manifest."""
+    folder = folder.absolute()
+    contents = read_manifest(folder)
+    arrays = {}
+    for name, entry in contents.arrays.items():
+        read = functools.partial(_read_rows, folder / contents.data, name, entry)
+        arrays[name] = RowReader(entry.shape, dtype_named(entry.dtype), read)
+    return Checkpoint(types.MappingProxyType(arrays), contents.metadata, contents.step, folder)
+
+
+def _read_rows(data: Path, name: str, entry: Entry, start: int, stop: int) -> np.ndarray:
+    dtype = dtype_named(entry.dtype)
+    size = entry.block_rows
+    total, *row_shape = entry.shape or (1,)
+    rows = np.empty((stop - start, *row_shape), dtype)
+    for first in range(start - start % size, stop, size):
+        last = min(first + size, total)
+        low, high = max(first, start), min(last, stop)
+        wanted = rows[low - start : high - start]
+        whole = (low, high) == (first, last)
+        block = wanted if whole else np.empty((last - first, *row_shape), dtype)
+        _read_block(data, name, entry.blocks[first // size], as_bytes(block))
+        if not whole:
+            wanted[...] = block[low - first : high - first]
+    return rows
+
+
+def _read_block(data: Path, name: str, block: Block, into: np.ndarray) -> None:
+    file = _chunk_file(data, block.chunk)
+    checksum = 0
+    try:
+        with open_range(file, block.offset, into.size, name) as stream:
+            for start in range(0, into.size, _CACHED_BYTES):
+                piece = into[start : start + _CACHED_BYTES]
+                stream.readinto(piece.data)
+                checksum = google_crc32c.extend(checksum, piece)
+    except DamagedCheckpointError as error:
+        if data.name.encode() in (manifest_bytes(data.parent) or b""):
+            raise
+        raise VanishedCheckpointError(
+            f"{data.parent} was removed or replaced before {name!r} was read from it. "
+            "Open the newest checkpoint, or raise `keep_checkpoint_max`."
+        ) from error
+    if checksum != block.checksum:
+        raise damaged(file, f"{name!r} does not match its checksum")
 
 
 def unique_name() -> str:
@@ -65,7 +219,7 @@ def make_folder(folder: Path) -> None:
 
 def write_chunk(data: Path, chunk: int, blocks: Sequence[np.ndarray]) -> None:
     """Writes flat `uint8` blocks end to end, as a Zarr array of one chunk, and syncs it."""
-    file = manifest.chunk_file(data, chunk)
+    file = _chunk_file(data, chunk)
     shape = [sum(block.size for block in blocks)]
     header = {"zarr_format": 2, "dtype": "|u1", "order": "C", "shape": shape, "chunks": shape}
     header |= {"compressor": None, "fill_value": None, "filters": None, "dimension_separator": "."}
@@ -79,7 +233,7 @@ def write_chunk(data: Path, chunk: int, blocks: Sequence[np.ndarray]) -> None:
 
 def check_replaceable(target: Path) -> None:
     """Refuses a target that holds something other than a checkpoint."""
-    if not target.exists() or (target / manifest.FILE).exists():
+    if not target.exists() or (target / MANIFEST).exists():
         return
     if not target.is_dir() or any(not _is_data(path) for path in target.iterdir()):
         raise CheckpointError(
@@ -87,7 +241,7 @@ def check_replaceable(target: Path) -> None:
         )
 
 
-def commit(staging: Path, contents: manifest.Manifest, target: Path) -> None:
+def commit(staging: Path, contents: Manifest, target: Path) -> None:
     """Makes `target` the checkpoint whose chunks are in `staging`, in one rename.
 
     A folder cannot be renamed over another. So an existing target takes in the new chunks
@@ -95,8 +249,8 @@ def commit(staging: Path, contents: manifest.Manifest, target: Path) -> None:
     """
     contents = dataclasses.replace(contents, data=f"data-{unique_name()}")
     data = (staging / STAGED_DATA).rename(staging / contents.data)
-    (staging / manifest.FILE).write_bytes(contents.encode())
-    for path in (staging / manifest.FILE, data, staging):
+    (staging / MANIFEST).write_bytes(contents.encode())
+    for path in (staging / MANIFEST, data, staging):
         sync(path)
     if not target.exists():
         staging.rename(target)
@@ -105,7 +259,7 @@ def commit(staging: Path, contents: manifest.Manifest, target: Path) -> None:
     try:
         data.rename(target / contents.data)
         sync(target)
-        (staging / manifest.FILE).replace(target / manifest.FILE)
+        (staging / MANIFEST).replace(target / MANIFEST)
         sync(target)
     finally:
         clear_unused_data(target)
@@ -116,7 +270,7 @@ def clear_unused_data(folder: Path) -> None:
     with contextlib.suppress(CheckpointError):
         found = [path for path in folder.iterdir() if _is_data(path)]
         if len(found) > 1:
-            used = manifest.read(folder).data
+            used = read_manifest(folder).data
             for path in found:
                 if path.name != used:
                     discard(path)
@@ -170,4 +324,4 @@ def locked(folder: Path) -> Iterator[None]:
 
 
 def _is_data(path: Path) -> bool:
-    return bool(manifest.DATA_FOLDER.fullmatch(path.name))
+    return bool(_DATA_FOLDER.fullmatch(path.name))

@@ -11,7 +11,7 @@ from concurrent import futures
 from pathlib import Path
 from typing import Any, TypeVar
 
-from estimators.checkpoint import folders, manifest
+from estimators.checkpoint import folders
 from estimators.checkpoint.arrays import LazyArray
 from estimators.checkpoint.base import (
     Checkpoint,
@@ -19,7 +19,7 @@ from estimators.checkpoint.base import (
     VanishedCheckpointError,
     unreadable,
 )
-from estimators.checkpoint.reader import read_folder
+from estimators.checkpoint.folders import read_folder
 from estimators.checkpoint.tensorflow.bundle import find_prefix, read_bundle
 from estimators.checkpoint.writer import CheckpointWriter, ProcessGroup
 from estimators.errors import CheckpointError
@@ -119,7 +119,7 @@ class Store:
         with lock, folders.explaining_errors(target):
             if not source.exists():
                 raise CheckpointError(f"{self.model_dir} has no step {step}, only {self.steps()}.")
-            contents = manifest.read(source)
+            contents = folders.read_manifest(source)
             folders.check_replaceable(target)
             try:
                 folders.link_chunks(source / contents.data, staging / folders.STAGED_DATA)
@@ -142,7 +142,7 @@ class Store:
     def _is_damaged(self, step: int) -> bool:
         # The manifests are compared, since another writer may have saved that step again.
         return step in self._damaged and (
-            self._damaged[step] == manifest.read_bytes(self._folder(step))
+            self._damaged[step] == folders.manifest_bytes(self._folder(step))
         )
 
     def _restore(self, load: Callable[[Checkpoint], T]) -> T | None:
@@ -155,7 +155,7 @@ class Store:
             except DamagedCheckpointError as error:
                 if not self._folder(step).exists():
                     raise VanishedCheckpointError(str(error)) from error
-                self._damaged[step] = manifest.read_bytes(self._folder(step))
+                self._damaged[step] = folders.manifest_bytes(self._folder(step))
                 # The traceback would hold on to whatever `load` had read so far.
                 errors.append(error.with_traceback(None))
         if errors:
@@ -169,7 +169,7 @@ class Store:
             for path in self.model_dir.iterdir():
                 if path.name.startswith(folders.PARTIAL):
                     folders.discard(path)
-                elif os.path.isfile(path / manifest.FILE):
+                elif os.path.isfile(path / folders.MANIFEST):
                     folders.clear_unused_data(path)
 
     def _complete(self, writer: CheckpointWriter, step: int, staging: Path, name: str) -> None:
@@ -183,7 +183,7 @@ class Store:
                 stack.callback(folders.discard, staging)
             try:
                 writer.finish()
-                before = None if is_chief else manifest.read_bytes(target)
+                before = None if is_chief else folders.manifest_bytes(target)
             finally:
                 self._group.barrier(f"checkpoint-{name}-written")
             if is_chief:
@@ -191,7 +191,7 @@ class Store:
                 writer.commit(target)
                 _logger.debug("Saved %s", target)
                 self._prune(step)
-        if not is_chief and manifest.read_bytes(target) in (None, before):
+        if not is_chief and folders.manifest_bytes(target) in (None, before):
             raise CheckpointError(f"{target} was not saved. The log of process 0 says why.")
 
     def _set_aside_damaged(self) -> None:
@@ -215,7 +215,7 @@ def open_checkpoint(path: str | os.PathLike[str]) -> Checkpoint:
     """
     path = Path(path).absolute()
     if os.path.isdir(path):
-        if os.path.exists(path / manifest.FILE):
+        if os.path.exists(path / folders.MANIFEST):
             return read_folder(path)
         if newest := Store(path).restore(lambda checkpoint: checkpoint):
             return newest

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import google_crc32c
 import numpy as np
 
-from estimators.checkpoint import folders, manifest
+from estimators.checkpoint import folders
 from estimators.checkpoint.arrays import (
     BLOCK_BYTES,
     LazyArray,
@@ -61,7 +61,7 @@ class CheckpointWriter:
         self._step = step
         self._group = group
         self._metadata = _copy_json(metadata)
-        self._entries: dict[str, manifest.Entry] = {}
+        self._entries: dict[str, folders.Entry] = {}
         self._chunks: list[list[_BlockPlan]] = []
         self._writes: list[Future[tuple[int, list[int]]]] = []
         self._pool = ThreadPoolExecutor(_CHUNKS_IN_FLIGHT, "checkpoint")
@@ -123,9 +123,9 @@ class CheckpointWriter:
             self._checksum_file(index).unlink()
         for number, plans in enumerate(self._chunks):
             for plan, checksum in zip(plans, checksums[number], strict=True):
-                block = manifest.Block(number, plan.offset, checksum)
+                block = folders.Block(number, plan.offset, checksum)
                 self._entries[plan.name].blocks.append(block)
-        contents = manifest.Manifest(self._step, folders.STAGED_DATA, self._entries, self._metadata)
+        contents = folders.Manifest(self._step, folders.STAGED_DATA, self._entries, self._metadata)
         folders.commit(self._staging, contents, target)
 
     def _checksum_file(self, index: int) -> Path:
@@ -165,14 +165,14 @@ def _copy_json(metadata: Mapping[str, Any]) -> dict[str, Any]:
         raise CheckpointError(f"A checkpoint's metadata must be JSON: {error}.") from error
 
 
-def _describe(name: str, array: LazyArray) -> manifest.Entry:
+def _describe(name: str, array: LazyArray) -> folders.Entry:
     dtype = np.dtype(array.dtype)
     if dtype.kind in "OSUTMm" or dtype.name.startswith("void") or not dtype.isnative:
         raise CheckpointError(
             f"Cannot save {name!r} of dtype {dtype}: expected booleans or numbers in the "
             "machine's byte order. Text belongs in the metadata."
         )
-    return manifest.Entry(dtype.name, tuple(map(int, array.shape)), block_rows(array), [])
+    return folders.Entry(dtype.name, tuple(map(int, array.shape)), block_rows(array), [])
 
 
 def _pack(arrays: Mapping[str, LazyArray]) -> Iterator[list[_BlockPlan]]:

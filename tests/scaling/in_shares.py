@@ -10,7 +10,7 @@ import optax
 
 import estimators as es
 from estimators import feature_column as fc
-from estimators.checkpoint import arrays, folders, reader, writer
+from estimators.checkpoint import arrays, folders, writer
 from estimators.data import rows
 from estimators.distributed import hosts
 from estimators.encoding.encoder import Encoder
@@ -60,7 +60,7 @@ def main(folder, name, address, processes, me):
     count(
         folders, "write_chunk", "bytes written", lambda _, __, blocks: sum(b.size for b in blocks)
     )
-    count(reader, "_read_block", "bytes read", lambda *arguments: arguments[-1].size)
+    count(folders, "_read_block", "bytes read", lambda *arguments: arguments[-1].size)
     data = es.Dataset(folder / "rows.parquet", "y", batch_size=processes * SHARE)
 
     model(processes, folder / "model").train(data)
