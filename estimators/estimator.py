@@ -8,7 +8,7 @@ from typing import Any, Self
 import numpy as np
 
 from estimators import inference
-from estimators.checkpoint import LazyArray, WarmStartSource, open_checkpoint, slot_key, split_key
+from estimators.checkpoint import LazyArray, WarmStartSource, slot_key, split_key
 from estimators.data import Input, as_input
 from estimators.distributed import hosts
 from estimators.errors import ConfigError, suggest
@@ -223,32 +223,29 @@ class Estimator:
     def latest_checkpoint(self) -> str | None:
         """Returns the path of the newest checkpoint in `model_dir`, if there is one."""
         store = self._manager.store
-        steps = store.steps() if store else []
-        return os.fspath(store.open(steps[-1]).path) if store and steps else None
+        return store.restore(lambda checkpoint: os.fspath(checkpoint.path)) if store else None
 
     def get_variable_names(self) -> list[str]:
-        with self._manager.arrays() as arrays:
-            return _variable_names(arrays)
+        return self._manager.read(_variable_names)
 
     def get_variable_value(self, variable: VariableKey) -> np.ndarray:
         """Returns a copy of a variable, given by its name or, for a table, by its column."""
-        with self._manager.arrays() as arrays:
-            return _copy(arrays[self._find(variable, arrays)])
+        return self._manager.read(lambda arrays: _copy(arrays[self._find(variable, arrays)]))
 
     def get_slot_names(self, variable: VariableKey | None) -> list[str]:
         """Returns the names of a variable's slots; for `None`, of the optimizer's shared state."""
-        with self._manager.arrays() as arrays:
-            name = None if variable is None else self._find(variable, arrays)
+        arrays = self._manager.read(dict)
+        name = None if variable is None else self._find(variable, arrays)
         return sorted(slot for owner, slot in map(split_key, arrays) if slot and owner == name)
 
     def get_slot(self, variable: VariableKey | None, slot: str) -> np.ndarray:
         """Returns a copy of a slot, such as Adagrad's `sum_of_squares` or Adam's `mu` and `nu`."""
-        with self._manager.arrays() as arrays:
-            name = None if variable is None else self._find(variable, arrays)
-            if slot_key(name, slot) in arrays:
-                return _copy(arrays[slot_key(name, slot)])
-        hint = suggest(slot, self.get_slot_names(variable))
-        raise ConfigError(f"{name or 'The optimizer'!r} has no slot {slot!r}. {hint}")
+        arrays = self._manager.read(dict)
+        name = None if variable is None else self._find(variable, arrays)
+        if slot_key(name, slot) not in arrays:
+            hint = suggest(slot, self.get_slot_names(variable))
+            raise ConfigError(f"{name or 'The optimizer'!r} has no slot {slot!r}. {hint}")
+        return self._manager.read(lambda arrays: _copy(arrays[slot_key(name, slot)]))
 
     def _find(self, variable: VariableKey, arrays: Mapping[str, Any]) -> str:
         return find_variable(variable, _variable_names(arrays), self.feature_columns, "The call")
@@ -261,7 +258,7 @@ class Estimator:
                 f"`checkpoint_path` must be a path, not {checkpoint_path!r:.200}. It comes where "
                 "TensorFlow's `evaluate` has `hooks`, which only `train` takes."
             )
-        return self._manager.at(open_checkpoint(checkpoint_path))
+        return self._manager.at(checkpoint_path)
 
 
 def manager_of(estimator: Estimator) -> StateManager:

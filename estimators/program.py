@@ -9,7 +9,7 @@ from typing import Any
 import jax
 
 from estimators import data, forking
-from estimators.checkpoint import open_checkpoint, write_checkpoint
+from estimators.checkpoint import Checkpoint, read_checkpoint, write_checkpoint
 from estimators.data.arrays import label_shapes
 from estimators.encoding import learning
 from estimators.encoding.batch import Batch
@@ -111,7 +111,12 @@ class Program:
 
         If `state.slots` is `None`, no slot is read. Restore again once there are slots.
         """
-        checkpoint, own = open_checkpoint(path), self._model.learned
+        return read_checkpoint(path, lambda checkpoint: self._restore(checkpoint, state))
+
+    def _restore(
+        self, checkpoint: Checkpoint, state: TrainState
+    ) -> tuple[TrainState, RestoreReport]:
+        own = self._model.learned
         stored = checkpoint.metadata.get("learned", {})
         if changed := [topic for topic in own if stored.get(topic, own[topic]) != own[topic]]:
             warnings.warn(

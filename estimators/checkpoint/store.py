@@ -23,6 +23,7 @@ from estimators.checkpoint.folders import read_folder
 from estimators.checkpoint.tensorflow.bundle import find_prefix, read_bundle
 from estimators.checkpoint.writer import CheckpointWriter, ProcessGroup
 from estimators.errors import CheckpointError
+from estimators.local_files import local_path
 
 T = TypeVar("T")
 
@@ -147,7 +148,7 @@ class Store:
 
     def _restore(self, load: Callable[[Checkpoint], T]) -> T | None:
         errors: list[DamagedCheckpointError] = []
-        for step in reversed(self._listed()):
+        for step in reversed(self.steps() or self._listed()):
             if errors:
                 warnings.warn(f"{errors[-1]} It is kept; trying step {step}.", stacklevel=3)
             try:
@@ -213,7 +214,7 @@ def open_checkpoint(path: str | os.PathLike[str]) -> Checkpoint:
         path: A model folder, for its newest checkpoint, or the folder of one checkpoint.
             Of TensorFlow's, also a prefix, an `.index` file or a SavedModel.
     """
-    path = Path(path).absolute()
+    path = local_path(path).absolute()
     if os.path.isdir(path):
         if os.path.exists(path / folders.MANIFEST):
             return read_folder(path)
@@ -226,3 +227,11 @@ def open_checkpoint(path: str | os.PathLike[str]) -> Checkpoint:
         f"{path} {problem}. Expected a model folder, one of its checkpoints, or the folder "
         "or prefix of a TensorFlow checkpoint."
     )
+
+
+def read_checkpoint(path: str | os.PathLike[str], read: Callable[[Checkpoint], T]) -> T:
+    """Returns `read` of a checkpoint. In a model folder, it goes back from one that is damaged."""
+    folder = local_path(path)
+    is_model_folder = folder.is_dir() and not (folder / folders.MANIFEST).exists()
+    found = Store(folder).restore(lambda own: [read(own)]) if is_model_folder else None
+    return found[0] if found else read(open_checkpoint(path))

@@ -23,6 +23,7 @@ from estimators.checkpoint.arrays import (
     row_bytes,
 )
 from estimators.errors import CheckpointError
+from estimators.local_files import draft_in, local_path
 
 _CHUNKS_IN_FLIGHT = 3
 
@@ -143,19 +144,16 @@ def write_checkpoint(
 
     A checkpoint at `path` is replaced atomically. The step is the array `global_step`, or 0.
     """
-    target = Path(path).resolve()
+    target = local_path(path).resolve()
     step = int(arrays["global_step"][...]) if "global_step" in arrays else 0
-    staging = target.with_name(f".writing-{folders.unique_name()}")
     with folders.explaining_errors(target):
         folders.check_replaceable(target)
         folders.make_folder(target.parent)
-        writer = CheckpointWriter(staging, step, metadata, ProcessGroup())
-        try:
+        with draft_in(target.parent) as staging:
+            writer = CheckpointWriter(staging, step, metadata, ProcessGroup())
             writer.start(arrays)
             writer.finish()
             writer.commit(target)
-        finally:
-            folders.discard(staging)
 
 
 def _copy_json(metadata: Mapping[str, Any]) -> dict[str, Any]:

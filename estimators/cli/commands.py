@@ -11,6 +11,7 @@ import typer
 
 from estimators.cli import console
 from estimators.errors import CheckpointError, ConfigError
+from estimators.local_files import local_path
 
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
 ReadingSettings = Annotated[
@@ -90,7 +91,7 @@ def init(
     from estimators.data.text import DEFAULT_NA_VALUES
     from estimators.starter import starter_config
 
-    if output is not None and output.exists():
+    if output is not None and local_path(output).exists():
         raise ConfigError(f"{output} exists. Remove it, or choose another name.")
     config = starter_config(
         data,

@@ -14,6 +14,7 @@ import pyarrow.compute as pc
 from estimators.data import buffers
 from estimators.errors import ConfigError
 from estimators.export.outputs import output_name
+from estimators.local_files import draft_in, local_path
 
 _FORMULA = r"^([\t\r]|\s*[=+\-@\x{FF1D}\x{FF0B}\x{FF0D}\x{FF20}])"
 _NUMBER = r"^[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?$"
@@ -41,19 +42,18 @@ def _replacing(path: Path) -> Iterator[BinaryIO]:
         with path.open("wb") as file:
             yield file
         return
-    target = path.resolve()
-    draft = target.with_name(f".{target.name}.{os.getpid()}.partial")
+    target = local_path(path).resolve()
     try:
-        with draft.open("wb") as file:
-            yield file
-        draft.replace(target)
+        os.stat(target.parent)  # Taking the draft's lock would create a folder that is missing.
+        with draft_in(target.parent) as draft:
+            with draft.open("wb") as file:
+                yield file
+            draft.replace(target)
     except OSError as error:
-        if error.filename not in (None, str(draft)):
+        failed = Path(error.filename or target.parent)
+        if failed != target.parent and not failed.name.startswith(".draft-"):
             raise
         raise OSError(error.errno, error.strerror, str(path)) from error
-    finally:
-        with contextlib.suppress(OSError):
-            draft.unlink()
 
 
 def _write_parquet(batches: Batches, file: BinaryIO) -> None:

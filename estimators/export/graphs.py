@@ -69,6 +69,7 @@ class Graphs:
         keys: The key of each prediction.
         head: Adds the predictions that are words.
         sequence_groups: The sequences that must be equally long.
+        independent: Whether a prediction is known not to depend on the others in its batch.
     """
 
     exported: Sequence[jax.export.Exported]
@@ -77,6 +78,7 @@ class Graphs:
     keys: Sequence[Any]
     head: heads.Head | None
     sequence_groups: Sequence[Any]
+    independent: bool
 
 
 def operands(batch: Batch) -> dict[str, Any]:
@@ -169,7 +171,8 @@ def _trace(model: Model, shapes: Shapes, size: int) -> Graphs:
     exported = [export(_abstract(sample, shapes)) for sample in samples]
     groups = sorted(structure.sequence_groups)
     head = plain_head(found["head"])
-    return Graphs(exported, shapes, list(structure.shapes), found["keys"], head, groups)
+    names, independent = list(structure.shapes), steps.examples_are_independent
+    return Graphs(exported, shapes, names, found["keys"], head, groups, independent)
 
 
 def _abstract(sample: Batch, shapes: Shapes) -> Batch:

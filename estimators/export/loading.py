@@ -215,8 +215,15 @@ def _from_graphs(
         [tuple(key) if isinstance(key, list) else key for key in interface["keys"]],
         declarations.rebuild(interface["head"], (), _absent),
         interface["sequence_groups"],
+        interface.get("independent", _holds_no_code(declaration)),
     )
     return _model(ModelDefinition.of(_absent, columns), declaration), traced
+
+
+def _holds_no_code(declaration: Mapping[str, Any]) -> bool:
+    """For exports that do not say: the ready-made models treat examples independently."""
+    parts = [declaration[name] for name in ("model_fn", "params", "columns")]
+    return '{"python": ' not in json.dumps(parts)
 
 
 def _rebuild(

@@ -34,24 +34,47 @@ class Predictor:
 
     def compile(self, largest: int) -> None:
         """Compiles for up to `largest` examples whose lists are about as long as in training."""
-        for size in sorted({self._padded_size(count) for count in range(1, largest + 1)}):
+        counts = range(1, largest + 1) if self.graphs.independent else [1]
+        for size in sorted(set(map(self._padded_size, counts))):
             blank = rows.take(self.encoder.blank(), np.zeros(size, np.int64))
             for graph, call in enumerate(self._calls):
                 jax.block_until_ready(call(self._variables, operands(self._pack(blank, graph))))
 
     def _padded_size(self, count: int) -> int:
+        if not self.graphs.independent:
+            return self._shapes.fixed_size or count
         large = max(256, 1 << (count - 1).bit_length())
         return self._shapes.fixed_size or next((n for n in _SMALL_SIZES if n >= count), large)
 
     def _run(self, encoded: Rows) -> Predictions:
         count = rows.count(encoded)
         size = self._padded_size(count)
-        if count > size or (count > 1 and self._is_too_long(encoded, size)):
+        may_cut = count > 1 and self.graphs.independent
+        if count > size or (may_cut and self._is_too_long(encoded, size)):
             step = size if count > size else -(-count // 2)
             parts = (rows.take(encoded, slice(i, i + step)) for i in range(0, count, step))
             return dict(rows.concatenate([self._run(part) for part in parts]))
-        if size > count:
-            encoded = rows.take(encoded, np.arange(size).clip(max=count - 1))
+        if size == count:
+            return self._call(encoded, count)
+        found = self._call(rows.take(encoded, np.arange(size).clip(max=count - 1)), count)
+        if not self.graphs.independent:
+            self._check_padding_is_harmless(encoded, size, found)
+        return found
+
+    def _check_padding_is_harmless(self, encoded: Rows, size: int, found: Predictions) -> None:
+        """A graph of one fixed size must be padded, so this tries other padding as well."""
+        count, blank = rows.count(encoded), self.encoder.blank()
+        padding = rows.take(blank, np.zeros(size - count, np.int64))
+        other = self._call(rows.concatenate([{k: encoded[k] for k in blank}, padding]), count)
+        if not all(np.array_equal(found[key], other[key], equal_nan=True) for key in found):
+            raise DataError(
+                f"This model looks across the examples of a batch, and its `model_fn` could be "
+                f"exported only for batches of {size}, but this one has {count}. Send {size} at a "
+                "time, or export a `model_fn` that does not use the batch size as a Python number."
+            )
+
+    def _call(self, encoded: Rows, count: int) -> Predictions:
+        """Returns the predictions for the first `count` rows of one batch."""
         graph, batch = 0, self._pack(encoded, 0)
         if batch.layout.bags != tuple(self._shapes.bags[0]):
             graph, batch = -1, self._pack(encoded, -1)

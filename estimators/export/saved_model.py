@@ -69,6 +69,8 @@ def _variable(session: Any, name: str, array: LazyArray) -> Any:
 def _padded(step: Any, serialized: tf.Tensor, traced: graphs.Graphs) -> list[tf.Tensor]:
     """Runs `step` on sizes that XLA has mostly compiled for already."""
     count, fixed = tf.size(serialized), traced.shapes.fixed_size
+    if not (fixed or traced.independent):
+        return step(serialized)
     size = (count + fixed - 1) // fixed * fixed if fixed else _power_of_two(count)
     padded = tf.gather(serialized, tf.minimum(tf.range(size), count - 1))
     if not fixed:

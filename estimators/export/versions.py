@@ -2,12 +2,11 @@
 
 import contextlib
 import os
-import shutil
-import uuid
 from collections.abc import Callable
 from pathlib import Path
 
 from estimators.errors import CheckpointError
+from estimators.local_files import draft_in, local_path
 
 FORMAT_VERSION = 1
 MANIFEST, WEIGHTS, GRAPHS = "export.json", "weights", "graphs"
@@ -27,25 +26,28 @@ def newest(path: str | os.PathLike[str]) -> Path | None:
 def versions(path: str | os.PathLike[str]) -> dict[int, Path]:
     """Returns the numbered folders under `path`, oldest first."""
     with contextlib.suppress(FileNotFoundError, NotADirectoryError):
-        named = [f for f in Path(path).iterdir() if f.name.isascii() and f.name.isdigit()]
+        named = [f for f in local_path(path).iterdir() if f.name.isascii() and f.name.isdigit()]
         return dict(sorted((int(folder.name), folder) for folder in named if folder.is_dir()))
     return {}
 
 
 def add_version(path: str | os.PathLike[str], write: Callable[[Path], None]) -> Path:
     """Lets `write` fill a hidden folder, then gives that the next number in one rename."""
-    draft = Path(path) / f".draft-{uuid.uuid4().hex}"
     try:
-        draft.mkdir(parents=True)
-        write(draft)
-        while True:
-            final = Path(path) / str(max(versions(path), default=0) + 1)
-            try:
-                return draft.rename(final)
-            except OSError:
-                if not final.is_dir():  # Otherwise another process has just taken the number.
-                    raise
+        local_path(path).mkdir(parents=True, exist_ok=True)
+        with draft_in(Path(path)) as draft:
+            draft.mkdir()
+            write(draft)
+            return _rename_to_next_number(draft)
     except OSError as error:
         raise CheckpointError(f"Cannot export to {path}: {error}.") from error
-    finally:
-        shutil.rmtree(draft, ignore_errors=True)
+
+
+def _rename_to_next_number(draft: Path) -> Path:
+    while True:
+        final = draft.with_name(str(max(versions(draft.parent), default=0) + 1))
+        try:
+            return draft.rename(final)
+        except OSError:
+            if not final.is_dir():  # Otherwise another process has just taken the number.
+                raise

@@ -57,6 +57,7 @@ def _write(model: Model, arrays: Mapping[str, LazyArray], data: TrainingData, fo
         "head": declarations.describe(traced.head, ()),
         "sequence_groups": traced.sequence_groups,
         "normalizers": mentions,
+        "independent": traced.independent,
     }
     declaration = {
         **compatibility.declaration(model),

@@ -21,6 +21,7 @@ from estimators.feeding.labels import LabelReader
 from estimators.feeding.training_data import TrainingData
 from estimators.step.model import Model
 
+_HANDFUL = 10
 RAW = "raw/"
 """Rows whose names start so hold a field's text, for slices or to go out with predictions."""
 
@@ -58,7 +59,7 @@ class EncodedInput:
         self._encoder, self._labels = model.encoder, None
         self.labelled, self.raw_keys = labelled, tuple(raw_keys)
         self._raw = [Field(key, "string", verbatim=not labelled) for key in raw_keys]
-        self._audit = Audit(model.encoder) if labelled or source.dataset else None
+        self._audit = Audit(model.encoder)
         self.fields = model.encoder.fields
         if labelled:
             if not (shapes := source.label_shapes()):
@@ -82,7 +83,8 @@ class EncodedInput:
             self._encoder.refuse_infinity(rows, records)
         if self._labels:
             rows |= self._labels.encode(records)
-        if self._audit:
+        # In a handful of rows to predict on, a word that is missing or unknown is no surprise.
+        if self.labelled or not self.source.single or records.size >= _HANDFUL:
             self._audit.see(records)
         return rows | {RAW + field.key: _as_text(field, records) for field in self._raw}
 
@@ -100,8 +102,7 @@ class EncodedInput:
 
     def report(self, *, finished: bool = False) -> None:
         """Warns, on the calling thread, of features that have told the model nothing so far."""
-        if self._audit:
-            self._audit.report(finished=finished)
+        self._audit.report(finished=finished)
 
 
 def raw_text(rows: Rows) -> Mapping[str, np.ndarray]:

@@ -102,6 +102,7 @@ class Feed:
         control: Control | None = None,
     ) -> None:
         self._encoded, self._packer, self._control = encoded, packer, control or Control()
+        self._steps = steps
         self._tables, self._groups = steps.tables, steps.structure.sequence_groups
         self._starts = starts or [how.start] * hosts.count()
         # To predict, each process reads all of a `Dataset`, which keeps its order.
@@ -152,12 +153,13 @@ class Feed:
                     yield from task.result()
 
     def _size(self, own: Rows) -> int:
-        """Copies of a real row pad predictions to a power of two, which spares compiles."""
+        """Pads predictions to a power of two, which spares compiles, if that cannot change any."""
         count = rows.count(own)
         if self._encoded.labelled:
             return count
         self._padded_size = max(self._padded_size, 1 << (count - 1).bit_length())
-        return self._padded_size
+        pads = self._padded_size > count and self._steps.examples_are_independent
+        return self._padded_size if pads else count
 
     def _pack_all(self, items: list[_Item]) -> list[_Item]:
         if self._pools:

@@ -11,7 +11,7 @@ ELEMENTWISE = {
     *("rem", "round", "rsqrt", "select_n", "shift_left", "shift_right_logical", "sign", "sin"),
     *("sqrt", "square", "stop_gradient", "sub", "tan", "tanh", "xor"),
 }
-_CALLS = {"checkpoint", "closed_call", "custom_jvp_call", "custom_vjp_call", "jit", "remat2"}
+CALLS = {"checkpoint", "closed_call", "custom_jvp_call", "custom_vjp_call", "jit", "remat2"}
 
 
 def interpret(
@@ -37,7 +37,7 @@ def interpret(
         return [constant(v.val) if hasattr(v, "val") else known[v] for v in variables]
 
     for eqn in jaxpr.eqns:
-        if eqn.primitive.name in _CALLS:
+        if eqn.primitive.name in CALLS:
             results: Any = interpret(bodies(eqn)[0], read(eqn.invars), constant, apply)
         else:
             results = apply(eqn, read(eqn.invars))

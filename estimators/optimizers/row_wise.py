@@ -18,6 +18,7 @@ from estimators.errors import ConfigError, EstimatorsError
 from estimators.jax_internals import warn_of_change
 from estimators.optimizers.checks import as_transformation
 from estimators.optimizers.dataflow import MIXES, Dataflow, Rows, Value
+from estimators.optimizers.delay import delayed_tables
 from estimators.optimizers.gradients import LossScaled
 from estimators.optimizers.trees import LeafLocation, locate_leaves
 
@@ -31,6 +32,10 @@ _DEFERRING = {
     "SAM": "`sam` moves rows of earlier batches",
     "ScheduleFree": "a schedule-free optimizer averages every row at every step",
 }
+# These are known to move a row at once, which spares their users a trial run.
+_IMMEDIATE = {"Ftrl", "ProximalAdagrad", "RowwiseAdagrad", "Trace"}
+_IMMEDIATE |= {"ScaleByAdam", "ScaleByRms", "ScaleByRss"}
+_DELAYED = "it moves a row only at a later step than the row's gradient"
 _SIZE = "its update depends on the number or position of rows, or adds noise"
 
 
@@ -81,10 +86,20 @@ def analyze(
             dense[str(place.variable)] = _DEFERRING[place.owner]
     while sized := update.size_dependent(outputs, set(tables) - dense.keys()):
         dense |= dict.fromkeys(sized, _SIZE)
+    unknown = {place.variable for place in update.places if place.owner not in _IMMEDIATE}
+    if doubtful := {name for name in tables if name in unknown} - dense.keys():
+        dense |= _delayed(update, doubtful)
     raw = [
         name for name, out in zip(update.names, outputs, strict=False) if out.gradient_of == name
     ]
     return Analysis({name: dense[name] for name in tables if name in dense}, raw)
+
+
+def _delayed(update: "_Update", tables: Collection[str]) -> dict[str, str]:
+    try:
+        return dict.fromkeys(delayed_tables(update.tx, update.variables, tables), _DELAYED)
+    except Exception:
+        return dict.fromkeys(tables, "its update could not be tried on a small table")
 
 
 def signatures(

@@ -8,7 +8,6 @@ from typing import Any, NamedTuple, TypeVar
 
 import jax
 
-from estimators import declarations
 from estimators.checkpoint import Checkpoint
 from estimators.data import Input
 from estimators.encoding import learning
@@ -17,7 +16,7 @@ from estimators.feeding.encoded_input import EncodedInput
 from estimators.feeding.feed import Feeder
 from estimators.feeding.training_data import TrainingData
 from estimators.heads import ModeKeys
-from estimators.persistence import compatibility, state_arrays
+from estimators.persistence import compatibility, state_arrays, training_settings
 from estimators.persistence.notes import Notes
 from estimators.step.definition import ModelDefinition
 from estimators.step.model import Model
@@ -67,12 +66,8 @@ class LoadedModel:
 
     def as_checkpoint(self, class_name: str, config: RunConfig) -> Checkpoint:
         """Returns the state as a checkpoint, whose arrays can be read until the next train step."""
-        model, definition = self.steps.model, self.steps.model.definition
-        arguments = {
-            field.name: declarations.describe(getattr(definition, field.name), definition.columns)
-            for field in dataclasses.fields(definition)
-            if field.name != "columns"
-        }
+        model = self.steps.model
+        arguments = training_settings.describe_arguments(model.definition)
         run = dataclasses.asdict(config.replace(model_dir=None, devices=1, routing="auto"))
         metadata = {
             **compatibility.declaration(model),

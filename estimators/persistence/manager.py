@@ -13,13 +13,21 @@ from typing import Any, TypeVar
 import jax
 
 from estimators import forking
-from estimators.checkpoint import Checkpoint, LazyArray, Store, WarmStartSource, open_checkpoint
+from estimators.checkpoint import (
+    Checkpoint,
+    DamagedCheckpointError,
+    LazyArray,
+    Store,
+    WarmStartSource,
+    open_checkpoint,
+)
 from estimators.data import Input
 from estimators.distributed import hosts, watchdog
 from estimators.errors import CheckpointError
 from estimators.feeding.encoded_input import learn
 from estimators.feeding.training_data import TrainingData
 from estimators.heads import ModeKeys
+from estimators.local_files import local_path
 from estimators.persistence import compatibility, state_arrays, warm_start
 from estimators.persistence.loaded import IN_MEMORY, LoadedModel, StepsCache
 from estimators.persistence.notes import Notes
@@ -55,7 +63,7 @@ class StateManager:
         origin: Checkpoint | None = None,
     ) -> None:
         self.definition, self.config, self.origin = definition, config, origin
-        self.model_dir = None if model_dir is None else Path(model_dir).absolute()
+        self.model_dir = None if model_dir is None else local_path(model_dir).absolute()
         self._class_name, self._warm_start_from = class_name, warm_start_from
         self._steps = StepsCache(definition, config)
         self._lock = threading.RLock()
@@ -111,21 +119,33 @@ class StateManager:
         finally:
             self._training = False
 
-    @contextlib.contextmanager
-    def arrays(self) -> Iterator[Mapping[str, LazyArray]]:
-        """Gives the variables and slots by name, without loading a model that is not in memory."""
+    def read(self, use: Callable[[Mapping[str, LazyArray]], _Result]) -> _Result:
+        """Returns `use` of the variables and slots. It does not load a model onto the devices."""
+
+        def from_disk(checkpoint: Checkpoint) -> list[_Result]:
+            compatibility.check(self._steps.model, checkpoint.metadata, checkpoint.path)
+            return [use(checkpoint.arrays)]
+
         forking.check_not_forked()
         with self._lock:
-            if not self._current(ModeKeys.PREDICT) and (found := self._newest(lambda c: c)):
-                compatibility.check(self._steps.model, found.metadata, found.path)
-                yield found.arrays
-            else:
+            if not self._current(ModeKeys.PREDICT) and (found := self._newest(from_disk)):
+                return found[0]
+            try:
                 with self.opened(ModeKeys.PREDICT) as loaded:
-                    yield loaded.arrays()
+                    return use(loaded.arrays())
+            except DamagedCheckpointError:  # Only slots that stayed on disk can be damaged.
+                if not (found := self._newest(from_disk)):
+                    raise
+                return found[0]
 
-    def at(self, checkpoint: Checkpoint) -> "StateManager":
-        """Returns a manager of one checkpoint, which reuses the compiled steps if it can."""
-        other = StateManager(self.definition, self.config, self._class_name, origin=checkpoint)
+    def at(self, path: str | os.PathLike[str]) -> "StateManager":
+        """Returns a manager of another checkpoint, which reuses the compiled steps if it can."""
+        checkpoint = open_checkpoint(path)
+        in_folder = checkpoint.path.parent == Path(path).absolute()
+        folder = path if in_folder and checkpoint.format == "estimators" else None
+        other = StateManager(
+            self.definition, self.config, self._class_name, folder, None, checkpoint
+        )
         other._steps = copy.copy(self._steps)
         return other
 
@@ -218,12 +238,23 @@ class StateManager:
                 f"The model has not been trained, and {where}. Call `train` first, or give "
                 "`model_dir` or `warm_start_from` a trained model."
             )
-        learned = warm_start.inherited(self.definition, self._warm_start_from)
+        return warm_start.from_sound_checkpoint(
+            self._warm_start_from, lambda start: self._start(start, mode, source, batches)
+        )
+
+    def _start(
+        self,
+        start: WarmStartSource | None,
+        mode: ModeKeys,
+        source: Input | None,
+        batches: int | None,
+    ) -> LoadedModel:
+        learned = warm_start.inherited(self.definition, start)
         if mode == ModeKeys.TRAIN and source is not None:
             learned = learn(Model(self.definition, learned, self.config.precision), source, batches)
         steps, feeder, sample = self._steps.get(learned, mode, source, TrainingData())
         key = jax.random.key(self.config.seed)
-        state = warm_start.start(steps, key, sample, self._warm_start_from)
+        state = warm_start.start(steps, key, sample, start)
         return LoadedModel(steps, state, Notes(), feeder, self._lock)
 
     def _restore(self, checkpoint: Checkpoint, mode: ModeKeys, source: Input | None) -> LoadedModel:

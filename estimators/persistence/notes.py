@@ -9,6 +9,7 @@ from typing import Any, Self
 from estimators.data import Position
 from estimators.distributed import hosts
 from estimators.feeding.training_data import TrainingData
+from estimators.persistence import training_settings
 
 
 @dataclasses.dataclass(frozen=True)
@@ -62,23 +63,29 @@ class Notes:
     Attributes:
         data: How the training data was read.
         resume: Where training stands in that data.
+        settings: The settings, such as the optimizer, with which the last call took its steps.
         hooks: The JSON behind `Run.notes`.
         eval_data: The `source` and `options` of the rows that a config evaluates on.
     """
 
     data: TrainingData = dataclasses.field(default_factory=TrainingData)
     resume: ResumePoint = dataclasses.field(default_factory=ResumePoint)
+    settings: dict[str, Any] = dataclasses.field(default_factory=dict)
     hooks: dict[str, Any] = dataclasses.field(default_factory=dict)
     eval_data: dict[str, Any] | None = None
 
     @classmethod
     def from_metadata(cls, metadata: Mapping[str, Any]) -> Self:
         stored = copy.deepcopy(metadata.get("notes", {}))
-        resume = ResumePoint.from_json(stored.get("place", {}))
+        arguments = metadata.get("estimator", {}).get("arguments", {})
         return cls(
-            TrainingData.from_json(stored), resume, stored.get("hooks", {}), stored.get("eval")
+            TrainingData.from_json(stored),
+            ResumePoint.from_json(stored.get("place", {})),
+            stored.get("settings") or training_settings.of_arguments(arguments),
+            stored.get("hooks", {}),
+            stored.get("eval"),
         )
 
     def to_json(self) -> dict[str, Any]:
         own = {"place": self.resume.to_json(), "hooks": self.hooks, "eval": self.eval_data}
-        return copy.deepcopy(self.data.to_json() | own)
+        return copy.deepcopy(self.data.to_json() | own | {"settings": self.settings})

@@ -1,10 +1,12 @@
 """Starts a new model from another's variables, and from what its columns learned."""
 
 import dataclasses
+import functools
 import re
 import warnings
-from collections.abc import Iterable, Iterator, Mapping
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any, TypeVar
 
 import jax
 
@@ -20,14 +22,29 @@ from estimators.encoding.column import (
 )
 from estimators.feature_column.composite import undecorated
 from estimators.feature_column.dense import EmbeddingColumn
-from estimators.feature_column.vocabulary import VocabularyListColumn
+from estimators.feature_column.vocabulary import LearnedVocabularyColumn, VocabularyListColumn
 from estimators.persistence import state_arrays
 from estimators.step.definition import ModelDefinition, variable_name
 from estimators.step.model import Model
 from estimators.step.steps import Steps, TrainState
 from estimators.tables.stack import Stacked
 
+_Result = TypeVar("_Result")
 _CONTRIB_KINDS = ("crossed", "identity", "vocabulary_list", "vocabulary_file", "weighted")
+
+
+def from_sound_checkpoint(
+    source: WarmStartSource | None, use: Callable[[WarmStartSource | None], _Result]
+) -> _Result:
+    """Returns `use(source)`, with a model folder replaced by its newest sound checkpoint."""
+    settings = None if source is None else as_settings(source)
+    if settings is None or isinstance(path := settings.ckpt_to_initialize_from, Mapping):
+        return use(source)
+
+    def start_from(found: checkpoint.Checkpoint) -> _Result:
+        return use(dataclasses.replace(settings, ckpt_to_initialize_from=found.path))
+
+    return checkpoint.read_checkpoint(path, start_from)
 
 
 def inherited(definition: ModelDefinition, source: WarmStartSource | None) -> dict[str, Any]:
@@ -85,13 +102,21 @@ def _sources(model: Model, source: WarmStartSource | None) -> Iterator[WarmStart
     }
     for name, column in tables.items():
         renamed = {name: str(column.tensor_name_in_ckpt)}
-        yield WarmStartSettings(
-            str(column.ckpt_to_load_from), [re.escape(name) + "$"], None, renamed
-        )
+        verify = functools.partial(_verified_path, variable=renamed[name])
+        path = checkpoint.read_checkpoint(str(column.ckpt_to_load_from), verify)
+        yield WarmStartSettings(path, [re.escape(name) + "$"], None, renamed)
     if isinstance(source, Mapping):
         yield source
     elif source is not None:
         yield _with_vocabulary_changes(model, as_settings(source))
+
+
+def _verified_path(found: checkpoint.Checkpoint, variable: str) -> Path:
+    """Reads one variable, if the checkpoint has it by that name, so that any damage shows now."""
+    if (array := found.arrays.get(variable)) is not None:
+        for rows in checkpoint.row_blocks(array):
+            array[rows]
+    return found.path
 
 
 def _with_vocabulary_changes(model: Model, settings: WarmStartSettings) -> WarmStartSettings:
@@ -103,8 +128,19 @@ def _with_vocabulary_changes(model: Model, settings: WarmStartSettings) -> WarmS
     old = _vocabularies(resolved)
     given = dict(settings.var_name_to_vocab_info or {})
     renames = settings.var_name_to_prev_var_name or {}
+    learned = {
+        variable_name(column)
+        for column in model.definition.columns
+        if any(isinstance(part, LearnedVocabularyColumn) for part in column.walk())
+    }
     for name, new in _vocabularies(model.resolved).items():
-        if any(resolve_name(key, [name]) for key in given):
+        if keys := [key for key in given if resolve_name(key, [name])]:
+            if name in learned and given[keys[0]].axis == 0:  # The user cannot know its order.
+                words: Any = {
+                    "new_vocab": new.vocabulary_list,
+                    "num_oov_buckets": new.num_oov_buckets,
+                }
+                given[keys[0]] = dataclasses.replace(given[keys[0]], new_vocab_size=-1, **words)
             continue
         previous = next((renames[key] for key in renames if resolve_name(key, [name])), name)
         found = resolve_name(previous, old)

@@ -16,6 +16,7 @@ from estimators.estimator import Estimator, manager_of, open_input
 from estimators.heads import BinaryClassHead, ModeKeys, MultiClassHead, MultiLabelHead
 from estimators.heads.single_head import SingleHead, metric_key
 from estimators.inference import as_list
+from estimators.local_files import local_path
 from estimators.metrics import Tally
 from estimators.persistence.loaded import LoadedModel
 from estimators.report import figures, measurements
@@ -41,6 +42,7 @@ def write_report(
     """
     manager = manager_of(estimator)
     source = open_input(estimator, dataset, ModeKeys.EVAL)
+    path = local_path(path)
     if not source.reiterable:
         raise DataError(
             "A report reads its input twice, and an iterator cannot be. Pass a `Dataset`, a list, "
@@ -64,7 +66,7 @@ def write_report(
         slices=metrics.get("slices", {}),
         importances=measurements.importances(loaded, overview.sample),
     )
-    _write(Path(path), page)
+    _write(path, page)
     return metrics
 
 

@@ -2,8 +2,12 @@
 
 import asyncio
 import contextlib
+import gzip
+import io
 import json
 import os
+import re
+import zlib
 from collections.abc import AsyncIterator, Callable, Iterable
 from pathlib import Path
 from typing import Any
@@ -11,17 +15,19 @@ from typing import Any
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
-from starlette.responses import Response
+from starlette.responses import PlainTextResponse, Response
 from starlette.routing import Route
 
 from estimators.errors import ConfigError, DataError
 from estimators.export.versions import MANIFEST
+from estimators.local_files import local_path
 from estimators.serving import protocol
 from estimators.serving.servable import Batcher, Servable
+from estimators.serving.unknown_fields import UnknownFields
 from estimators.serving.watcher import Watcher
 
 _METHODS = ("predict", "classify", "regress")
-_VERSIONS = ("", "/versions/{version:int}", "/labels/{label}")
+_VERSIONS = ("", "/versions/{version}", "/labels/{label}")
 _LARGE_BYTES = 1 << 16
 
 
@@ -34,7 +40,7 @@ def create_app(
     poll_seconds: float = 1.0,
 ) -> Starlette:
     """Loads and compiles the newest version under `path`, and returns an ASGI application."""
-    path = Path(os.path.abspath(path))
+    path = Path(os.path.abspath(local_path(path)))
     is_version = path.name.isdecimal() and (path / MANIFEST).is_file()
     name = name or (path.parent if is_version else path).name
     if not name or "/" in name:
@@ -62,6 +68,7 @@ def create_app(
             Route(model, api.status),
         )
     ]
+    routes.append(Route("/monitoring/prometheus/metrics", api.counters))
     handlers: Any = dict.fromkeys((HTTPException, DataError, ClientDisconnect, Exception), _error)
     app = Starlette(routes=routes, exception_handlers=handlers, lifespan=lifespan)
     app.state.name = name
@@ -72,6 +79,7 @@ class _Api:
     def __init__(self, name: str, watcher: Watcher, batcher: Batcher, most_bytes: int) -> None:
         self._name, self._watcher, self._batcher = name, watcher, batcher
         self._most_bytes = most_bytes
+        self._unknown_fields = UnknownFields()
 
     async def infer(self, http: Request) -> Response:
         body, method = await self._body(http), http.path_params["method"]
@@ -80,6 +88,8 @@ class _Api:
             raise HTTPException(400, f"There is no method {method!r}. Choose from {_METHODS}.")
         large = len(body) > _LARGE_BYTES
         request = await _call(large, protocol.parse, body, method, servable.required)
+        if request.unknown:
+            self._unknown_fields.add(request.unknown, servable.required)
         signature = servable.signature(method, request.signature)
         found = await self._batcher.predict(servable, request)
         return await _call(
@@ -87,11 +97,10 @@ class _Api:
         )
 
     async def status(self, http: Request) -> Response:
-        if (method := http.url.path.rpartition(":")[2]) in _METHODS:
+        if (method := http.scope["path"].rpartition(":")[2]) in _METHODS:
             raise HTTPException(405, f"Send `:{method}` a POST.", {"Allow": "POST"})
         known = {**self._watcher.problems, self._watcher.current.number: None}
-        wanted = http.path_params.get("version")
-        self._check_url(http, known)
+        wanted = self._check_url(http, known)
         numbers = sorted(known, key=lambda n: bool(known[n])) if wanted is None else [wanted]
         listed = [protocol.version_status(number, known[number]) for number in numbers]
         return _json({"model_version_status": listed})
@@ -102,14 +111,19 @@ class _Api:
             protocol.metadata(self._name, own.number, own.signatures, own.inputs, own.sample)
         )
 
+    async def counters(self, _: Request) -> Response:
+        return PlainTextResponse(self._unknown_fields.prometheus_text())
+
     def _servable(self, http: Request) -> Servable:
         current = self._watcher.current
         self._check_url(http, [current.number])
         return current
 
-    def _check_url(self, http: Request, versions: Iterable[int]) -> None:
+    def _check_url(self, http: Request, versions: Iterable[int]) -> int | None:
+        """Returns the version that the URL names, if it names one."""
         name, version, label = map(http.path_params.get, ("name", "version", "label"))
-        if name != self._name or version not in (None, *versions):
+        number = next((n for n in versions if re.fullmatch(f"0*{n}", version or "")), None)
+        if name != self._name or (version and number is None):
             wanted = f"Latest({name})" if version is None else f"Specific({name}, {version})"
             raise HTTPException(404, f"Servable not found for request: {wanted}")
         if label is not None:
@@ -118,18 +132,36 @@ class _Api:
                 f"No version has the label {label!r}: this server assigns none. Leave "
                 "'/labels/...' out of the URL, or give '/versions/N'.",
             )
+        return number
 
     async def _body(self, http: Request) -> bytes:
-        chunks, size = [], 0
+        coding = http.headers.get("content-encoding", "").strip().lower()
+        if coding not in ("", "identity", "gzip", "x-gzip"):
+            raise HTTPException(415, f"A body may be plain or 'gzip', but not {coding!r:.80}.")
+        body = bytearray()
         async for chunk in http.stream():
-            chunks.append(chunk)
-            if (size := size + len(chunk)) > self._most_bytes:
-                raise HTTPException(
-                    413,
-                    f"The request is larger than {self._most_bytes:,} bytes. Send fewer examples "
-                    "at a time, or raise `--max-request-bytes`.",
-                )
-        return b"".join(chunks)
+            body += chunk
+            self._check_size(body, "")
+        if "gzip" not in coding:
+            return bytes(body)
+        unpacked = await asyncio.to_thread(_gunzip, body, self._most_bytes + 1)
+        self._check_size(unpacked, " once it is unpacked")
+        return unpacked
+
+    def _check_size(self, body: bytes | bytearray, when: str) -> None:
+        if len(body) > self._most_bytes:
+            raise HTTPException(
+                413,
+                f"The request is larger than {self._most_bytes:,} bytes{when}. Send fewer examples "
+                "at a time, or raise `--max-request-bytes`.",
+            )
+
+
+def _gunzip(body: bytearray, most_bytes: int) -> bytes:
+    try:
+        return gzip.GzipFile(fileobj=io.BytesIO(body)).read(most_bytes)
+    except (OSError, EOFError, zlib.error) as error:
+        raise DataError(f"The body is not the gzip that its header says: {error}.") from None
 
 
 async def _call(large: bool, function: Callable[..., Any], *arguments: Any) -> Any:

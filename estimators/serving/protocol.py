@@ -23,16 +23,17 @@ class Column(NamedTuple):
 
 
 class Request(NamedTuple):
-    """A parsed body. `form` is the key that held the examples."""
+    """A parsed body. `form` is the key that held the examples; `unknown`, the fields left over."""
 
     form: str
     signature: str
     size: int
     columns: dict[str, Column]
+    unknown: Collection[str] = ()
 
 
 def parse(body: bytes, method: str, required: Mapping[str, bool]) -> Request:
-    """Reads the features that `required` has, and passes over any others.
+    """Reads the features that `required` has, and lists any others as unknown.
 
     >>> parse(b'{"instances": [[1, 2], null]}', "predict", {"x": True}).columns
     {'x': Column(values=[1, 2], lengths=[2, 0])}
@@ -53,7 +54,9 @@ def parse(body: bytes, method: str, required: Mapping[str, bool]) -> Request:
     if not size:
         raise DataError(f"{form!r} holds no examples.")
     columns = {key: _column(cells.get(key) or [None] * size, key, form) for key in required}
-    return Request(form, signature, size, columns)
+    examples = given[form] if isinstance(given[form], list) else [given[form]]
+    named = filter(_is_named, [*examples, given.get("context")])
+    return Request(form, signature, size, columns, set().union(*named).difference(required))
 
 
 def _instances(given: Any, required: Mapping[str, bool]) -> tuple[int, dict[str, list[Any]]]:
@@ -125,7 +128,8 @@ def _column(cells: list[Any], key: str, form: str) -> Column:
 def _bytes(value: dict[str, Any], key: str, where: str) -> bytes:
     try:
         if not _is_named(value):
-            return base64.b64decode(value["b64"], validate=True)
+            padding = "=" * (-len(value["b64"]) % 4)
+            return base64.b64decode(value["b64"] + padding, validate=True)
     except (TypeError, ValueError) as error:
         raise DataError(f"{where}: the feature {key!r} is not valid base64: {error}.") from None
     raise DataError(

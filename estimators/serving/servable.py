@@ -16,6 +16,7 @@ from estimators.errors import DataError, suggest
 from estimators.export.loading import Export
 from estimators.export.outputs import DEFAULT, Signature, signatures
 from estimators.feature_column.numeric import NumericColumn
+from estimators.feeding.audit import Audit
 from estimators.inference import Predictions
 from estimators.serving.protocol import Column, Request
 
@@ -40,6 +41,7 @@ class Servable:
 
     def __init__(self, number: int, export: Export, max_batch_size: int) -> None:
         self.number, self._predictor = number, export.predictor
+        self._audit: Audit | None = None
         encoder = self._encoder = self._predictor.encoder
         self._styles = {field: export.data.style(field.key) for field in encoder.fields}
         self.required = {field.key: False for field in encoder.fields}
@@ -62,6 +64,7 @@ class Servable:
         self.sample = self._predictor(encoder.blank())
         own = signatures(self._predictor.graphs.head, list(self.sample))
         self.signatures = own | {DEFAULT: own["predict"]}
+        self._audit = Audit(encoder)
 
     def signature(self, method: str, name: str) -> Signature:
         """Left out, the signature is the first that has the method; for `predict`, all outputs."""
@@ -79,7 +82,8 @@ class Servable:
 
     def answer(self, requests: Sequence[Request]) -> list[Predictions | Exception]:
         """Returns for each request what it would get alone: its predictions, or its error."""
-        if len(requests) == 1 or all(map(self._can_share_batch, requests)):
+        independent = self._predictor.graphs.independent
+        if len(requests) == 1 or (independent and all(map(self._can_share_batch, requests))):
             try:
                 found = self._predict(self._records(requests))
             except Exception as error:
@@ -98,6 +102,9 @@ class Servable:
         """
         encoded = self._encoder.encode(records)
         found = self._predictor(encoded)
+        if self._audit:
+            self._audit.see(records)
+            self._audit.report()
         for row in _non_finite_rows(found):
             for key, numbers in self._numbers(encoded, row):
                 if not np.isfinite(numbers).all():

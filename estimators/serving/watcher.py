@@ -25,7 +25,7 @@ class Watcher:
 
     def __init__(self, path: Path, max_batch_size: int) -> None:
         self._path, self._max_batch_size = path, max_batch_size
-        self._tried: dict[int, Any] = {}
+        self._stamps: dict[int, Any] = {}
         self.problems: dict[int, str] = {}
         if (first := self._newest(None)) is None:
             reason = next(iter(self.problems.values()), "Write a version with `estimators export`.")
@@ -33,26 +33,28 @@ class Watcher:
         self.current = first
 
     def refresh(self) -> None:
-        """Moves on to a new version, or back if the current one has been removed."""
+        """Moves on to a new or replaced version, or back if the current one has been removed."""
         try:
             self.current = self._newest(self.current) or self.current
         except (OSError, CheckpointError) as error:
             _logger.warning("Cannot look for new versions in %s: %s", self._path, error)
 
     def _newest(self, current: Servable | None) -> Servable | None:
+        """Loads the highest sound version, unless that is `current` and its files are the same."""
         found, problems = None, {}
         for number, folder in reversed(self._versions().items()):
-            if current and number == current.number:
-                break
-            # A version that is still being copied gets another try when its files have changed.
-            state = _state(folder)
-            if number in self.problems and self._tried[number] == state:
+            stamp = _stamp(folder)
+            unchanged = self._stamps.get(number) == stamp
+            self._stamps[number] = stamp
+            if unchanged and number in self.problems:
                 problems[number] = self.problems[number]
                 continue
+            if unchanged and current and number == current.number:
+                break
             try:
-                found = Servable(number, self._load(folder), self._max_batch_size)
+                found = Servable(number, _load(folder), self._max_batch_size)
             except Exception as error:  # Nothing in a new version may take down the old one.
-                self._tried[number], problems[number] = state, str(error) or repr(error)
+                problems[number] = str(error) or repr(error)
                 _logger.warning("Version %d cannot be served: %s", number, error)
             else:
                 _logger.info("Version %d is ready.", number)
@@ -64,17 +66,19 @@ class Watcher:
         path = self._path
         if (path / MANIFEST).is_file():
             return {int(path.name) if path.name.isdecimal() else 1: path}
-        return versions(path) or dict.fromkeys(Store(path).steps()[-1:], path)
-
-    def _load(self, folder: Path) -> Export:
-        if (folder / "saved_model.pb").exists():
-            raise CheckpointError(f"{folder} is a SavedModel. Export it in the default format.")
-        if folder != self._path or (folder / MANIFEST).is_file():
-            return open_export(folder)
-        with tempfile.TemporaryDirectory() as scratch:
-            return open_export(estimators.load(folder).export(scratch))
+        return versions(path) or {step: path / f"step-{step}" for step in Store(path).steps()}
 
 
-def _state(folder: Path) -> set[Any]:
+def _load(folder: Path) -> Export:
+    if (folder / "saved_model.pb").exists():
+        raise CheckpointError(f"{folder} is a SavedModel. Export it in the default format.")
+    if (folder / MANIFEST).is_file() or not folder.name.startswith("step-"):
+        return open_export(folder)
+    with tempfile.TemporaryDirectory() as scratch:
+        return open_export(estimators.load(folder).export(scratch))
+
+
+def _stamp(folder: Path) -> set[Any]:
+    """Returns a value that changes when a file in the folder is added, replaced or written."""
     files = [(file, file.stat()) for file in folder.rglob("*")]
-    return {(file, stat.st_size, stat.st_ctime_ns) for file, stat in files}
+    return {(file, stat.st_ino, stat.st_size, stat.st_ctime_ns) for file, stat in files}

@@ -15,6 +15,7 @@ from estimators.encoding.packer import Packer
 from estimators.errors import ConfigError
 from estimators.heads import EstimatorSpec, ModeKeys
 from estimators.optimizers.gradients import current_scale, last_step_finite
+from estimators.step.independence import treats_examples_independently
 from estimators.step.model import Model, Variables
 from estimators.step.run_config import RunConfig
 from estimators.step.storage import Flat, Storage
@@ -80,6 +81,7 @@ class Steps:
     def __init__(self, model: Model, config: RunConfig, sample: Batch, mode: ModeKeys) -> None:
         self.model, self.tables = model, choose_tables(config)
         self.structure = model.trace_structure(sample, mode)
+        self._layout = sample.layout
         self.compiler_options = compiler_options(config)
         jit = functools.partial(jax.jit, compiler_options=self.compiler_options)
         self.train = jit(self.train_step, donate_argnums=0)
@@ -189,6 +191,11 @@ class Steps:
         route = self.tables.route([*stored.stacks, *alone], stored.arrays, batch, places)
         variables = stored.arrays | route.by_table(route.rows)
         return self.model.apply(structure, variables, batch, mode, jax.random.key(0))[0]
+
+    @functools.cached_property
+    def examples_are_independent(self) -> bool:
+        """Whether a prediction is known not to depend on the other examples in its batch."""
+        return treats_examples_independently(self.model, self.structure, self._layout)
 
     @functools.cached_property
     def updates(self) -> Updates:

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import jax
 
+from estimators.encoding.column import ids_of
 from estimators.errors import printable
 from estimators.optimizers import trees
 from estimators.optimizers.rate import learning_rate
@@ -64,11 +65,17 @@ def _rows(steps: Steps) -> Iterator[dict[str, str]]:
     for column in sorted(steps.model.resolved.values(), key=lambda column: column.name):
         row = {"column": column.name, "kind": column.kind}
         table = getattr(column, "table_name", None)
+        # Numbers and ids may have one name, and only ids have linear weights in a table.
+        by_id = ids_of(column) is not None and table is None
         names = [
             name
-            for name in steps.structure.owned
+            for name, variable in steps.structure.owned.items()
             if name == table
-            or (name.partition("/")[2] == column.name and not name.startswith("embeddings/"))
+            or (
+                name.partition("/")[2] == column.name
+                and not name.startswith("embeddings/")
+                and (variable.space is not None) == by_id
+            )
         ]
         if not names:
             yield row | {"width": f"{column.width:,}"}

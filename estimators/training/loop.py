@@ -16,6 +16,7 @@ from estimators.feeding import shares
 from estimators.feeding.feed import FedBatch
 from estimators.feeding.training_data import TrainingData
 from estimators.heads import ModeKeys
+from estimators.persistence import training_settings
 from estimators.persistence.manager import StateManager
 from estimators.persistence.notes import ResumePoint
 from estimators.tables import devices
@@ -112,6 +113,7 @@ class _Loop:
                 stacklevel=4,
             )
         if not when.interrupted():
+            self._note_settings()
             run.notify("end")
         newly_finished = run.resumed and not stopped and not notes.resume.finished
         if run.version != first_version or newly_finished:
@@ -119,6 +121,16 @@ class _Loop:
             run.save()
         if when.interrupted() and self._manager.store:
             _logger.info("Interrupted. Step %d is being saved, to go on from.", run.step)
+
+    def _note_settings(self) -> None:
+        """Keeps the settings that the steps were taken with, or warns if new ones went unused."""
+        run, notes = self._run, self._notes
+        if run.step == run.first_step:
+            fingerprints = {self._start.dataset, notes.resume.dataset} - {None}
+            now = training_settings.of_steps(run.loaded.steps)
+            training_settings.warn_of_changes(notes.settings, now, other_data=len(fingerprints) > 1)
+        elif self._manager.store:
+            notes.settings = training_settings.of_steps(run.loaded.steps)
 
     def save_after_error(self) -> None:
         """Saves the steps taken before an error, if the state has come through it."""
@@ -151,6 +163,8 @@ class _Loop:
         taken, tune_memory = run.step - run.first_step, self._manager.config.tune_memory
         if not run.loaded.has_trained:
             _logger.info("Compiling the model, which may take a while.")
+        if taken == 0:
+            notes.settings = {}
         if taken == 0 and tune_memory:
             heap.reuse()
         run.take_step(fed.batch)

@@ -25,7 +25,7 @@ def _named(module, names, *arguments):
 SPARSE = {
     **_named(optax, "adabelief adadelta adagrad adam adamax adamaxw adamw adan amsgrad", RATE),
     **_named(optax, "lion nadam nadamw novograd optimistic_adam_v2", RATE),
-    **_named(optax, "optimistic_gradient_descent radam rmsprop rprop sgd sign_sgd", RATE),
+    **_named(optax, "optimistic_gradient_descent radam rmsprop sgd sign_sgd", RATE),
     **_named(optax, "yogi", RATE),
     **_named(contrib, "acprop ademamix adopt madgrad simplified_ademamix", RATE),
     **_named(contrib, "cocob"),
@@ -60,7 +60,7 @@ SPARSE = {
 }
 
 DENSE = {
-    **_named(optax, "adafactor fromage lamb lars signum sm3", RATE),
+    **_named(optax, "adafactor fromage lamb lars rprop signum sm3", RATE),
     **_named(contrib, "muon galore schedule_free_adamw schedule_free_sgd", RATE),
     **_named(contrib, "dadapt_adamw dog dowg momo momo_adam prodigy"),
     "lamb_warm_up": optax.lamb(WARM_UP),

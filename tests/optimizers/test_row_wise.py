@@ -1,4 +1,5 @@
 import inspect
+import itertools
 import re
 
 import jax
@@ -68,6 +69,41 @@ def rule(function):
 def test_sparse_optimizers_equal_lazy_dense_optax(name):
     assert analyze(catalog.SPARSE[name], SHAPES, TABLES) == ({}, [])
     assert_sparse_equals_lazy(catalog.SPARSE[name])
+
+
+@pytest.mark.parametrize("name", catalog.SPARSE)
+def test_a_row_that_is_seen_once_learns_as_it_does_in_dense_training(name):
+    """Turning the row's gradient around must change where the row ends, in both alike."""
+    tx, start = as_transformation(catalog.SPARSE[name]), random_like(SHAPES, 0)
+    runs = {}
+    for kind, sign in itertools.product(("sparse", "dense"), (1, -1)):
+        state = (start, tx.init(start))
+        for step in range(7):
+            gradients = {n: jnp.ones_like(v) for n, v in start.items()}
+            gradients |= {n: jnp.zeros_like(start[n]).at[step].set(sign) for n in TABLES}
+            rows = [dict.fromkeys(TABLES, np.array([step])), 2] if kind == "sparse" else []
+            take_step = sparse_step if kind == "sparse" else dense_step
+            state = take_step(tx, *state, gradients, *rows, value=jnp.float32(7 - step))
+        runs[kind, sign] = state[0]["embeddings/a"][3:5]
+
+    sparse, dense = (np.sign(runs[kind, 1] - runs[kind, -1]) for kind in ("sparse", "dense"))
+    np.testing.assert_array_equal(sparse, dense)
+    assert np.all(dense == -1)
+
+
+@pytest.mark.parametrize("delay", [1, 3])
+def test_an_optimizer_of_your_own_that_holds_gradients_back_runs_dense(delay):
+    def update(gradients, waiting, _=None):
+        return waiting[0], [*waiting[1:], gradients]
+
+    held = optax.GradientTransformation(lambda v: [optax.tree.zeros_like(v)] * delay, update)
+
+    dense = analyze(
+        optax.chain(held, optax.sgd(optax.linear_schedule(0, 1, 2))), SHAPES, TABLES
+    ).dense
+
+    assert list(dense) == TABLES
+    assert "a later step" in dense[TABLES[0]]
 
 
 @pytest.mark.parametrize("name", catalog.DENSE)

@@ -3,12 +3,15 @@
 import asyncio
 import base64
 import contextlib
+import gzip
 import json
 import shutil
 import signal
+import socket
 import subprocess
 import sys
 import threading
+import urllib.parse
 from concurrent.futures import ThreadPoolExecutor
 
 import flax.linen as nn
@@ -23,6 +26,7 @@ import estimators as es
 from estimators import feature_column as fc
 from estimators.export.predictor import Predictor
 from estimators.serving import create_app
+from estimators.serving.protocol import parse
 from estimators.serving.server import listen
 from estimators.serving.watcher import Watcher
 from tests.export.samples import assert_same, predictions
@@ -319,6 +323,115 @@ def test_a_damaged_version_is_passed_over_until_it_is_mended(versions, tmp_path)
     assert refreshed() == (1, [3])
 
 
+def test_a_version_that_is_replaced_under_its_number_is_loaded_again(versions, tmp_path):
+    def answer():
+        watcher.refresh()
+        request = parse(b'{"instances": [1]}', "predict", watcher.current.required)
+        return watcher.current.answer([request])[0]["predictions"][0, 0]
+
+    for source, name in [(versions[0], "{}"), (versions[0] / "model", "step-{}")]:
+        first, second = (source / name.format(n * (1 + ("step" in name))) for n in (1, 2))
+        shutil.copytree(first, served := tmp_path / source.name / first.name)
+        watcher = Watcher(served.parent, 1)
+        loaded = watcher.current
+        assert (answer(), watcher.current) == (versions[1][0], loaded)
+        shutil.rmtree(served)
+        assert answer() == versions[1][0]
+        shutil.copytree(second, served)
+        assert answer() == versions[1][1]
+
+
+def test_a_model_folder_is_served_from_its_last_sound_checkpoint(versions, tmp_path):
+    folder = shutil.copytree(versions[0] / "model", tmp_path / "toy")
+    for part in folder.glob("step-4/data-*/*/*"):
+        part.write_bytes(part.read_bytes()[:1])
+
+    client = TestClient(create_app(folder, max_batch_size=1))
+
+    assert regress(client, f"{URL}/versions/2") == versions[1][0]
+
+
+def test_requests_share_no_step_if_the_model_looks_across_examples(tmp_path):
+    def model_fn(features, labels, mode, params):
+        x = features["x"]
+        return es.EstimatorSpec(mode, {"total": x * 0 + x.sum()}, loss=nn.Dense(1)(x) ** 2)
+
+    model = es.Estimator(model_fn, feature_columns=COLUMNS[:1]).train(({"x": [1.0]}, [0]))
+    app = create_app(model.export(tmp_path), name="toy")
+
+    answers = [answer.json()["predictions"] for answer in post_together(app, range(9))]
+    three = TestClient(app).post(f"{URL}:predict", json={"instances": [1, 2, 4]}).json()
+
+    assert answers == [[[i]] for i in range(9)]
+    assert three["predictions"] == [[7]] * 3
+
+
+def test_gzip_and_unpadded_base64_read_as_the_plain_request(client):
+    def post(body, coding="gzip"):
+        return client.post(f"{URL}:predict", content=body, headers={"Content-Encoding": coding})
+
+    def body(word):
+        return json.dumps({"instances": [GOOD | {"word": word}]}).encode()
+
+    plain, packed = post(body("a"), "identity").json(), gzip.compress(body("a"))
+
+    assert post(packed).json() == post(gzip.compress(body({"b64": "YQ"}))).json() == plain
+    assert post(gzip.compress(b" " * 10**7)).status_code == 413
+    assert [post(bad).status_code for bad in (packed[:-9], packed[:12] * 9, b"{}")] == [400] * 3
+    assert post(packed, "br").status_code == 415
+
+
+def test_no_url_gets_status_500(toy):
+    client = TestClient(toy[1], raise_server_exceptions=False, follow_redirects=False)
+    parts = [
+        "9" * 5000,
+        "-1",
+        "1",
+        "01",
+        "\u00b2",
+        "%ff",
+        "%00",
+        "%0a",
+        "%2F",
+        "[",
+        ":",
+        "..",
+        "a:b",
+        "",
+    ]
+    starts = ["/", "/v1/models/", f"{URL}/", f"{URL}:", f"{URL}/versions/", f"{URL}/labels/"]
+    ends = ["", "/", ":predict", "/metadata"]
+    for url in (start + part + end for start in starts for part in parts for end in ends):
+        for method, host in (("GET", "["), ("POST", "localhost")):
+            answer = client.request(method, f"http://testserver{url}", headers={"Host": host})
+            assert answer.status_code < 500, (method, url[:80])
+
+
+def test_a_field_that_the_model_does_not_know_is_logged_once_and_counted(versions, caplog):
+    client = TestClient(create_app(versions[0], name="toy", max_batch_size=1))
+    client.post(f"{URL}:predict", json={"instances": [{"x": 1, "X": 2}] * 2})
+    client.post(f"{URL}:predict", json={"inputs": {"x": [1], "X": [2], 'a"\n': [0]}})
+    client.post(f"{URL}:regress", json={"examples": [{"x": 1}], "context": {"X": 2}})
+    client.post(f"{URL}:predict", json={"instances": [{"b64": "MQ=="}]})
+
+    counts = client.get("/monitoring/prometheus/metrics").text.splitlines()[1:]
+
+    name = "estimators_unknown_field_requests_total"
+    assert counts == [name + '{field="X"} 3', name + r'{field="a\"\\n"} 1']
+    assert caplog.text.count("field 'X', which the model does not use. Did you mean 'x'?") == 1
+    client.post(
+        f"{URL}:regress", json={"examples": [dict.fromkeys(["x", *map(str, range(999))], 1)]}
+    )
+    assert len(client.get("/monitoring/prometheus/metrics").text.splitlines()) == 102
+
+
+def test_the_server_warns_of_words_that_are_all_unknown(toy, tmp_path):
+    client = TestClient(create_app(toy[0].export(tmp_path), name="toy", max_batch_size=1))
+
+    with pytest.warns(UserWarning, match="'word' is out of vocabulary in all of the first 2,000"):
+        client.post(f"{URL}:predict", json={"instances": [GOOD | {"word": "A"}] * 2000})
+
+
 def test_mistakes_at_the_start_are_explained(tmp_path):
     with pytest.raises(es.CheckpointError, match="holds no model that can be served"):
         create_app(tmp_path / "absent")
@@ -326,7 +439,7 @@ def test_mistakes_at_the_start_are_explained(tmp_path):
         listen(*taken.getsockname())
 
 
-def test_the_command_serves_a_model_folder_on_loopback(versions):
+def test_the_command_serves_a_model_folder_on_loopback_and_stops_despite_a_stalled_client(versions):
     folder, (_, newest) = versions
     arguments = ["serve", folder / "model", "--port=0", "--max-batch-size=1"]
     command = [sys.executable, "-c", "from estimators.cli import main; main()", *arguments]
@@ -337,4 +450,12 @@ def test_the_command_serves_a_model_folder_on_loopback(versions):
 
         assert url.startswith("http://127.0.0.1:")
         client = stack.enter_context(httpx.Client(trust_env=False, timeout=60))
+        address = ("127.0.0.1", urllib.parse.urlsplit(url).port)
+        stalled = stack.enter_context(socket.create_connection(address))
+        stalled.send(
+            b"POST /v1/models/model:predict HTTP/1.1\r\nHost: x\r\nContent-Length: 9\r\n\r\n{"
+        )
         assert regress(client, f"{url}/versions/4") == newest
+
+        server.terminate()
+        assert server.wait(60) == -signal.SIGTERM
