@@ -16,6 +16,7 @@ from estimators.errors import DataError
 
 _BINARY = (pa.binary(), pa.binary(1), pa.large_binary(), pa.binary_view())
 _TEXT_TYPES = {kind.id for kind in (*_BINARY, pa.string(), pa.large_string(), pa.string_view())}
+_HAVE_OWN_TEXT = ("arrow.bool8", "arrow.uuid", "pandas.interval", "pandas.period")
 _LIST_TYPES = (
     pa.ListType,
     pa.LargeListType,
@@ -89,10 +90,12 @@ def _repeats_words(array: pa.Array) -> bool:
 
 
 def simplify(array: pa.Array) -> pa.Array:
-    """Undoes chunks, dictionaries and extension types, and makes any text `binary`."""
+    """Undoes chunks, dictionaries, runs and most extension types, and makes any text `binary`."""
     if isinstance(array, pa.ChunkedArray):
         array = array.chunk(0) if array.num_chunks == 1 else array.combine_chunks()
-    if isinstance(array, pa.ExtensionArray):
+    if isinstance(array, pa.RunEndEncodedArray):
+        array = pc.run_end_decode(array)
+    if isinstance(array, pa.ExtensionArray) and array.type.extension_name not in _HAVE_OWN_TEXT:
         array = array.storage
     if isinstance(array, pa.DictionaryArray):
         array = simplify(array.dictionary).take(array.indices)
@@ -159,6 +162,11 @@ def _default_missing_words(kept: frozenset[str]) -> frozenset[str]:
 
 def read_flat(array: pa.Array, field: Field, style: Style) -> pa.Array:
     """Converts an array that holds no lists, or raises `BadValue`."""
+    as_text = field.kind in ("string", "any") and not field.as_stored
+    if isinstance(array, pa.ExtensionArray):
+        array = simplify(_written(array) if as_text else array.storage)
+    elif as_text and pa.types.is_duration(array.type):
+        array = simplify(_written(array))
     kind = array.type
     if is_text(array):
         return _from_text(array, field, style)
@@ -175,10 +183,7 @@ def read_flat(array: pa.Array, field: Field, style: Style) -> pa.Array:
             return pc.ascii_capitalize(array.cast(pa.string())).view(pa.binary())
         return _from_integers(array.cast(pa.int64()), field)
     if pa.types.is_decimal(kind):
-        digits = array.cast(pa.string()).view(pa.binary())
-        if field.kind in ("float", "number"):
-            return text.to_floats(digits, ".")
-        return _from_integers(text.to_integers(digits, "."), field)
+        return _from_decimals(array, field, style)
     if array.null_count == len(array):
         return missing(field, len(array))
     if pa.types.is_temporal(kind) and field.kind in ("string", "any"):
@@ -262,6 +267,47 @@ def _from_integers(array: pa.Array, field: Field) -> pa.Array:
         index = text.first_failure(lambda part: part.cast(pa.int64()), array)
         problem = f"is {array[index]}, which does not fit in an int64. Declare it a string."
         raise BadValue(index, problem) from None
+
+
+def _from_decimals(array: pa.Array, field: Field, style: Style) -> pa.Array:
+    digits = array.cast(pa.string()).view(pa.binary())
+    numbers = _without_sentinels(text.to_floats(digits, "."), style)
+    if field.kind in ("float", "number"):
+        return numbers
+    digits = buffers.without(digits, buffers.flags(numbers.is_null()))
+    if field.kind == "string" and not (field.as_stored or field.label or field.words):
+        return digits  # As in a CSV file. Elsewhere a whole number is an integer, if it fits.
+    try:
+        return _from_integers(text.to_integers(digits, "."), field)
+    except BadValue:
+        if field.kind == "integer":
+            raise
+        return digits
+
+
+def _written(array: pa.Array) -> pa.Array:
+    """Returns a duration, period, interval or UUID as the text that pandas writes for it."""
+    if pa.types.is_duration(array.type):
+        per_second = {"s": 1, "ms": 10**3, "us": 10**6, "ns": 10**9}[array.type.unit]
+        counts = array.cast(pa.int64()).to_pylist()
+        words = [None if count is None else _duration(count, per_second) for count in counts]
+    elif array.type.extension_name == "arrow.bool8":
+        return array.storage.cast(pa.bool_())
+    else:
+        values = array.to_pandas() if "pandas" in array.type.extension_name else array.to_pylist()
+        valid = buffers.flags(array.is_valid())
+        words = [
+            str(value) if is_valid else None for value, is_valid in zip(values, valid, strict=True)
+        ]
+    return pa.array(words, pa.string())
+
+
+def _duration(count: int, per_second: int) -> str:
+    seconds, rest = divmod(count, per_second)
+    days, seconds = divmod(seconds, 86_400)
+    fraction = f".{rest * 10**9 // per_second:09}".rstrip("0").rstrip(".")
+    clock = f"{seconds // 3600:02}:{seconds // 60 % 60:02}:{seconds % 60:02}{fraction}"
+    return f"{days} days {'+' * (days < 0)}{clock}"
 
 
 def _from_times(array: pa.Array) -> pa.Array:

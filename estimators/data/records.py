@@ -29,6 +29,8 @@ class Field:
         text_only: Whether a `string` field refuses a source that is typed as numbers.
         verbatim: Whether to take text as it is written, whatever `separators` and `na_values` say.
         coded: Whether words may come as a dictionary array, which has each of them once.
+        as_stored: Whether to read a period, duration, UUID or decimal by the number or bytes that
+            store it, and not as its text. Models from the first release got their ids so.
     """
 
     key: str
@@ -39,6 +41,7 @@ class Field:
     text_only: bool = False
     verbatim: bool = False
     coded: bool = False
+    as_stored: bool = dataclasses.field(default=False, compare=False)
 
     def __hash__(self) -> int:
         # Fields are looked up for every batch, and few share a key.

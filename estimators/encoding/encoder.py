@@ -11,8 +11,15 @@ from estimators.data import buffers
 from estimators.data.compiled import array_kernel
 from estimators.data.records import Field, Records
 from estimators.data.rows import Ragged, Rows
-from estimators.encoding import values
-from estimators.encoding.column import CategoricalColumn, Column, DenseColumn, ids_of, read_ids
+from estimators.encoding import spelling, values
+from estimators.encoding.column import (
+    CategoricalColumn,
+    Column,
+    DenseColumn,
+    Learned,
+    ids_of,
+    read_ids,
+)
 from estimators.encoding.values import MISSING
 from estimators.errors import ConfigError, DataError, refusal
 
@@ -36,6 +43,7 @@ class Encoder:
 
     Attributes:
         fields: What to ask of the input.
+        spellings: How the training data spelled the values of each field, if that is known.
         numbers: Where each numeric column lies in the matrix of numbers.
         number_sequences: The numeric sequence columns.
         streams: The distinct categorical columns.
@@ -45,7 +53,8 @@ class Encoder:
         space_sizes: The number of rows of each id space.
     """
 
-    def __init__(self, columns: Iterable[Column]) -> None:
+    def __init__(self, columns: Iterable[Column], learned: Learned) -> None:
+        self.spellings = learned.get(spelling.KEY, {})
         self.numbers: dict[DenseColumn, slice] = {}
         self.number_sequences: list[DenseColumn] = []
         self.lookup_of: dict[Column, int] = {}
@@ -100,6 +109,7 @@ class Encoder:
                 f"Column {largest.name!r} has {largest.num_buckets:,} ids, and a table holds at "
                 f"most {MAX_BUCKETS:,}. Give it fewer buckets."
             )
+        records = self.respell(records)
         streams = self._read_streams(records)
         rows = {"numbers": self._read_numbers(records), **_interleave(streams, records.size)}
         for i, field in self.weighted.items():
@@ -107,6 +117,9 @@ class Encoder:
         for i, column in enumerate(self.number_sequences):
             rows[f"steps/{i}"] = column.encode(records)
         return rows
+
+    def respell(self, records: Records) -> Records:
+        return spelling.respell_records(records, self.spellings) if self.spellings else records
 
     def refuse_infinity(self, rows: Rows, records: Records) -> None:
         """Names the first infinite number, which would otherwise show only as a NaN loss."""
@@ -163,6 +176,7 @@ class Encoder:
 
     def ids(self, records: Records) -> dict[str, list[list[int]]]:
         """Returns the ids of each example, by the name of their categorical column."""
+        records = self.respell(records)
         named = {}
         for stream in self.streams:
             ids = read_ids(stream, records)

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from estimators.data import Field, Input
-from estimators.encoding import values
+from estimators.encoding import spelling, values
 from estimators.encoding.column import Column, Learned, Learner
 from estimators.errors import ConfigError, DataError
 
@@ -55,13 +55,18 @@ def learn_all(
                 )
     # Files come first, so that a mistake in one shows before a long pass over the data.
     learned = {**known, **{key: own.result() for key, own in learners.items() if not own.fields}}
+    if source is not None:
+        learned[spelling.KEY] = _learn_spellings(columns, learned, source)
     if from_data := {key: own for key, own in learners.items() if own.fields}:
-        learned |= _learn(from_data, source, batches)
+        learned |= _learn(from_data, source, batches, learned.get(spelling.KEY, {}))
     return learned if source is None else learned | learn_types(columns, learned, source)
 
 
 def _learn(
-    learners: Mapping[str, Learner], source: Input | None, batches: int | None
+    learners: Mapping[str, Learner],
+    source: Input | None,
+    batches: int | None,
+    spellings: Mapping[str, Any],
 ) -> dict[str, Any]:
     wanted = f"The {next(iter(learners))} must be learned from data"
     if source is None:
@@ -75,9 +80,31 @@ def _learn(
     fields = list(dict.fromkeys(f for learner in learners.values() for f in learner.fields))
     with contextlib.closing(source.blocks(fields, batches)) as blocks:
         for records in blocks:
+            respelled = spelling.respell_records(records, spellings)
             for learner in learners.values():
-                learner.add(records)
+                learner.add(respelled)
     return {name: learner.result() for name, learner in learners.items()}
+
+
+def _learn_spellings(columns: Sequence[Column], known: Learned, source: Input) -> dict[str, Any]:
+    """Finds in the first block how the data spells each field that is read as text."""
+    spellings = dict(known.get(spelling.KEY, {}))
+    resolved = resolve(columns, known).values()
+    keys = {f.key for column in resolved for f in column.fields if f.kind in ("string", "any")}
+    fields = [Field(key, "string", optional=True) for key in sorted(keys - spellings.keys())]
+    if not fields:
+        return spellings
+    listed: dict[str, list[Any]] = {field.key: [] for field in fields}
+    for part in (part for column in resolved for part in column.walk()):
+        if part.name in listed and getattr(part, "dtype", None) == "string":
+            listed[part.name] += getattr(part, "vocabulary_list", ())
+    with contextlib.closing(source.blocks(fields)) as blocks:
+        records = next(blocks) if source.dataset else source.peek(fields)
+    for field in fields:
+        words, _ = values.flatten(records.columns[field])
+        if found := spelling.learn(words, listed[field.key]):
+            spellings[field.key] = found
+    return spellings
 
 
 def learn_types(columns: Sequence[Column], known: Learned, source: Input) -> dict[str, str]:

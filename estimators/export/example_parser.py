@@ -41,6 +41,7 @@ class Schema:
                 "default format, or store that part as a field of numbers and train on that."
             )
         self.styles = {field.key: data.style(field.key) for field in encoder.fields}
+        self.spellings = encoder.spellings
         self.dtypes = _dtypes(parts)
         # Text that training split into words arrives as text.
         self.dtypes |= {key: "string" for key, style in self.styles.items() if style.separator}
@@ -110,6 +111,9 @@ class Examples:
             missing = tf.equal(values, -1)
         elif values.dtype != tf.string:
             values = tf.as_string(tf.cast(values, tf.int64))
+        if field.kind == "string" and (spelling := self._schema.spellings.get(field.key)):
+            for pattern, replacement in spelling["rules"]:
+                values = tf.strings.regex_replace(values, pattern, replacement)
         return given.with_values(values), missing
 
     def _filled(self, column: NumericColumn, numbers: tf.Tensor) -> tf.Tensor:

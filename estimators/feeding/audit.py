@@ -20,6 +20,7 @@ class Audit:
         fields = sorted(encoder.fields, key=lambda field: field.kind == "float")
         self._absent = {field.key: field for field in fields}
         self._unknown = [part for part in parts if isinstance(part, VocabularyListColumn)]
+        self._respell = encoder.respell
         self._rows = 0
         self._reported = False
         self._lock = threading.Lock()
@@ -29,6 +30,7 @@ class Audit:
             if self._rows >= _ENOUGH_ROWS:
                 return
             self._rows += records.size
+            records = self._respell(records)
             self._absent = {
                 key: field
                 for key, field in self._absent.items()

@@ -10,7 +10,7 @@ import pyarrow as pa
 from estimators.data import Field, Input, Pass, Records, Rows
 from estimators.data.input import Encoded
 from estimators.distributed import hosts
-from estimators.encoding import learning
+from estimators.encoding import learning, spelling
 from estimators.encoding.batch import Batch
 from estimators.encoding.packer import Packer
 from estimators.encoding.values import flatten
@@ -71,7 +71,12 @@ class EncodedInput:
             self.fields += self._labels.fields
         if source.dataset:
             # In a file, a field that is absent from every row is a slip, not a missing value.
-            self.fields = tuple(dataclasses.replace(f, optional=False) for f in self.fields)
+            weights = model.head.weight_fields() if model.head else ()
+            self.fields = tuple(
+                f if f in weights else dataclasses.replace(f, optional=False) for f in self.fields
+            )
+        if spelling.KEY not in model.learned:  # The model is from before spellings were learned.
+            self.fields = tuple(dataclasses.replace(f, as_stored=True) for f in self.fields)
         if labelled or self._raw:
             self.fields = tuple(dict.fromkeys([*self.fields, *self._raw]))
 

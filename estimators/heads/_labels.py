@@ -30,9 +30,11 @@ class Cells:
     subject: str
 
     @classmethod
-    def read(cls, records: Records, field: Field) -> "Cells":
-        """Returns a field's cells, none of which is missing."""
+    def read(cls, records: Records, field: Field, default: float | None = None) -> "Cells":
+        """Returns a field's cells. A missing one takes the `default`, or else is an error."""
         column = records.columns[field]
+        if default is not None:
+            column = _with_default(column, default)
         noun = "label" if field.label else "weight"
         subject = f"the {noun} {field.key!r}" if field.key else f"the {noun}"
         missing = "is missing. " + (_SKIP_HINT if field.label else "Give every row a weight.")
@@ -123,3 +125,12 @@ def class_hint(labels: np.ndarray, n_classes: int) -> str:
 
 def _numpy(array: pa.Array) -> np.ndarray:
     return buffers.flags(array) if pa.types.is_boolean(array.type) else buffers.numbers(array)
+
+
+def _with_default(numbers: pa.Array, default: float) -> pa.Array:
+    """Fills in nulls and NaN, and in a list array the empty rows too."""
+    if not isinstance(numbers, pa.ListArray):
+        return pc.if_else(numbers.is_null(nan_is_null=True), default, numbers)
+    rows = [row or [default] for row in numbers.to_pylist()]
+    filled = pa.array(rows, pa.list_(pa.float64()))
+    return pa.ListArray.from_arrays(filled.offsets, _with_default(filled.values, default))

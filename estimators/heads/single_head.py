@@ -97,6 +97,11 @@ class SingleHead(Head):
     def _weight_key(self) -> Any:
         return getattr(self.weight_column, "key", self.weight_column)
 
+    @property
+    def _default_weight(self) -> float | None:
+        default = getattr(self.weight_column, "default_value", None)
+        return default[0] if default and len(set(default)) == 1 else None
+
     def label_field(self, key: str) -> Field:
         """Returns how to read this head's label from `key`."""
         return Field(key, "float", label=True)
@@ -109,7 +114,9 @@ class SingleHead(Head):
         return (self.label_field(SOLE_LABEL),)
 
     def weight_fields(self) -> tuple[Field, ...]:
-        return () if self.weight_column is None else (Field(self._weight_key, "float"),)
+        if self.weight_column is None:
+            return ()
+        return (Field(self._weight_key, "float", optional=self._default_weight is not None),)
 
     def encode_labels(self, records: Records) -> dict[str, np.ndarray]:
         return {SOLE_LABEL: self.encode_label(records, SOLE_LABEL)}
@@ -117,7 +124,7 @@ class SingleHead(Head):
     def encode_weights(self, records: Records) -> dict[str, np.ndarray]:
         weights = {}
         for field in self.weight_fields():
-            cells = Cells.read(records, field)
+            cells = Cells.read(records, field, self._default_weight)
             wide = (cells.lengths[:1] > 1).any()
             weights[field.key] = cells.numbers(self._loss_width if wide else 1)
             if (weights[field.key] < 0).any():

@@ -29,7 +29,7 @@ class CompiledColumns:
     def __init__(self, columns: tuple[Column, ...], learned: learning.Learned) -> None:
         self._columns = columns
         self._resolved = learning.resolve(columns, learned)
-        self._encoder = Encoder(self._resolved.values())
+        self._encoder = Encoder(self._resolved.values(), learned)
         self._embeddings = [
             column for column in self._resolved.values() if isinstance(column, EmbeddingColumn)
         ]

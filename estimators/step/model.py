@@ -77,7 +77,7 @@ class Model:
         self.definition, self.learned, self.precision = definition, learned, precision
         self._dtype = jnp.dtype(precision)
         self.resolved = learning.resolve(definition.columns, learned)
-        self.encoder = Encoder(self.resolved.values())
+        self.encoder = Encoder(self.resolved.values(), learned)
 
     def blank_batch(self) -> Batch:
         return Packer(self.encoder, deduplicate=False)(self.encoder.blank())

@@ -4,8 +4,11 @@ import collections
 import contextlib
 import dataclasses
 import functools
+import importlib.util
 import itertools
+import sys
 import threading
+import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from typing import Any
@@ -27,6 +30,7 @@ _READ_BYTES = 8 << 20
 _UNPACK_BYTES = 4 << 20
 _DICTIONARY_BYTES_PER_VALUE = 8
 _ROWS_WORTH_A_DICTIONARY = 20_000
+_PANDAS_TYPES = "pandas.core.arrays.arrow.extension_types"
 
 
 @register("format", "parquet")
@@ -41,6 +45,8 @@ class Parquet(IndexedFormat):
         if stream.compression:
             raise DataError(f"{stream.name} is Parquet inside {stream.compression}. Unpack it.")
         with _open(stream.name) as file:
+            if _registers_pandas_types(file.schema_arrow, stream.name):
+                return self.fragments(stream, options, store)
             groups = []
             first_row = 0
             shared = (stream.name, file.metadata, file.schema_arrow, options, store)
@@ -56,10 +62,24 @@ def _open(path: str, **options: Any) -> Iterator[Any]:
     from pyarrow import parquet  # It is slow to import, and other formats do not need it.
 
     try:
-        with parquet.ParquetFile(path, **options) as file:
+        # Spark's timestamps reach the year 9999, which a count of nanoseconds cannot.
+        with parquet.ParquetFile(path, coerce_int96_timestamp_unit="us", **options) as file:
             yield file
     except (pa.ArrowException, OSError, UnicodeError) as error:
         raise DataError(f"{path}: the Parquet file is cut off or damaged ({error}).") from None
+
+
+def _registers_pandas_types(schema: pa.Schema, path: str) -> bool:
+    """Has pandas declare its types, if the file has any. Until then a period is a bare number."""
+    names = [(field.metadata or {}).get(b"ARROW:extension:name", b"") for field in schema]
+    if not any(name in (b"pandas.period", b"pandas.interval") for name in names):
+        return False
+    if importlib.util.find_spec("pandas") is None:
+        warnings.warn(f"{path} has periods or intervals, which need pandas.", stacklevel=2)
+        return False
+    was_imported = _PANDAS_TYPES in sys.modules
+    importlib.import_module(_PANDAS_TYPES)
+    return not was_imported
 
 
 @dataclasses.dataclass(eq=False)
