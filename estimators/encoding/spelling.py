@@ -119,8 +119,8 @@ def _candidates(words: pa.Array) -> Iterator[tuple[str, Spelling]]:
         spelling = {"kind": "integer", "settled": _DIGITS + re.escape(zeros), "rules": rules}
         yield rf"{_DIGITS}(?:\.0+)?|{_EXPONENT}", spelling
     elif re.fullmatch(_TIME, first):
-        fraction = re.search(r"\.(\d+)", first)
-        for digits in dict.fromkeys([len(fraction[1]) if fraction else 0, 0]):
+        fractions = pc.extract_regex(words, r"\.(?P<digits>\d+)").flatten()[0]
+        for digits in dict.fromkeys([pc.max(pc.binary_length(fractions)).as_py() or 0, 0]):
             yield _TIME, _time_spelling(words, first, digits)
 
 
@@ -136,9 +136,12 @@ def _time_spelling(words: pa.Array, first: str, digits: int) -> Spelling:
     separator, fraction, zone = "T" if "T" in first else " ", r"(?:\.\d*[1-9])?", r"[+-]\d\d:\d\d"
     rules += [[rf"^({_DATE}) ({_CLOCK})", rf"\1{separator}\2"]]
     if digits:
-        fraction = rf"\.\d{{{digits}}}"
-        rules += [[rf"({_CLOCK})(?:\.(\d*))?{_END}", rf"\1.\2{'0' * digits}\3"]]
-        rules += [[rf"({_CLOCK}{fraction}\d*?)0*{_END}", r"\1\2"]]
+        # Python leaves out a fraction of zero, where other writers pad it like any other.
+        always = pc.all(pc.match_substring(words, ".")).as_py()
+        given = r"(?:\.(\d+))?" if always else r"\.(\d+)"
+        rules += [[rf"({_CLOCK}){given}{_END}", rf"\1.\2{'0' * digits}\3"]]
+        rules += [[rf"({_CLOCK}\.\d{{{digits}}}\d*?)0*{_END}", r"\1\2"]]
+        fraction = rf"\.\d{{{digits}}}" if always else ""
     if pc.any(_matches(words, ".*Z")).as_py():
         zone = "Z"
         rules += [[rf"({_CLOCK}[.\d]*)\+00:00$", r"\1Z"]]

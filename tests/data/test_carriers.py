@@ -119,7 +119,7 @@ def test_a_table_predicts_the_same_from_every_writer_and_format(seed, trained_on
 
 
 def test_numbers_are_the_same_from_every_writer_and_format(tmp_path):
-    table = arrow_columns(np.random.default_rng(0))
+    table = arrow_columns(np.random.default_rng(0)).append_column("y", [[0] * ROWS])
     keys = ["bool", "int8", "int64", "whole float", "float32", "decimal", "cents"]
     fields = [Field(key, "float") for key in keys]
 
