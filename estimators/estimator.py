@@ -269,7 +269,8 @@ def manager_of(estimator: Estimator) -> StateManager:
 def open_input(estimator: Estimator, input_fn: Any, mode: ModeKeys) -> Input:
     """Returns the input that an `input_fn` stands for."""
     params, config = estimator.params, estimator.config
-    return as_input(bind_input_fn(input_fn, mode=mode, params=params, config=config))
+    bound = bind_input_fn(input_fn, mode=mode, params=params, config=config)
+    return as_input(bound, predicting=mode == ModeKeys.PREDICT)
 
 
 def _variable_names(arrays: Mapping[str, Any]) -> list[str]:

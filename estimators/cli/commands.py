@@ -70,6 +70,10 @@ def init(
         typer.Option(metavar="A,B,C", help="The names of the fields, if there is no header."),
     ] = None,
     skip_rows: Annotated[int, typer.Option(min=0, help="Lines to pass over at the top.")] = 0,
+    skip_footer: Annotated[int, typer.Option(min=0, help="Lines to pass over at the end.")] = 0,
+    allow_short_rows: Annotated[
+        bool, typer.Option("--allow-short-rows", help="Rows may lack their last fields.")
+    ] = False,
     delimiter: Annotated[str | None, typer.Option(help="Detected if left out.")] = None,
     decimal: Annotated[str | None, typer.Option(help="Detected if left out.")] = None,
     encoding: Annotated[str | None, typer.Option(help="Detected if left out.")] = None,
@@ -103,6 +107,8 @@ def init(
         folder=None if output is None else output.parent,
         names=None if names is None else [name.strip() for name in names.split(",")],
         skip_rows=skip_rows,
+        skip_footer=skip_footer,
+        allow_short_rows=allow_short_rows,
         delimiter=delimiter,
         decimal=decimal,
         encoding=encoding,

@@ -5,6 +5,7 @@ tried on each file, since a file that was saved in another way would lose a row 
 """
 
 import codecs
+import collections
 import contextlib
 import itertools
 import logging
@@ -37,7 +38,7 @@ _logger = logging.getLogger(__name__)
 
 Options = dict[str, Any]
 
-_LAYOUT = ("format", "names", "skip_rows", "delimiter", "encoding", "decimal")
+_LAYOUT = ("format", "names", "skip_rows", "skip_footer", "delimiter", "encoding", "decimal")
 _NUMBER = re.compile(rb"\s*[+-]?[.,]?\d[\d.,]*([eE][+-]?\d+)?\s*")
 _SAMPLE_ROWS = 200
 
@@ -116,6 +117,9 @@ def _fit_options(
     known = set(map(fold, fields or ([label] if isinstance(label, str) else label)))
     with _quietly():
         layouts = [_layout(file, to_try, fixed, known) for file in files]
+        if most := to_try.get("skip_footer"):
+            for file, layout in zip(files, layouts, strict=True):
+                layout["skip_footer"] = _footer(Dataset(file, **(fixed | layout)), most)
     for file, layout in zip(files, layouts, strict=True):
         if differing := [name for name in _LAYOUT if layout.get(name) != layouts[0].get(name)]:
             raise DataError(
@@ -124,7 +128,26 @@ def _fit_options(
             )
     if skipped := layouts[0].get("skip_rows"):
         _logger.info("Skipping to line %d, as in training; see `--set skip_rows`.", skipped + 1)
+    if most and (footer := layouts[0]["skip_footer"]) < most:
+        _logger.warning(
+            "The training data had `skip_footer=%d`, but here %d lines are skipped, since the "
+            "others look like rows. If they are not, pass `--set skip_footer=N`.",
+            most,
+            footer,
+        )
     return fixed | layouts[0]
+
+
+def _footer(dataset: Dataset, most: int) -> int:
+    """Returns the fewest lines to skip at the end, so that all the others are as wide as a row."""
+    for lines in range(most + 1):
+        try:
+            strict = dataset.replace(skip_footer=lines, allow_short_rows=False)
+            collections.deque(strict.blocks([]), maxlen=0)
+            return lines
+        except DataError as error:
+            problem = error
+    raise DataError(f"{problem} The training data had a footer, so pass `--set skip_footer=N`.")
 
 
 @contextlib.contextmanager
@@ -143,6 +166,7 @@ def _layout(file: Path, to_try: Options, fixed: Options, known: set[str]) -> Opt
     encoding = to_try.get("encoding")
     base: Options = {"encoding": encoding} if encoding and not _is_unicode(file, encoding) else {}
     most_skipped = to_try.get("skip_rows", 0)
+    footer = {"skip_footer": to_try["skip_footer"]} if "skip_footer" in to_try else {}
     # Each list is in order of preference: a header before `names`, and fewer lines skipped.
     choices: dict[str, Iterable[Any]] = {
         "format": dict.fromkeys([None, to_try.get("format")]),
@@ -152,13 +176,29 @@ def _layout(file: Path, to_try: Options, fixed: Options, known: set[str]) -> Opt
     }
     for values in itertools.product(*choices.values()):
         layout = base | {name: value for name, value in zip(choices, values, strict=True) if value}
-        dataset = Dataset(file, **(fixed | layout))
+        # A footer would spoil the trial, and its length is found afterwards.
+        dataset = Dataset(file, **(fixed | layout | footer))
+        if most_skipped and _was_renamed(dataset, to_try.get("names", ()), known):
+            continue
         if _fits(dataset, known, may_skip_more=dataset.skip_rows < most_skipped):
             if "decimal" in to_try:
                 layout["decimal"] = _detected_decimal(dataset) or to_try["decimal"]
             return layout
     # Nothing fits, and reading the file with nothing skipped will say why.
     return base | {name: to_try[name] for name in ("names", "delimiter") if name in to_try}
+
+
+def _was_renamed(dataset: Dataset, names: Sequence[str], known: set[str]) -> bool:
+    """Whether the header lacks some of the model's fields, but agrees with `names` otherwise."""
+    try:
+        keys = list(map(fold, dataset.keys()))
+        is_text = open_files(dataset.source, file_options(dataset)).fragments[0].style("").untyped
+    except DataError:
+        return False
+    given = list(map(fold, names))
+    if dataset.names or not is_text or known <= set(keys) or len(keys) != len(given):
+        return False
+    return all(key == name or key not in given for key, name in zip(keys, given, strict=True))
 
 
 def _fits(dataset: Dataset, known: set[str], *, may_skip_more: bool) -> bool:

@@ -16,12 +16,18 @@ from estimators.errors import ConfigError, suggest
 
 @dataclasses.dataclass(frozen=True)
 class FileOptions:
-    """The arguments that decide how a source is cut into rows, fields and chunks."""
+    """The arguments that decide how a source is cut into rows, fields and chunks.
+
+    `blank_rows` is no argument. It is set for prediction, where a line of missing values is a row.
+    """
 
     format: str | None = None
     names: tuple[str, ...] | None = None
     labels: tuple[str, ...] = ()
     skip_rows: int = 0
+    skip_footer: int = 0
+    allow_short_rows: bool = False
+    blank_rows: bool = False
     delimiter: str | None = None
     separators: frozenset[str] = frozenset()
     quoting: bool = True
@@ -63,7 +69,7 @@ def check(dataset: Any) -> None:
     epochs = dataset.epochs
     holds = epochs in (None, "auto") or (_is_integer(epochs) and epochs >= 1)
     require(holds, "epochs", "a whole number from 1, or None for ever", epochs)
-    for name in ("shuffle", "quoting", "skip_missing_labels"):
+    for name in ("shuffle", "quoting", "skip_missing_labels", "allow_short_rows"):
         value = getattr(dataset, name)
         require(isinstance(value, bool | np.bool_), name, "True or False", value)
     if dataset.format is not None:
@@ -83,6 +89,8 @@ def file_options(dataset: Any) -> FileOptions:
         names=names,
         labels=_keys("label", dataset.label),
         skip_rows=_count("skip_rows", dataset.skip_rows, 0),
+        skip_footer=_count("skip_footer", dataset.skip_footer, 0),
+        allow_short_rows=bool(dataset.allow_short_rows),
         delimiter=_delimiter(dataset.delimiter),
         separators=frozenset(_separators(dataset.separators).values()),
         quoting=bool(dataset.quoting),

@@ -31,6 +31,7 @@ class _State:
 
     opened: OpenedSource | None = None
     logged_skips: bool = False
+    logged_blank_rows: bool = False
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -49,6 +50,8 @@ class Dataset:
         format: `csv`, `tsv`, `parquet`, `tfrecord` or a plug-in's. Detected if left out.
         names: The keys of the fields, for text files with no header.
         skip_rows: The number of lines to pass over at the top of each text file.
+        skip_footer: The number of lines to pass over at the end of each text file.
+        allow_short_rows: Whether a row of text may lack its last fields, which are then missing.
         delimiter: What separates fields. Detected if left out.
         na_values: The spellings of a missing value, in place of the usual ones. A blank is one.
         separators: For each key that holds several values, what separates them.
@@ -79,6 +82,8 @@ class Dataset:
     format: str | None = None
     names: Sequence[str] | None = None
     skip_rows: int = 0
+    skip_footer: int = 0
+    allow_short_rows: bool = False
     delimiter: str | None = None
     na_values: Sequence[str | int | float] | str | None = None
     separators: Mapping[str, str] | None = None
@@ -91,6 +96,7 @@ class Dataset:
     shuffle_buffer: int | None = None
     cache_bytes: int = 96 << 20
     _splits: tuple[HoldOut, ...] = dataclasses.field(default=(), init=False, repr=False)
+    _blank_rows: bool = dataclasses.field(default=False, init=False, repr=False)
 
     def __post_init__(self) -> None:
         arguments.check(self)
@@ -119,6 +125,7 @@ class Dataset:
     def _with_splits(self, splits: tuple[HoldOut, ...], **changes: Any) -> "Dataset":
         copy = dataclasses.replace(self, **changes)
         object.__setattr__(copy, "_splits", splits)
+        object.__setattr__(copy, "_blank_rows", self._blank_rows)
         if copy.source is self.source and file_options(copy) == file_options(self):
             object.__setattr__(copy, "_state", _State(self._state.opened))
         return copy
@@ -133,6 +140,9 @@ class Dataset:
             "format": files.format,
             "names": files.names and list(files.names),
             "skip_rows": files.skip_rows,
+            # Left out unless they are used, so that older fingerprints stay as they were.
+            "skip_footer": files.skip_footer or None,
+            "allow_short_rows": files.allow_short_rows or None,
             "delimiter": files.delimiter,
             "na_values": None if values.na_values is None else sorted(values.na_values),
             "separators": values.separators or None,
@@ -156,10 +166,15 @@ class Dataset:
         return dataset
 
     def fingerprint(self) -> str:
-        """Returns a text that is equal for datasets that give the same batches in each epoch."""
+        """Returns a text that is equal for datasets that give the same batches in each epoch.
+
+        Of a table, and of files beyond the first 256 MB, it sees the size and an even sample.
+        """
+        source = self._open()
         order = (bool(self.shuffle), int(self.seed), file_options(self).shuffle_buffer)
-        described = json.dumps([self._open().digest, self.options(), order], sort_keys=True)
-        return hashlib.sha256(described.encode()).hexdigest()[:32]
+        described = json.dumps([source.digest, self.options(), order], sort_keys=True)
+        # The first release had no checksum, so what it stored is the start of this text.
+        return hashlib.sha256(described.encode()).hexdigest()[:32] + source.checksum
 
     def keys(self) -> list[str]:
         """Returns the names of the fields, labels included, as the first file has them."""
@@ -243,7 +258,8 @@ class Dataset:
         state = self._state
         if is_paths(self.source):
             # The files may have changed. Keeping the result keeps their indexes if they have not.
-            state.opened = open_files(self.source, file_options(self))
+            options = dataclasses.replace(file_options(self), blank_rows=self._blank_rows)
+            state.opened = open_files(self.source, options)
         elif state.opened is None:
             state.opened = OpenedSource([MemoryTable(self.source, file_options(self))])
         return state.opened
@@ -265,6 +281,12 @@ class Dataset:
         raise DataError(f"{reader.source.name} {problem}.")
 
     def _log_skipped(self, reader: Reader, counts: RowCounts) -> None:
+        fragments = () if self._state.logged_blank_rows else reader.source.fragments
+        if blank := sum(fragment.skipped_blank_rows() for fragment in fragments):
+            self._state.logged_blank_rows = True
+            _logger.warning(
+                "%s: skipped %s lines of nothing but delimiters.", reader.source.name, f"{blank:,}"
+            )
         if counts.selected > counts.labelled and not self._state.logged_skips:
             self._state.logged_skips = True
             _logger.warning(
@@ -273,3 +295,15 @@ class Dataset:
                 f"{counts.selected - counts.labelled:,}",
                 f"{counts.selected:,}",
             )
+
+
+def for_prediction(dataset: Dataset) -> Dataset:
+    """Returns the dataset with its blank rows, so that predictions stay in step with the file.
+
+    A side of a split is left as it is, since more rows would move others to the wrong side.
+    """
+    if not is_paths(dataset.source) or "split" in dataset.options():
+        return dataset
+    copy = dataset.replace()
+    object.__setattr__(copy, "_blank_rows", True)
+    return copy

@@ -96,6 +96,10 @@ class Fragment(abc.ABC):
         for number, rows in enumerate(self.counts().tolist()):
             yield rows, self.locate(number, keys)
 
+    def skipped_blank_rows(self) -> int:
+        """Returns how many lines would be rows in prediction alone, once all have been scanned."""
+        return 0
+
     def style(self, key: str) -> Style:
         return Style(decimal=self.options.decimal)
 
@@ -123,6 +127,12 @@ def fold(name: str) -> str:
 
 
 def matching_names(key: str, names: Sequence[str]) -> list[str]:
-    """Returns the names that equal a key, or failing that those that do once they are folded."""
-    exact = [name for name in names if name == key]
-    return exact or [name for name in names if fold(name) == fold(key)]
+    """Returns the names that equal a key, or failing that those that do once they are folded.
+
+    Last come those that do without a leading `#`, which NumPy puts before a header.
+    """
+    return (
+        [name for name in names if name == key]
+        or [name for name in names if fold(name) == fold(key)]
+        or [name for name in names if name[:1] == "#" and fold(name[1:]) == fold(key)]
+    )

@@ -12,7 +12,7 @@ from typing import Any
 from estimators.data import arrays
 from estimators.data.arrays import LabelShapes, from_arrays, label_shapes
 from estimators.data.batching import Cache, Position
-from estimators.data.dataset import Dataset
+from estimators.data.dataset import Dataset, for_prediction
 from estimators.data.paths import is_paths
 from estimators.data.records import SOLE_LABEL, Field, Records
 from estimators.data.rows import Rows
@@ -225,7 +225,7 @@ class Pairs(Input):
             raise DataError(f"{prefix}: {error}") from None
 
 
-def as_input(input_fn: Any) -> Input:
+def as_input(input_fn: Any, *, predicting: bool = False) -> Input:
     """Returns the input that an argument of `train`, `evaluate` or `predict` stands for.
 
     Example:
@@ -236,10 +236,10 @@ def as_input(input_fn: Any) -> Input:
     value = input_fn() if made else input_fn
     if isinstance(value, Input):
         return value
-    if isinstance(value, Dataset):
-        return DatasetInput(value)
     if isinstance(value, str | os.PathLike) or (is_paths(value) and value):
-        return DatasetInput(Dataset(value))
+        value = Dataset(value)
+    if isinstance(value, Dataset):
+        return DatasetInput(for_prediction(value) if predicting else value)
     if not _is_batch(value) and not isinstance(value, Iterable):
         raise DataError(f"The input should be {_EXPECTED}, but is {_describe_type(value)}.")
     return Pairs(value, input_fn if made else None)

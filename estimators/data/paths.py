@@ -46,11 +46,22 @@ def _expand(source: str) -> list[Path]:
     matches = [Path(match) for match in sorted(glob.glob(source, recursive=True))]
     # `**` matches a folder and the files in it as well.
     files = dict.fromkeys(
-        file for match in matches if is_data(PurePath(match.name)) for file in _files_at(match)
+        file
+        for match in matches
+        if is_data(_found_part(match, source))
+        for file in _files_at(match)
     )
     if not files:
         raise DataError(f"No file matches {source}, from the folder {Path.cwd()}.")
     return list(files)
+
+
+def _found_part(match: Path, pattern: str) -> PurePath:
+    """Returns the name of a match, under those of its folders that the pattern does not spell."""
+    parts = PurePath(pattern).parts
+    fixed = next(i for i, part in enumerate(parts) if set(part) & set("*?["))
+    folders = [folder for folder in match.parts[fixed:-1] if folder not in parts[fixed:]]
+    return PurePath(*folders, match.name)
 
 
 def _files_at(path: Path) -> list[Path]:

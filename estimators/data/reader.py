@@ -15,7 +15,7 @@ from estimators.data.convert import ReadFlat, convert, describe, missing, read_f
 from estimators.data.fragments import Fragment, Keys, load_all
 from estimators.data.plan import Chunk, Selection
 from estimators.data.records import SOLE_LABEL, Field, Records
-from estimators.data.source import OpenedSource
+from estimators.data.source import MemoryTable, OpenedSource
 from estimators.data.text import BadValue
 from estimators.errors import DataError, suggest
 
@@ -88,7 +88,14 @@ class Reader:
     def read(self, chunks: Sequence[Chunk]) -> Iterator[tuple[Records, np.ndarray]]:
         """Yields the records of each run of chunks of one schema, and how many each chunk gave."""
         for _, run in itertools.groupby(chunks, lambda chunk: chunk.fragment.schema):
-            yield self._read(list(run))
+            alike = list(run)
+            try:
+                records = self._read(alike)
+            except DataError as error:
+                if _is_about_last_line(error, alike):
+                    error.args = (f"{error} If this line is a footer, pass `skip_footer=`.",)
+                raise
+            yield records
 
     def _read(self, chunks: Sequence[Chunk]) -> tuple[Records, np.ndarray]:
         contents = load_all([chunk.load for chunk in chunks])
@@ -180,6 +187,16 @@ class Reader:
                 )
             flagged |= absent
         return flagged
+
+
+def _is_about_last_line(error: DataError, chunks: Sequence[Chunk]) -> bool:
+    return "skip_footer" not in str(error) and any(
+        chunk.row + chunk.rows == chunk.fragment.estimated_rows()
+        and chunk.fragment.style("").untyped
+        and str(error).startswith(chunk.fragment.where(chunk.row + chunk.rows - 1) + ":")
+        for chunk in chunks
+        if not isinstance(chunk.fragment, MemoryTable)
+    )
 
 
 def _header_advice(fragment: Fragment) -> str:

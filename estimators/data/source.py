@@ -13,6 +13,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import google_crc32c
 import numpy as np
 import pyarrow as pa
 
@@ -32,6 +33,8 @@ from estimators.errors import DataError
 _DIGEST_SAMPLES = 64
 _DIGEST_SAMPLE_BYTES = 1 << 16
 _TABLE_DIGEST_BYTES = 1 << 19
+# Reading more would delay the start. A change to this would keep stored runs from resuming.
+_CHECKSUM_BYTES = 256 << 20
 
 
 @dataclasses.dataclass(eq=False)
@@ -46,6 +49,20 @@ class OpenedSource:
         """Identifies the content, by its size and an even sample of it."""
         digests = [own.digest() for own in self.fragments if isinstance(own, MemoryTable)]
         return hashlib.sha256(b"".join([*digests, *map(_digest, self.files)])).hexdigest()
+
+    @functools.cached_property
+    def checksum(self) -> str:
+        """Covers the first bytes of the files that are too large for `digest` to see whole."""
+        checksum = 0
+        left = _CHECKSUM_BYTES
+        for stream in map(Stream, self.files):
+            if stream.size > _DIGEST_SAMPLES * _DIGEST_SAMPLE_BYTES:
+                size = min(stream.size, left)
+                left -= size
+                for start in range(0, size, 1 << 18):
+                    data = stream.read(start, min(1 << 18, size - start))
+                    checksum = google_crc32c.extend(checksum, data)
+        return f"{checksum:08x}" if left < _CHECKSUM_BYTES else ""
 
     @property
     def name(self) -> str:
@@ -135,6 +152,8 @@ def _read(form: Format, stream: Stream) -> Iterator[pa.RecordBatch]:
         raise DataError(
             f"{stream.name} cannot be read as {type(form).__name__}: {error}"
         ) from error
+    finally:
+        stream.check_unchanged()
 
 
 class _StoredBatches(Fragment):

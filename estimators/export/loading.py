@@ -89,7 +89,7 @@ class ExportedModel:
     ) -> Iterator[dict[Any, Any]]:
         """Yields a dict for each example, as `Estimator.predict` does."""
         keys = None if predict_keys is None else as_list(predict_keys)
-        source = as_input(bind_input_fn(input_fn, mode=ModeKeys.PREDICT))
+        source = as_input(bind_input_fn(input_fn, mode=ModeKeys.PREDICT), predicting=True)
         reading = EncodedInput(
             self._model, source, self._data, labelled=False, raw_keys=as_list(keep)
         )

@@ -41,6 +41,10 @@ class ResumePoint:
         shares = list(stored.pop("shares"))
         return stored | ({"shares": shares} if shares else {})
 
+    def is_in(self, fingerprint: str) -> bool:
+        """Whether this is a place in that dataset. The first release stored only its start."""
+        return self.dataset is not None and fingerprint.startswith(self.dataset)
+
     def for_this_cluster(self) -> Self:
         """Returns the start of the epoch instead, if the number of processes has changed."""
         before = len(self.shares) or 1

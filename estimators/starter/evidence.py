@@ -56,7 +56,8 @@ def gather_evidence(features: Sequence[Feature], targets: np.ndarray, quantiles:
             numbers = np.asarray(values.numbers)
             buckets = np.searchsorted(quantile_boundaries(numbers, quantiles), numbers, "right")
             groups[key] = best = values.by_row(buckets + 1, 0)
-            extra = _gain(by_value, targets) - _gain(best, targets)
+            # Buckets that only add noise have a negative gain, which is no merit of the values.
+            extra = _gain(by_value, targets) - max(_gain(best, targets), 0)
             if "integer" in values.flat and extra > _threshold(targets) * total:
                 exact.append(key)
                 best = by_value

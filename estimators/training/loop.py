@@ -126,9 +126,10 @@ class _Loop:
         """Keeps the settings that the steps were taken with, or warns if new ones went unused."""
         run, notes = self._run, self._notes
         if run.step == run.first_step:
-            fingerprints = {self._start.dataset, notes.resume.dataset} - {None}
+            given = self._start.dataset
+            other_data = bool(given and notes.resume.dataset and not notes.resume.is_in(given))
             now = training_settings.of_steps(run.loaded.steps)
-            training_settings.warn_of_changes(notes.settings, now, other_data=len(fingerprints) > 1)
+            training_settings.warn_of_changes(notes.settings, now, other_data=other_data)
         elif self._manager.store:
             notes.settings = training_settings.of_steps(run.loaded.steps)
 
@@ -147,9 +148,9 @@ class _Loop:
         """Returns where the last run ended, if this one goes on from there, or else the start."""
         run, earlier, fingerprint = self._run, self._notes.resume, dataset.fingerprint()
         wanted = not earlier.finished if resume is None else resume
-        run.resumed = wanted and earlier.dataset == fingerprint
+        run.resumed = wanted and earlier.is_in(fingerprint)
         if run.resumed:
-            return earlier.for_this_cluster()
+            return dataclasses.replace(earlier.for_this_cluster(), dataset=fingerprint)
         if wanted and earlier.dataset and earlier.position.row and self._limit != 0:
             _logger.warning(
                 "The last run ended within an epoch, but the data or its settings have changed "

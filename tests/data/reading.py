@@ -37,7 +37,7 @@ def varint(number):
     return bytes([number]) if number < 128 else bytes([number & 127 | 128]) + varint(number >> 7)
 
 
-def _field(number, content):
+def delimited(number, content):
     return bytes([number << 3 | 2]) + varint(len(content)) + content
 
 
@@ -45,22 +45,24 @@ def feature(values):
     if not values:
         return b""
     if isinstance(values[0], bytes):
-        return _field(1, b"".join(_field(1, value) for value in values))
+        return delimited(1, b"".join(delimited(1, value) for value in values))
     if isinstance(values[0], float):
-        return _field(2, _field(1, struct.pack(f"<{len(values)}f", *values)))
-    return _field(3, _field(1, b"".join(map(varint, values))))
+        return delimited(2, delimited(1, struct.pack(f"<{len(values)}f", *values)))
+    return delimited(3, delimited(1, b"".join(map(varint, values))))
 
 
 def example(features, feature_lists=None):
     def entries(encoded):
-        return b"".join(_field(1, _field(1, key.encode()) + _field(2, v)) for key, v in encoded)
+        return b"".join(
+            delimited(1, delimited(1, key.encode()) + delimited(2, v)) for key, v in encoded
+        )
 
-    message = _field(1, entries((key, feature(values)) for key, values in features.items()))
+    message = delimited(1, entries((key, feature(values)) for key, values in features.items()))
     steps = (
-        (key, b"".join(_field(1, feature(step)) for step in values))
+        (key, b"".join(delimited(1, feature(step)) for step in values))
         for key, values in (feature_lists or {}).items()
     )
-    return message + (_field(2, entries(steps)) if feature_lists else b"")
+    return message + (delimited(2, entries(steps)) if feature_lists else b"")
 
 
 def checked(content):

@@ -8,7 +8,7 @@ import pytest
 from estimators.data import Dataset, Field
 from estimators.errors import DataError
 from tests import recorded
-from tests.data.reading import ID, LABEL, checked, example, tfrecord
+from tests.data.reading import ID, LABEL, checked, delimited, example, feature, tfrecord
 from tests.data.reading import read as read_flat
 
 FILES = recorded.load("tfrecord/expected.json")["files"]
@@ -70,6 +70,30 @@ def test_feature_lists_are_flattened_by_step(dataset):
     data = dataset(tfrecord([example({"id": [7]}, {"xy": [[1.0, 2.0], [], [3.0]]}), example({})]))
 
     assert read(data, ID, Field("xy", "float")) == [[[7], []], [[1, 2, 3], []]]
+
+
+def _entry(*parts):
+    return delimited(1, delimited(1, b"".join(parts)))
+
+
+KEY = delimited(1, b"id")
+UNKNOWN = b"\x48\x07" + delimited(9, b"abc") + b"\x4d1234" + b"\x4912345678"
+ALLOWED = {
+    "unpacked": _entry(KEY, delimited(2, delimited(3, b"\x08\x01\x08\x02"))),
+    "packed and not": _entry(KEY, delimited(2, delimited(3, b"\x08\x01" + delimited(1, b"\x02")))),
+    "unknown fields": UNKNOWN + _entry(UNKNOWN, KEY, delimited(2, feature([1, 2]) + UNKNOWN)),
+    "the value first": _entry(delimited(2, feature([1, 2])), KEY),
+    "a repeated key": example({"id": [9]}) + example({"id": [1, 2]}),
+    "merged messages": example({"id": [1, 2]}) + example({"x": [9]}),
+    "merged lists": _entry(KEY, delimited(2, feature([1]) + feature([2]))),
+    "merged values": _entry(delimited(2, feature([1])), KEY, delimited(2, feature([2]))),
+    "the last kind": _entry(KEY, delimited(2, feature([9]) + feature([b"a"]) + feature([1, 2]))),
+}
+
+
+@pytest.mark.parametrize("way", ALLOWED)
+def test_what_protocol_buffers_allow_is_read(dataset, way):
+    assert read(dataset(tfrecord([example({"id": [0]}), ALLOWED[way]])), ID) == [[0], [1, 2]]
 
 
 def test_an_absent_key_warns_with_the_nearest(dataset):

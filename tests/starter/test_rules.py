@@ -50,6 +50,30 @@ def built(path, label="y", **options):
     return es.from_config(config, ["train.max_steps=60"], path.with_name("model"))
 
 
+def test_a_number_that_never_repeats_gets_no_vocabulary(save, rng):
+    x = rng.normal(size=20_000)
+    serial = rng.choice(40_000_000, len(x), replace=False)
+    config = parsed(save({"serial": serial, "x": x, "y": (x + rng.normal(size=len(x)) > 0) * 1}))
+
+    types = {config["columns"][name]["type"] for name in entries_of(config, "serial")}
+    assert types
+    assert "vocabulary" not in types
+
+
+def test_short_rows_and_a_footer_are_named_and_then_written_to_the_config(tmp_path):
+    rows = "".join(f"{i % 2}\t{i % 7}\tp" + ("\n" if i % 3 else "\tq\tr\n") for i in range(90))
+    (tmp_path / "t.txt").write_text(rows + "90 rows\n")
+    command = ["init", str(tmp_path / "t.txt"), "--label", "y", "--names", "y,a,b,c,d"]
+
+    refused = CliRunner().invoke(app, command)
+    done = CliRunner().invoke(app, [*command, "--allow-short-rows", "--skip-footer", "1"])
+
+    assert "allow_short_rows" in refused.stderr
+    assert "from 90 rows" in done.stdout
+    data = YAML(typ="safe").load(done.stdout)["data"]
+    assert (data["allow_short_rows"], data["skip_footer"]) == (True, 1)
+
+
 @pytest.mark.parametrize(
     ("labels", "kind", "arguments"),
     [

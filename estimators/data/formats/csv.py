@@ -1,5 +1,7 @@
 """Reads CSV and TSV files."""
 
+import dataclasses
+import functools
 import itertools
 import re
 import warnings
@@ -12,7 +14,7 @@ from estimators.data import buffers, limits, text, threads
 from estimators.data.arguments import FileOptions
 from estimators.data.compiled import PADDING
 from estimators.data.convert import Style
-from estimators.data.formats import csv_dialect, csv_kernels
+from estimators.data.formats import csv_dialect, csv_kernels, foreign
 from estimators.data.formats.base import IndexedFormat
 from estimators.data.formats.record_file import (
     CHUNK_BYTES,
@@ -29,6 +31,7 @@ from estimators.errors import DataError
 from estimators.registry import register
 
 _SCAN_BYTES = 4 << 20
+_FIRST_BREAK = re.compile(rb"\r\n?|\n|")
 _FIELD_TOO_LONG = (
     f"is longer than the limit of {limits.FIELD_BYTES >> 20} MB for a field. "
     "Look for a quote that is never closed."
@@ -45,7 +48,9 @@ class Csv(IndexedFormat):
         return re.search(r"\.[ct]sv(\.\w+)?$", name.lower()) is not None
 
     def fragments(self, stream: Stream, options: FileOptions, store: TempStore) -> list["CsvFile"]:
+        foreign.refuse(stream, options)
         stream = csv_dialect.detect_encoding(stream, options.encoding)
+        stream = dataclasses.replace(stream, footer=options.skip_footer)
         size = HEAD_BYTES
         while True:
             data, whole, damage = next(stream.blocks(size))
@@ -88,19 +93,43 @@ class CsvFile(RecordFile):
         self._grammar = csv_kernels.grammar(dialect.delimiter, options.quoting)
         self._first_line = 1 + _count_lines(head[:start])
         self._warned = False
+        self._skipped_blank_row = False
+        # How often the delimiter's first byte is in a blank row. Runs of spaces hold no blanks.
+        mark = dialect.delimiter.encode()
+        self._blank_marks = (len(self.keys) - 1) * mark.count(mark[0])
+        if mark == b" ":
+            self._blank_marks = csv_kernels.NO_BLANK_ROWS
+        self._marks = self._blank_marks if options.blank_rows else csv_kernels.NO_BLANK_ROWS
         self._measure(head, whole)
 
     def style(self, key: str) -> Style:
         return Style(untyped=True, decimal=self._dialect.decimal)
 
     def _record_ends(self, data: bytes, final: bool) -> tuple[np.ndarray, str | None]:
-        ends = np.empty(len(data) // 2 + 1, np.int64)
-        found = csv_kernels.record_ends(buffers.read_only(data), *self._grammar, final, ends)
+        ends = np.empty(len(data) // (2 if self._marks else 1) + 1, np.int64)
+        blank = (self._blank_marks, self.options.blank_rows)
+        found, skipped = csv_kernels.record_ends(
+            buffers.read_only(data), *self._grammar, *blank, final, ends
+        )
+        if skipped:
+            self._skipped_blank_row = True
         return ends[:found], None
+
+    def skipped_blank_rows(self) -> int:
+        if not self._skipped_blank_row or self._counts is None:
+            return 0
+        return self._rows_with_blank_ones - int(self._counts.sum())
+
+    @functools.cached_property
+    def _rows_with_blank_ones(self) -> int:
+        """Takes a scan of its own, so that files with no blank rows pay nothing for the count."""
+        options = dataclasses.replace(self.options, blank_rows=True)
+        twin = CsvFile(self._stream, options, self._store, self._dialect, self._start, b"", False)
+        return int(twin.counts().sum())
 
     def _find_chunks(self) -> Iterator[tuple[int, Span, str | None]]:
         """Finds the same chunks as the base class, but with every core if the file is large."""
-        size = self._stream.path.stat().st_size
+        size = self._stream.size
         if not self._stream.seekable or size < 2 * _SCAN_BYTES:
             yield from super()._find_chunks()
             return
@@ -145,19 +174,25 @@ class CsvFile(RecordFile):
             data = bytes(load())
             if row < rows or problem:
                 end = self._record_ends(data, True)[0][row - 1] if row else 0
-                start = csv_kernels.next_record(buffers.read_only(data), end, self._grammar[0])
+                classes = self._grammar[0]
+                start = csv_kernels.next_record(buffers.read_only(data), end, classes, self._marks)
                 return f"{self.name}, line {line + _count_lines(data[:start])}"
             line += _count_lines(data)
             row -= rows
         return self.name
 
     def decode(self, chunks: Sequence[bytes], rows: int, keys: Keys) -> Mapping[str, pa.Array]:
+        if self._marks == 0:
+            # Empty lines are rows, so just one line break may come between two chunks.
+            chunks = [b"".join([*(_FIRST_BREAK.sub(b"\r\n", own, 1) for own in chunks), b"\r"])]
         data = join_chunks(chunks, b"\n")
         slots = np.full(len(self.keys), -1)
         slots[[self.keys.index(key) for key in keys]] = np.arange(len(keys))
         spans = np.empty((rows, len(keys), 2), np.int32)
         sizes = np.full(len(keys), PADDING)
-        good, fields = csv_kernels.split_records(data, *self._grammar, slots, spans, sizes)
+        good, fields = csv_kernels.split_records(
+            data, *self._grammar, self._marks, self.options.allow_short_rows, slots, spans, sizes
+        )
         if good < rows:
             raise BadValue(good, self._row_problem(fields))
         bases = np.cumsum(sizes) - sizes
@@ -180,10 +215,16 @@ class CsvFile(RecordFile):
                 "Mend it, or pass `quoting=False` if quotes are ordinary text in this file."
             )
         given = "`names`" if self.options.names else "the header"
+        advice = (
+            "Pass `allow_short_rows=True` if rows may lack their last fields, or `skip_footer=` "
+            "if this is a footer. Otherwise mend the row"
+            if fields < len(self.keys)
+            else "Mend the row, quoting any value that holds the delimiter"
+        )
         return (
             f"expected {len(self.keys)} fields, as in {given}, but found {fields} "
-            f"between the delimiters {self._dialect.delimiter!r}. Mend the row, quoting any value "
-            "that holds the delimiter, or pass `delimiter=` or `skip_rows=`."
+            f"between the delimiters {self._dialect.delimiter!r}. {advice}, "
+            "or pass `delimiter=` or `skip_rows=`."
         )
 
     def _as_utf8(self, key: str, column: pa.Array) -> pa.Array:

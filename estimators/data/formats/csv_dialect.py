@@ -23,6 +23,7 @@ _logger = logging.getLogger(__name__)
 
 _SAMPLE_RECORDS = 100
 _DELIMITERS = ("\t", ";", ",", "|")
+_QUOTED_WORDS = re.compile(rb'"[^"\r\n]*"( "[^"\r\n]*")+[\r\n]')
 _GROUPED = re.compile(r"[+-]?[1-9]\d{0,2}[.,]\d{3}")
 _DECIMALS = {
     ",": re.compile(r"[+-]?(\d+|\d{1,3}([.\s]\d{3})+),\d+([eE][+-]?\d+)?"),
@@ -77,13 +78,16 @@ def sniff(
 ) -> tuple[Dialect, int] | None:
     """Returns the dialect and the offset of the first row, or `None` if `head` has no record."""
     start = len(codecs.BOM_UTF8) if head.startswith(codecs.BOM_UTF8) else 0
+    top = start
     for _, line in zip(range(options.skip_rows), re.finditer(rb"\r\n?|\n|\Z", head), strict=False):
-        start = line.end()
+        top, start = line.span()
     delimiter = options.delimiter
     if announced := re.compile(rb'"?sep=([ -~\t])"?(?=[\r\n])').match(head, start):
         delimiter = delimiter or announced[1].decode()
-        start = announced.end()
+        top = start = announced.end()
     delimiter = delimiter or default_delimiter
+    if delimiter is None and not options.names and _QUOTED_WORDS.match(head, start):
+        delimiter = " "  # The header of R's `write.table`.
     if delimiter is None:
         likely = "\t" if ".tsv" in name.lower() else ","
         delimiter = _best_delimiter(head, start, whole, likely, options)
@@ -95,12 +99,22 @@ def sniff(
             f"{name} has more fields in a row than the limit of {limits.FIELDS_PER_ROW:,}. "
             "Join related ones into one field, and split it with `separators=`."
         )
-    records = _without_title(records, name, options)
-    names, has_header = _names(records, name, options)
-    rows = records[has_header:]
+    table = _without_title(records, name, options)
+    names, has_header = _names(table, name, options)
+    rows = table[has_header:]
+    names = _fit_trailing_delimiter(names, rows)
     decimal = options.decimal or _decimal_mark(rows, delimiter)
-    dialect = Dialect(delimiter, _fit_trailing_delimiter(names, rows), decimal)
-    return dialect, records[0].end if has_header else records[0].start
+    if has_header:
+        names = _fit_row_names(names, rows, name, options)
+        return Dialect(delimiter, names, decimal), table[0].end
+    if not options.blank_rows or len(table) < len(records):
+        return Dialect(delimiter, names, decimal), table[0].start
+    # Blank rows may come before the first record. An empty one is known by the break above it.
+    if len(names) == 1 and not options.skip_rows and head[top] in b"\r\n":
+        raise DataError(
+            f'{name}, line 1 is empty. Write "" if it is a missing value, or pass `skip_rows=1`.'
+        )
+    return Dialect(delimiter, names, decimal), top
 
 
 def as_text(value: bytes) -> str:
@@ -118,7 +132,7 @@ def _records(head: bytes, start: int, whole: bool, delimiter: str, quoting: bool
     spans = np.empty((len(slots), 2), np.int32)
     records: list[_Record] = []
     while len(records) < _SAMPLE_RECORDS:
-        start = csv_kernels.next_record(data, start, classes)
+        start = csv_kernels.next_record(data, start, classes, csv_kernels.NO_BLANK_ROWS)
         end, fields = csv_kernels.split_record(data, start, classes, marks, slots, spans)
         if start == len(head) or (end == len(head) and not whole and fields <= len(slots)):
             break
@@ -150,14 +164,17 @@ def _best_delimiter(head: bytes, start: int, whole: bool, likely: str, options: 
         records = _records(head, start, whole, delimiter, options.quoting)
         width = _usual_width(records)
         if width < 2:
-            return (False, 0, 0, delimiter == likely)
+            return (0, 0, 0, delimiter == likely)
         expected = len(options.names or ())
-        fits = not expected or width in (expected, expected - len(options.labels))
+        widths = [len(record.cells) for record in records]
+        fits = not expected or {width, max(widths)} & {expected, expected - len(options.labels)}
         # A header holds no numbers, so a mark that yields some there is less likely.
         first = next(record for record in records if len(record.cells) > 1)
         headed = bool(expected) or not any(_is_number(cell) for cell in first.cells)
-        regular = sum(len(record.cells) == width for record in records) / len(records)
-        return (fits and (regular == 1 or headed), regular, headed, width)
+        regular = widths.count(width) / len(records)
+        # Rows that lack their last fields are irregular, but the mark is still in each of them.
+        possible = 2 if regular == 1 or headed else int(min(widths) > 1)
+        return (possible if fits else 0, regular, headed, width)
 
     best = max(present, key=merit)
     return best if merit(best)[0] else likely
@@ -173,13 +190,20 @@ def _without_title(records: list[_Record], name: str, options: FileOptions) -> l
 
     def is_title(cells: list[str]) -> bool:
         if options.names:
-            return len(cells) == 1 < width and not _is_number(cells[0])
+            lone = len(cells) == 1 < width and not _is_number(cells[0])
+            return lone and not options.allow_short_rows
         filled = sum(map(bool, cells))
         return bool(cells and cells[0]) and (
             filled == 1 < width or 2 * filled <= width or cells[0].startswith("# ")
         )
 
     count = next((i for i, record in enumerate(records) if not is_title(record.cells)), 0)
+    if (
+        count
+        and not options.names
+        and _is_header(records[count - 1].cells, records[count:], options)
+    ):
+        count -= 1
     if count and options.names:
         warnings.warn(
             f"{name}: took {records[0].cells[0][:60]!r} and {count - 1} more lines for a title, "
@@ -189,6 +213,23 @@ def _without_title(records: list[_Record], name: str, options: FileOptions) -> l
     elif count:
         _logger.info("%s: passing over %d lines above the header.", name, count)
     return records[count:]
+
+
+def _is_header(cells: list[str], below: list[_Record], options: FileOptions) -> bool:
+    """Whether a line that starts with `# ` is the header, and not a comment above the header."""
+    rows = [record.cells for record in below if len(record.cells) == len(cells)]
+    if not (cells[0].startswith("# ") and rows and rows[0] is below[0].cells):
+        return False
+    labels = set(map(fold, options.labels))
+    if labels & set(map(fold, rows[0])):
+        return False
+    if labels & set(map(fold, cells)) or not rows[1:]:
+        return True
+    columns = list(zip(*rows, strict=True))
+    numeric = [own for own in columns if any(map(_is_number, own[1:]))]
+    if numeric:
+        return 2 * sum(_is_number(own[0]) or not own[0] for own in numeric) > len(numeric)
+    return any(own[0] and own[0] in own[1:] for own in columns)
 
 
 def _names(records: list[_Record], name: str, options: FileOptions) -> tuple[tuple[str, ...], bool]:
@@ -202,9 +243,28 @@ def _names(records: list[_Record], name: str, options: FileOptions) -> tuple[tup
     if first and len(set(map(fold, first)) & set(given)) == len(first):
         return tuple(given[fold(cell)] for cell in first), True
     unlabelled = tuple(key for key in options.names if key not in options.labels)
-    if all(len(record.cells) == len(unlabelled) for record in records):
-        return unlabelled, False
+    widths = {len(record.cells) for record in records}
+    if not options.allow_short_rows:
+        return unlabelled if widths == {len(unlabelled)} else options.names, False
+    shifts = unlabelled != options.names[: len(unlabelled)]
+    if options.blank_rows and shifts and max(widths) <= len(unlabelled):
+        raise DataError(
+            f"{name}: its first rows may lack the label, or their last fields. Give it a header, "
+            "or pass the `names=` of the fields that it has and no `label`."
+        )
     return options.names, False
+
+
+def _fit_row_names(
+    names: tuple[str, ...], rows: Sequence[_Record], name: str, options: FileOptions
+) -> tuple[str, ...]:
+    """Allows for a first field that tells the rows apart and has no name, as R writes it."""
+    if {len(row.cells) for row in rows} != {len(names) + 1}:
+        return names
+    if len({row.cells[0] for row in rows}) < len(rows):
+        return names
+    _logger.warning("%s: the header is one name short, so the first field names the rows.", name)
+    return options.names if options.names and options.names[1:] == names else ("", *names)
 
 
 def _fit_trailing_delimiter(names: tuple[str, ...], rows: Sequence[_Record]) -> tuple[str, ...]:

@@ -16,6 +16,7 @@ from estimators.data.compiled import copy, find, helper, int64, kernel, starts_w
 
 _ORDINARY, _BLANK, _QUOTE, _DELIMITER, _NEWLINE = range(5)
 OPEN_QUOTE, STRAY_QUOTE = -1, -2
+NO_BLANK_ROWS = -1
 _TILE_ROWS = 64
 
 
@@ -31,15 +32,26 @@ def grammar(delimiter: str, quoting: bool) -> tuple[np.ndarray, np.ndarray]:
 
 
 @kernel
-def next_record(data: np.ndarray, start: int, classes: np.ndarray) -> int:
-    """Returns the start of the next line that has more than blanks and delimiters."""
+def next_record(data: np.ndarray, start: int, classes: np.ndarray, marks: int) -> int:
+    """Returns the start of the next line that has more than blanks and delimiters.
+
+    A line with just `marks` delimiters counts too: it is a blank row. A line break at `start` ends
+    the record before, and is no empty line.
+    """
+    first = start
+    seen = 0
     for i in range(start, len(data)):
         kind = classes[data[uint64(i)]]
         if kind == _NEWLINE:
+            if seen == marks and i > first and (data[i - 1] != 13 or data[i] != 10):
+                return start
             start = i + 1
-        elif kind != _BLANK and kind != _DELIMITER:
+            seen = 0
+        elif kind == _DELIMITER:
+            seen += 1
+        elif kind != _BLANK:
             return start
-    return len(data)
+    return start if seen == marks else len(data)
 
 
 @helper
@@ -56,14 +68,28 @@ def _closing_quote(data: np.ndarray, opening: int) -> int:
 
 @kernel
 def record_ends(
-    data: np.ndarray, classes: np.ndarray, delimiter: np.ndarray, final: bool, ends: np.ndarray
-) -> int:
-    """Writes the end of each whole record, and returns their number. `final` data ends the file."""
+    data: np.ndarray,
+    classes: np.ndarray,
+    delimiter: np.ndarray,
+    marks: int,
+    blank_rows: bool,
+    final: bool,
+    ends: np.ndarray,
+) -> tuple[int, bool]:
+    """Writes the end of each whole record. `final` data ends the file.
+
+    Returns:
+        Their number, and whether a blank row, as `next_record` knows it by `marks`, was skipped.
+    """
+    skipped = False
     size = len(data)
     found = 0
     i = int64(0)
     while True:
-        i = start = next_record(data, i, classes)
+        start = next_record(data, i, classes, marks if blank_rows else int64(NO_BLANK_ROWS))
+        if start > i + 2 and next_record(data, i, classes, marks) < start:
+            skipped = True
+        i = start
         while i < size:
             i = find(data, i, size, (10, 13, 34))
             if i == size or classes[data[uint64(i)]] == _NEWLINE:
@@ -76,7 +102,7 @@ def record_ends(
                     i = _closing_quote(data, i)
             i += 1
         if start == size or (i >= size and not final):
-            return found
+            return found, skipped
         ends[found] = i = min(i, size)
         found += 1
 
@@ -137,6 +163,8 @@ def split_records(
     data: np.ndarray,
     classes: np.ndarray,
     delimiter: np.ndarray,
+    marks: int,
+    allow_short_rows: bool,
     slots: np.ndarray,
     spans: np.ndarray,
     sizes: np.ndarray,
@@ -148,10 +176,14 @@ def split_records(
     """
     i = int64(0)
     for row in range(len(spans)):
-        start = next_record(data, i, classes)
+        start = next_record(data, i, classes, marks)
         i, fields = split_record(data, start, classes, delimiter, slots, spans[row])
         if fields != len(slots):
-            return row, fields
+            if not (allow_short_rows and 0 < fields < len(slots)):
+                return row, fields
+            for slot in slots[fields:]:
+                if slot >= 0:
+                    spans[row, slot, 0] = spans[row, slot, 1] = 0
         for slot in range(len(sizes)):
             start = spans[row, slot, 0]
             sizes[slot] += spans[row, slot, 1] - (start if start >= 0 else ~start)

@@ -44,12 +44,12 @@ class Parquet(IndexedFormat):
     def fragments(self, stream: Stream, options: FileOptions, store: TempStore) -> list["RowGroup"]:
         if stream.compression:
             raise DataError(f"{stream.name} is Parquet inside {stream.compression}. Unpack it.")
-        with _open(stream.name) as file:
+        with _open(stream) as file:
             if _registers_pandas_types(file.schema_arrow, stream.name):
                 return self.fragments(stream, options, store)
             groups = []
             first_row = 0
-            shared = (stream.name, file.metadata, file.schema_arrow, options, store)
+            shared = (stream, file.metadata, file.schema_arrow, options, store)
             for number in range(file.num_row_groups):
                 if rows := file.metadata.row_group(number).num_rows:
                     groups.append(RowGroup(*shared, number, first_row))
@@ -58,14 +58,16 @@ class Parquet(IndexedFormat):
 
 
 @contextlib.contextmanager
-def _open(path: str, **options: Any) -> Iterator[Any]:
+def _open(stream: Stream, **options: Any) -> Iterator[Any]:
     from pyarrow import parquet  # It is slow to import, and other formats do not need it.
 
+    path = stream.name
     try:
         # Spark's timestamps reach the year 9999, which a count of nanoseconds cannot.
         with parquet.ParquetFile(path, coerce_int96_timestamp_unit="us", **options) as file:
             yield file
     except (pa.ArrowException, OSError, UnicodeError) as error:
+        stream.check_unchanged()
         raise DataError(f"{path}: the Parquet file is cut off or damaged ({error}).") from None
 
 
@@ -86,7 +88,7 @@ def _registers_pandas_types(schema: pa.Schema, path: str) -> bool:
 class RowGroup(Fragment):
     """A row group can only be read from its start, so shuffling unpacks the fields in use."""
 
-    name: str
+    stream: Stream
     metadata: Any
     schema: pa.Schema
     options: FileOptions
@@ -95,6 +97,7 @@ class RowGroup(Fragment):
     first_row: int
 
     def __post_init__(self) -> None:
+        self.name = self.stream.name
         self._lock = threading.Lock()
         self._places: dict[Keys, np.ndarray] = {}
         self.keys = self.schema.names
@@ -141,7 +144,7 @@ class RowGroup(Fragment):
         self, keys: Keys, at_once: int, dictionaries: Sequence[str] = ()
     ) -> Iterator[pa.RecordBatch]:
         with _open(
-            self.name,
+            self.stream,
             metadata=self.metadata,
             read_dictionary=dictionaries,
             buffer_size=1 << 16,
@@ -154,6 +157,7 @@ class RowGroup(Fragment):
                 if len(batch) != min(left, at_once):
                     break
                 left -= len(batch)
+                self.stream.check_unchanged()
                 yield batch
             if left:
                 raise OSError(f"row group {self.number} does not have the rows that it declares")

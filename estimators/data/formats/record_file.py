@@ -91,8 +91,6 @@ class RecordFile(Fragment):
             counts.append(rows)
             sizes.append(span.size)
             yield rows, span
-        if self._counts is not None and sum(counts) < self._counts.sum():
-            raise DataError(f"{self.name} was shortened while it was being read. Start again.")
         self._counts = np.array(counts)
         self._known_rows = sum(counts)
         if self._stream.seekable:

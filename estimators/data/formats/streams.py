@@ -5,11 +5,12 @@ import codecs
 import dataclasses
 import functools
 import gzip
+import io
 import lzma
 import re
 import zipfile
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path, PurePosixPath
 from typing import Any
 
@@ -22,7 +23,7 @@ _SIGNATURES = {
     "gzip": rb"\x1f\x8b",
     "bz2": rb"BZh[1-9](1AY&SY|\x17rE8P)",
     "xz": rb"\xfd7zXZ\x00",
-    "zstd": rb"\x28\xb5\x2f\xfd",
+    "zstd": rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18",  # Or a skippable frame.
     "zip": rb"PK(\x03\x04|\x05\x06)",
 }
 # `zipfile` raises the last two for encrypted members and for unknown methods.
@@ -34,12 +35,26 @@ _DAMAGE = (
 
 @dataclasses.dataclass(frozen=True)
 class Stream:
-    """A file, or a member of a zip file. Text in another `encoding` comes out as UTF-8."""
+    """A file, or a member of a zip file. Text in another `encoding` comes out as UTF-8.
+
+    `blocks` leaves out the last `footer` lines. Every read checks that the file still has the size
+    and the time of change, its `stamp`, that it had when the stream was made.
+    """
 
     path: Path
     compression: str | None = None
     member: str | None = None
     encoding: str | None = None
+    footer: int = 0
+    stamp: tuple[int, int] = (0, 0)
+
+    def __post_init__(self) -> None:
+        if self.stamp == (0, 0):
+            object.__setattr__(self, "stamp", _stamp(self.path))
+
+    @property
+    def size(self) -> int:
+        return self.stamp[0]
 
     @property
     def name(self) -> str:
@@ -47,7 +62,14 @@ class Stream:
 
     @property
     def seekable(self) -> bool:
-        return self.compression is None and self.encoding is None
+        return self.compression is None and self.encoding is None and not self.footer
+
+    def check_unchanged(self) -> None:
+        if _stamp(self.path) != self.stamp:
+            raise DataError(
+                f"{self.name} was changed or removed while it was being read. "
+                "Start again once nothing writes to it."
+            )
 
     def blocks(self, size: int) -> Iterator[tuple[bytes, bool, str | None]]:
         """Yields `size` bytes or more at a time, whether they end the file, and any damage.
@@ -56,21 +78,24 @@ class Stream:
         """
         reads: list[bytes] = []
         length = 0
+        damage = None
         try:
             with self.open() as file:
                 # `read1` hands over what precedes any damage, which `read` would discard.
                 raw = iter(functools.partial(getattr(file, "read1", file.read), size), b"")
-                for data in _transcode(raw, self.encoding) if self.encoding else raw:
+                text = _transcode(raw, self.encoding) if self.encoding else raw
+                for data in _without_footer(text, self.footer) if self.footer else text:
                     reads.append(data)
                     length += len(data)
                     if length >= size:
+                        self.check_unchanged()
                         yield b"".join(reads), False, None
                         reads.clear()
                         length = 0
         except _DAMAGE as error:
-            yield b"".join(reads), False, self._describe(error)
-        else:
-            yield b"".join(reads), True, None
+            damage = self._describe(error)
+        self.check_unchanged()
+        yield b"".join(reads), damage is None, damage
 
     def _describe(self, error: Exception) -> str:
         if isinstance(error, UnicodeError):
@@ -94,6 +119,7 @@ class Stream:
                 data = file.read(size)
         except OSError as error:
             raise DataError(f"{self.name} can no longer be read ({error}).") from None
+        self.check_unchanged()
         if len(data) < size:
             raise DataError(f"{self.name} was shortened while it was being read. Start again.")
         return data
@@ -108,7 +134,7 @@ class Stream:
                 return archive.getinfo(self.member).file_size * len(head) / len(stored)
         if self.compression:
             stored = zlib.compress(stored)
-        return self.path.stat().st_size * len(head) / len(stored)
+        return self.size * len(head) / len(stored)
 
     def open(self) -> Any:
         """Returns a binary file that is decompressed, but not transcoded."""
@@ -116,9 +142,9 @@ class Stream:
             case "gzip":
                 return gzip.open(self.path)
             case "bz2":
-                return bz2.open(self.path)
+                return io.BufferedReader(_Members(self.path, bz2.BZ2Decompressor))
             case "xz":
-                return lzma.open(self.path)
+                return io.BufferedReader(_Members(self.path, lzma.LZMADecompressor))
             case "zlib" | "zstd":
                 # Arrow's gzip decoder takes zlib's framing too.
                 codec = "gzip" if self.compression == "zlib" else "zstd"
@@ -127,6 +153,48 @@ class Stream:
                 with zipfile.ZipFile(self.path) as archive:
                     return archive.open(str(self.member))
         return open(self.path, "rb")
+
+
+def _stamp(path: Path) -> tuple[int, int]:
+    try:
+        status = path.stat()
+    except OSError:
+        return 0, -1
+    return status.st_size, status.st_mtime_ns
+
+
+class _Members(io.RawIOBase):
+    """Reads all the members of a bzip2 or xz file.
+
+    Python's own readers stop without a word at padding, or at a member whose start is damaged.
+    """
+
+    def __init__(self, path: Path, decompressor: Callable[[], Any]) -> None:
+        self._file = open(path, "rb")  # noqa: SIM115
+        self._next_member = decompressor
+        self._member = decompressor()
+
+    def readable(self) -> bool:
+        return True
+
+    def close(self) -> None:
+        self._file.close()
+        super().close()
+
+    def readinto(self, buffer: Any) -> int:
+        while True:
+            packed = b""
+            if self._member.eof:
+                packed = self._member.unused_data
+                while not (packed := packed.lstrip(b"\0")):
+                    if not (packed := self._file.read(1 << 16)):
+                        return 0
+                self._member = self._next_member()
+            elif self._member.needs_input and not (packed := self._file.read(1 << 16)):
+                raise EOFError("it ends within a member")
+            if data := self._member.decompress(packed, len(buffer)):
+                buffer[: len(data)] = data
+                return len(data)
 
 
 def streams_of(path: Path) -> list[Stream]:
@@ -144,7 +212,10 @@ def streams_of(path: Path) -> list[Stream]:
     except _DAMAGE as error:
         raise DataError(f"{path}: the zip file is cut off or damaged ({error}).") from None
     if "[Content_Types].xml" in names or "content.xml" in names:
-        raise DataError(f"{path} is a spreadsheet or a document. Save it as CSV.")
+        kind = "an OpenDocument file (ods)" if "content.xml" in names else "an Office file (xlsx)"
+        raise DataError(f"{path} is {kind}, a format that is not read. Save it as CSV.")
+    if len(set(names)) < len(names):
+        raise DataError(f"{path} holds several files of one name. Zip it again with each once.")
     return [Stream(path, "zip", name) for name in names if paths.is_data(PurePosixPath(name))]
 
 
@@ -168,6 +239,14 @@ def _is_zlib(head: bytes) -> bool:
     except zlib.error:
         return False
     return True
+
+
+def _without_footer(reads: Iterator[bytes], lines: int) -> Iterator[bytes]:
+    held = b""
+    for data in reads:
+        text = held + data
+        held = b"".join(text.splitlines(keepends=True)[-lines:])
+        yield text[: len(text) - len(held)]
 
 
 def _transcode(reads: Iterator[bytes], encoding: str) -> Iterator[bytes]:

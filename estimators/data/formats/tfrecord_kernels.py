@@ -112,7 +112,10 @@ def _any_field(data: np.ndarray, i: int, stop: int) -> tuple[int, int, int]:
 
 @kernel
 def entries(data: np.ndarray, i: int, stop: int, found: np.ndarray) -> int:
-    """Writes the spans of each key and value of a message, and whether the value is a list.
+    """Writes the spans of each key and value of a message, and the tag of the value's parts.
+
+    The parts are the steps of a list, or the pieces of a value that is written more than once,
+    which are merged. The tag is 0 if the value is one feature.
 
     Returns:
         Their number, or -1 if the message is malformed.
@@ -126,23 +129,29 @@ def entries(data: np.ndarray, i: int, stop: int, found: np.ndarray) -> int:
             continue
         while j < i:
             tag, k, j = _field(data, j, i)
+            entry = k
             if tag < 0:
                 return -1
             if tag != _FIRST:
                 continue
             key, key_end, value, value_end = 0, 0, 0, 0
+            parts = _FIRST if section == _SECOND else 0
             while k < j:
                 tag, start, k = _field(data, k, j)
                 if tag < 0:
                     return -1
                 if tag == _FIRST:
                     key, key_end = start, k
+                elif tag == _SECOND and value:
+                    if parts == _FIRST:
+                        return -1
+                    value, value_end, parts = entry, j, _SECOND
                 elif tag == _SECOND:
                     value, value_end = start, k
             if key < key_end:
                 found[count, 0], found[count, 1] = key, key_end
                 found[count, 2], found[count, 3] = value, value_end
-                found[count, 4] = section == _SECOND
+                found[count, 4] = parts
                 count += 1
     return count
 
@@ -202,6 +211,16 @@ def find_features(
     return len(spans), OK
 
 
+@subroutine
+def _other_kind_follows(data: np.ndarray, i: int, stop: int, kind: int) -> bool:
+    """A feature holds one kind of list, so a later one of another kind replaces what it held."""
+    while i < stop:
+        tag, _, i = _field(data, i, stop)
+        if tag & 7 == _DELIMITED and tag >> 3 <= INTEGERS and tag >> 3 != kind:
+            return True
+    return False
+
+
 @helper
 def _read_feature(
     data: np.ndarray, i: int, stop: int, state: np.ndarray, numbers: np.ndarray, raw: np.ndarray
@@ -213,6 +232,8 @@ def _read_feature(
         if list_tag < 0:
             return MALFORMED
         here = list_tag >> 3
+        if i < stop and _other_kind_follows(data, i, stop, here):
+            continue
         while list_tag & 7 == _DELIMITED and here <= INTEGERS and j < i:
             tag, k, j = _field(data, j, i)
             if tag >= 16:
@@ -262,13 +283,14 @@ def read_values(
             state = states[key]
             for row in range(tile, min(tile + _TILE_ROWS, len(spans))):
                 end, last = int64(spans[row, key, 0]), int64(spans[row, key, 1])
+                parts = int64(spans[row, key, 2])
                 while end < last:
-                    if spans[row, key, 2]:
+                    if parts:
                         tag, start, end = _field(data, end, last)
                     else:
-                        tag, start, end = _FIRST, end, last
+                        tag, start, end = parts, end, last
                     status = MALFORMED if tag < 0 else OK
-                    if tag == _FIRST:
+                    if tag == parts:
                         status = _read_feature(data, start, end, state, numbers, raw)
                     if status:
                         return status, row, key
