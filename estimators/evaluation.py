@@ -1,4 +1,4 @@
-"""`train_and_evaluate`: training with evaluations along the way."""
+"""`train_and_evaluate`, which evaluates during training. `evaluate` itself is in `inference`."""
 
 import dataclasses
 import logging

@@ -1,4 +1,7 @@
-"""Meets the calls of a program that was written for `tf.estimator`."""
+"""Accepts `tf.estimator`'s calling conventions: an `input_fn`'s arguments, and its keywords.
+
+A keyword that has no meaning here gets an error that names what replaces it.
+"""
 
 import functools
 import inspect

@@ -104,7 +104,8 @@ def advice(name: str, names: Any, otherwise: str) -> str:
     """Explains why a name is not among `names`: packages clash over it, or one failed to import."""
     clashing = [repr(full) for full in sorted(names) if full.endswith(f":{name}")]
     hint = f"Several packages have one. Say {' or '.join(clashing)}." if clashing else otherwise
-    return " ".join([hint, *_import_plugins().values()])
+    absent = [] if clashing or hint.startswith("Did") else ["If a plug-in has it, install that."]
+    return " ".join([hint, *absent, *_import_plugins().values()])
 
 
 def _full_name(name: str, unit: Any) -> str:

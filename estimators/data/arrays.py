@@ -3,6 +3,7 @@
 import functools
 import itertools
 import math
+import uuid
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -170,7 +171,7 @@ def _as_text(item: Any) -> str | bytes | None:
         return item
     if isinstance(item, float) and item.is_integer() and abs(item) < 2**53:
         return str(int(item))
-    if isinstance(item, int | float):
+    if isinstance(item, int | float | uuid.UUID):
         return str(item)
     raise TypeError(f"it should hold numbers or text, but holds a {type(item).__name__}")
 

@@ -275,14 +275,9 @@ def _from_decimals(array: pa.Array, field: Field, style: Style) -> pa.Array:
     if field.kind in ("float", "number"):
         return numbers
     digits = buffers.without(digits, buffers.flags(numbers.is_null()))
-    if field.kind == "string" and not (field.as_stored or field.label or field.words):
-        return digits  # As in a CSV file. Elsewhere a whole number is an integer, if it fits.
-    try:
-        return _from_integers(text.to_integers(digits, "."), field)
-    except BadValue:
-        if field.kind == "integer":
-            raise
-        return digits
+    if field.kind == "string" and not field.text_only:
+        return pc.replace_substring_regex(digits, r"\.0+$", "")
+    return _from_integers(text.to_integers(digits, "."), field)
 
 
 def _written(array: pa.Array) -> pa.Array:

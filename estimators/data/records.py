@@ -29,8 +29,8 @@ class Field:
         text_only: Whether a `string` field refuses a source that is typed as numbers.
         verbatim: Whether to take text as it is written, whatever `separators` and `na_values` say.
         coded: Whether words may come as a dictionary array, which has each of them once.
-        as_stored: Whether to read a period, duration, UUID or decimal by the number or bytes that
-            store it, and not as its text. Models from the first release got their ids so.
+        as_stored: Whether to read a period, duration or UUID by the number or bytes that store
+            it, and not as its text. Models from the first release got their ids so.
     """
 
     key: str

@@ -27,6 +27,7 @@ KEY = "spellings"
 
 _DIGITS = r"-?(?:0|[1-9]\d*)"
 _EXPONENT = r"-?\d(?:\.\d+)?e\+\d\d"
+_WHOLE, _NUMBER = rf"{_DIGITS}(?:\.0+)?", rf"{_DIGITS}(?:\.\d+)?|{_EXPONENT}"
 _DATE, _CLOCK, _END = r"\d{4}-\d\d-\d\d", r"\d\d:\d\d:\d\d", r"($|[Z+-])"
 _TIME = rf"{_DATE}|(?:{_DATE}[ T]|-?\d+ days \+?)?{_CLOCK}(?:\.\d+)?(?:Z|[+-]\d\d:?\d\d)?"
 _TO_PLAIN_TIME = [
@@ -75,7 +76,7 @@ def respell(array: pa.Array, spelling: Spelling) -> pa.Array:
         return array
     coded = array.dictionary_encode()
     words = coded.dictionary
-    if spelling["kind"] == "integer" and pc.any(_matches(words, _EXPONENT)).as_py():
+    if spelling["kind"] == "number" and pc.any(_matches(words, _EXPONENT)).as_py():
         words = pa.array(map(_without_exponent, words.to_pylist()), pa.binary())
     return _rewrite(words, spelling).take(coded.indices)
 
@@ -112,16 +113,22 @@ def _candidates(words: pa.Array) -> Iterator[tuple[str, Spelling]]:
         true, false = case("true"), case("false")
         rules = [[r"^(?i:true|1(?:\.0+)?)$", true], [r"^(?i:false|0(?:\.0+)?)$", false]]
         yield "(?i:true|false)", {"kind": "boolean", "settled": f"{true}|{false}", "rules": rules}
-    elif number := re.fullmatch(rf"{_DIGITS}(\.0+)?|{_EXPONENT}", first):
-        zeros = number[1] or ""
-        rules = [["^(?i:true)$", "1"], ["^(?i:false)$", "0"]]
-        rules += [[rf"^({_DIGITS})(?:\.0+)?$", rf"\1{zeros}"]]
-        spelling = {"kind": "integer", "settled": _DIGITS + re.escape(zeros), "rules": rules}
-        yield rf"{_DIGITS}(?:\.0+)?|{_EXPONENT}", spelling
+    elif re.fullmatch(_NUMBER, first):
+        whole = words.filter(_matches(words, _WHOLE))
+        if len(whole):
+            yield _NUMBER, _number_spelling(whole[0].as_py().decode())
     elif re.fullmatch(_TIME, first):
         fractions = pc.extract_regex(words, r"\.(?P<digits>\d+)").flatten()[0]
         for digits in dict.fromkeys([pc.max(pc.binary_length(fractions)).as_py() or 0, 0]):
             yield _TIME, _time_spelling(words, first, digits)
+
+
+def _number_spelling(whole: str) -> Spelling:
+    """Spells whole numbers like `whole`. Fractions are kept, since 1.10 may be a version."""
+    zeros = whole[whole.index(".") :] if "." in whole else ""
+    rules = [["^(?i:true)$", "1"], ["^(?i:false)$", "0"]]
+    rules += [[rf"^({_DIGITS})(?:\.0+)?$", rf"\1{zeros}"]]
+    return {"kind": "number", "settled": _DIGITS + re.escape(zeros), "rules": rules}
 
 
 def _time_spelling(words: pa.Array, first: str, digits: int) -> Spelling:

@@ -5,6 +5,7 @@ import dataclasses
 import functools
 import gzip
 import os
+import re
 import struct
 import zlib
 from collections.abc import Sequence
@@ -22,6 +23,8 @@ from estimators.encoding.values import MISSING, as_arrow, kind_of
 from estimators.errors import ConfigError, DataError
 from estimators.feature_column import checks as check
 from estimators.registry import register
+
+_WHOLE_NUMBER = re.compile(r"-*\d+(\.0+)?")
 
 
 @register("column", "vocabulary_list")
@@ -42,7 +45,7 @@ class VocabularyListColumn(CategoricalColumn):
             return [Field(self.key, "integer")]
         words = self.vocabulary_list
         # If no word is a number, a field that is typed as numbers must be the wrong field.
-        text_only = bool(words) and not any(word.lstrip("-").isdigit() for word in words)
+        text_only = bool(words) and not any(map(_WHOLE_NUMBER.fullmatch, words))
         short_words = frozenset(word for word in words if len(word) <= 8)
         return [Field(self.key, "string", words=short_words, text_only=text_only, coded=True)]
 

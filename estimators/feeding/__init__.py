@@ -1,1 +1,5 @@
-"""Feeds the steps: encodes any input into batches, and sends them to the devices ahead of time."""
+"""Takes any input to the steps: reads its features and labels, and sends batches ahead.
+
+It reads new input as the training data was read, warns of features that are always missing, and
+in a cluster keeps the processes in step.
+"""

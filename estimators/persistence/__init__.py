@@ -1,1 +1,4 @@
-"""Keeps a model's state between calls: it creates, warm starts, saves and restores that state."""
+"""Decides where an estimator's state comes from and when it is saved.
+
+It creates, warm starts and restores a model. `checkpoint` below it knows only of named arrays.
+"""

@@ -8,6 +8,7 @@ from typing import Any
 from estimators import declarations
 from estimators.optimizers.rate import learning_rate
 from estimators.step.definition import Declared, ModelDefinition
+from estimators.step.run_config import RunConfig
 from estimators.step.steps import Steps
 
 
@@ -25,10 +26,11 @@ def of_arguments(arguments: Mapping[str, Any]) -> dict[str, Any]:
     return {name: json.loads(text) for name, text in texts.items() if '{"column": ' not in text}
 
 
-def of_steps(steps: Steps) -> dict[str, Any]:
+def of_steps(steps: Steps, config: RunConfig) -> dict[str, Any]:
     """Returns the settings that these steps train with."""
     definition = steps.model.definition
     settings = of_arguments(describe_arguments(definition))
+    settings |= {"seed": config.seed, "precision": config.precision}
     if not isinstance(definition.optimizer, Declared):  # Code is not stored, but its rate can be.
         updates = steps.updates
         settings["learning_rate"] = learning_rate(updates.optimizer, 0, updates.trainable)
@@ -42,6 +44,6 @@ def warn_of_changes(before: Mapping[str, Any], now: Mapping[str, Any], *, other_
         warnings.warn(
             f"There was nothing left to train, so the change to {', '.join(changed)} has had no "
             "effect, and any metrics are those of the earlier training. Use a new `model_dir` to "
-            "start again, or raise `epochs` or `max_steps` to train on.",
+            "start again. To train on, raise `epochs`, `max_steps` or `patience`.",
             stacklevel=2,
         )

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from estimators.errors import DataError, suggest
+from estimators.errors import DataError, nearest
 from estimators.export.outputs import Signature
 
 _MOST_VALUES = 1 << 24
@@ -103,8 +103,8 @@ _READERS = {"instances": _instances, "inputs": _inputs, "examples": _examples}
 def _require(given: Collection[str], required: Mapping[str, bool], where: str) -> None:
     for key, needed in required.items():
         if needed and key not in given:
-            hint = suggest(key, [name for name in given if name not in required][:100])
-            hint = f" {hint}" if hint.startswith("Did") else ""
+            typo = nearest(key, [name for name in given if name not in required][:100])
+            hint = f" Is {typo!r:.200} a misspelling of it?" if typo else ""
             raise DataError(f"{where} has no feature {key!r}. Give null if it is missing.{hint}")
 
 

@@ -128,10 +128,10 @@ class _Loop:
         if run.step == run.first_step:
             given = self._start.dataset
             other_data = bool(given and notes.resume.dataset and not notes.resume.is_in(given))
-            now = training_settings.of_steps(run.loaded.steps)
+            now = training_settings.of_steps(run.loaded.steps, self._manager.config)
             training_settings.warn_of_changes(notes.settings, now, other_data=other_data)
         elif self._manager.store:
-            notes.settings = training_settings.of_steps(run.loaded.steps)
+            notes.settings = training_settings.of_steps(run.loaded.steps, self._manager.config)
 
     def save_after_error(self) -> None:
         """Saves the steps taken before an error, if the state has come through it."""
@@ -151,10 +151,12 @@ class _Loop:
         run.resumed = wanted and earlier.is_in(fingerprint)
         if run.resumed:
             return dataclasses.replace(earlier.for_this_cluster(), dataset=fingerprint)
-        if wanted and earlier.dataset and earlier.position.row and self._limit != 0:
+        if wanted and earlier.dataset and (resume or earlier.position.row) and self._limit != 0:
             _logger.warning(
-                "The last run ended within an epoch, but the data or its settings have changed "
-                "since. So training goes on from step %d with the data's first epoch.",
+                "The last run %s, but the data or its settings have changed since. So training "
+                "goes on from step %d with the data's first epoch. To start afresh, use a new "
+                "`model_dir`.",
+                "had finished" if earlier.finished else "ended within an epoch",
                 run.step,
             )
         return ResumePoint(fingerprint, salt=run.step)

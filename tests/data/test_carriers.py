@@ -218,6 +218,15 @@ def test_words_that_only_look_like_a_kind_stay_apart():
         assert first != second
 
 
+@pytest.mark.parametrize("training", [["7.0", "8.0"], ["6.5", "7.0"], ["7", "6.5"]])
+def test_a_vocabulary_that_was_learned_from_text_knows_its_whole_numbers(training):
+    vocabulary = fc.categorical_column_with_vocabulary("k", num_oov_buckets=0)
+
+    found = [learned_ids(vocabulary, training, [word]) for word in (7, 7.0, "7", "7.0")]
+
+    assert found in ([[[0]]] * 4, [[[1]]] * 4)
+
+
 def test_learned_vocabularies_lists_and_crosses_take_the_spelling_too():
     vocabulary, cross = (
         fc.categorical_column_with_vocabulary("k"),

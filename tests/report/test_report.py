@@ -161,7 +161,7 @@ def test_shuffling_encoded_columns_equals_encoding_shuffled_fields():
         "s": fc.sequence_numeric_column("s"),
         "x": fc.numeric_column("x"),
     }
-    encoder, order = Encoder(columns.values()), random.permutation(30)
+    encoder, order = Encoder(columns.values(), {}), random.permutation(30)
 
     def encode(fields):
         return encoder.encode(from_arrays(fields, None, encoder.fields))

@@ -369,7 +369,7 @@ def test_running_out_of_memory_gives_the_size_of_the_tables_and_ways_out(routing
     expected = r"out of memory on the .*400,000.00 GB.*b_embedding' has 2,000,000,000 rows.*fewer"
 
     with pytest.raises(es.ConfigError, match=expected):
-        estimator(routing, columns=[A, huge]).train(BATCHES[0])
+        estimator(routing, columns=[A, huge]).train(BATCHES[0], steps=5)
 
 
 def test_deterministic_asks_xla_for_repeatable_kernels_in_every_step(monkeypatch):

@@ -16,7 +16,7 @@ model: {type: DNNClassifier, hidden_units: [2], optimizer: {type: adam, learning
 
 
 @pytest.mark.filterwarnings("error")
-def test_a_finished_config_names_the_settings_that_had_no_effect(tmp_path):
+def test_a_finished_config_names_the_settings_that_had_no_effect(tmp_path, caplog):
     rows = "".join(f"{i % 7},{i % 3},{int(i % 7 > 3)}\n" for i in range(500))
     (tmp_path / "t.csv").write_text("x,z,y\n" + rows)
     (tmp_path / "c.yaml").write_text(CONFIG)
@@ -26,10 +26,17 @@ def test_a_finished_config_names_the_settings_that_had_no_effect(tmp_path):
 
     first, faster = run(), "model.optimizer.learning_rate=0.5"
     assert run() == run("model.feature_columns=[z, x]") == first
-    for setting, name in [(faster, "optimizer"), ("model.dropout=0.5", "dropout")] * 2:
+    for setting, name in [
+        (faster, "optimizer"),
+        ("model.dropout=0.5", "dropout"),
+        ("run.seed=1", "seed"),
+    ] * 2:
         with pytest.warns(UserWarning, match=f"the change to `{name}` has had no effect"):
             assert run(setting) == first
     assert run(faster, "data.epochs=2") == run(faster, "data.epochs=2") != first
+    assert "have changed" not in caplog.text
+    run("data.batch_size=100")
+    assert "had finished, but the data or its settings have changed" in caplog.text
 
 
 @pytest.mark.filterwarnings("error")

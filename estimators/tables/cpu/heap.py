@@ -43,7 +43,8 @@ def use_huge_pages(tree: Any) -> None:
     if sys.platform != "linux" or jax.default_backend() != "cpu":
         return
     spans = [
-        (array.unsafe_buffer_pointer(), array.nbytes)
+        # Waiting raises a lack of memory as an error, where asking for the address would abort.
+        (array.block_until_ready().unsafe_buffer_pointer(), array.nbytes)
         for array in jax.tree.leaves(tree)
         if getattr(array, "size", 0) >= _HUGE_PAGE // 2
         and not isinstance(array, jax.core.Tracer)
