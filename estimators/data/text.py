@@ -140,7 +140,7 @@ def _parse(array: pa.Array, target: pa.DataType, mark: str | None) -> pa.Array:
 def _respell(text: pa.Array, mark: str | None) -> pa.Array:
     """Respells numbers as Arrow reads them, leaving what is ambiguous unreadable."""
     text = pc.utf8_ltrim(pc.utf8_trim_whitespace(text), "+")
-    unusual = r"[^0-9,\-]" if mark == "," else r"[^0-9.\-]"
+    unusual = r"[^0-9,\-]|-$" if mark == "," else r"[^0-9.\-]|-$"
     if not pc.any(pc.match_substring_regex(text, unusual)).as_py():
         return pc.replace_substring(text, ",", ".") if mark == "," else text
     text = pc.replace_substring(text, "\N{MINUS SIGN}", "-")

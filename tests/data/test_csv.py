@@ -101,6 +101,11 @@ def test_an_ambiguous_number_names_the_option_that_settles_it(dataset):
     assert read(dataset(content, decimal="."), x) == [1234]
 
 
+def test_a_trailing_minus_is_read_among_plain_numbers(dataset):
+    assert read(dataset("x\n1.5\n3.5-\n"), Field("x", "float")) == [1.5, -3.5]
+    assert read(dataset("id;x\n1;1,5\n2;3,5-\n"), Field("x", "float")) == [1.5, -3.5]
+
+
 def test_ids_and_postcodes_keep_every_digit(dataset):
     data = dataset("id,x\n9007199254740993,01234\n9007199254740992.0,1234\n")
 
