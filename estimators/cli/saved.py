@@ -128,12 +128,12 @@ def _fit_options(
             )
     if skipped := layouts[0].get("skip_rows"):
         _logger.info("Skipping to line %d, as in training; see `--set skip_rows`.", skipped + 1)
-    if most and (footer := layouts[0]["skip_footer"]) < most:
+    if most:
         _logger.warning(
-            "The training data had `skip_footer=%d`, but here %d lines are skipped, since the "
-            "others look like rows. If they are not, pass `--set skip_footer=N`.",
+            "The training data had `skip_footer=%d`. Here the last %d lines are skipped, since "
+            "only they are not as wide as a row. If that is wrong, pass `--set skip_footer=N`.",
             most,
-            footer,
+            layouts[0]["skip_footer"],
         )
     return fixed | layouts[0]
 

@@ -277,7 +277,12 @@ def _from_decimals(array: pa.Array, field: Field, style: Style) -> pa.Array:
     digits = buffers.without(digits, buffers.flags(numbers.is_null()))
     if field.kind == "string" and not field.text_only:
         return pc.replace_substring_regex(digits, r"\.0+$", "")
-    return _from_integers(text.to_integers(digits, "."), field)
+    try:
+        return _from_integers(text.to_integers(digits, "."), field)
+    except BadValue:
+        if field.kind != "any":
+            raise
+        return digits
 
 
 def _written(array: pa.Array) -> pa.Array:

@@ -25,13 +25,16 @@ Spelling = dict[str, Any]
 KEY = "spellings"
 """The key under which a model stores the spelling of each field."""
 
+_SAMPLE = 1000
 _DIGITS = r"-?(?:0|[1-9]\d*)"
 _EXPONENT = r"-?\d(?:\.\d+)?e\+\d\d"
 _WHOLE, _NUMBER = rf"{_DIGITS}(?:\.0+)?", rf"{_DIGITS}(?:\.\d+)?|{_EXPONENT}"
 _DATE, _CLOCK, _END = r"\d{4}-\d\d-\d\d", r"\d\d:\d\d:\d\d", r"($|[Z+-])"
-_TIME = rf"{_DATE}|(?:{_DATE}[ T]|-?\d+ days \+?)?{_CLOCK}(?:\.\d+)?(?:Z|[+-]\d\d:?\d\d)?"
+_DAY = rf"{_DATE}|-?\d+ days"
+_TIME = rf"{_DAY}|(?:{_DATE}[ T]|-?\d+ days \+?)?{_CLOCK}(?:\.\d+)?(?:Z|[+-]\d\d:?\d\d)?"
 _TO_PLAIN_TIME = [
-    [rf"^({_DATE})$", r"\1 00:00:00"],
+    [rf"^({_DATE}|\d+ days)$", r"\1 00:00:00"],
+    [r"^(-\d+ days)$", r"\1 +00:00:00"],
     [rf"^({_DATE})T({_CLOCK})", r"\1 \2"],
     [rf"({_CLOCK})(?:\.0+|(\.\d*[1-9])0+){_END}", r"\1\2\3"],
     [rf"({_CLOCK}[.\d]*)Z$", r"\1+00:00"],
@@ -40,12 +43,14 @@ _TO_PLAIN_TIME = [
 
 
 def learn(words: pa.Array, listed: Sequence[str] = ()) -> Spelling | None:
-    """Returns the spelling that all of `words` have, if one does and it changes no `listed` word.
+    """Returns the spelling of a `listed` vocabulary, or else of `words`, if they have only one.
 
     >>> spelling = learn(pa.array([b"7.0", b"12.0"]))
     >>> respell(pa.array([b"7", b"007", b"seven"]), spelling).to_pylist()
     [b'7.0', b'007', b'seven']
     """
+    if listed and learn(as_arrow(listed[:_SAMPLE], "string")):
+        words = as_arrow(listed, "string")
     words = words.drop_null()
     words = words.filter(pc.binary_length(words).cast(pa.bool_()))
     for pattern, spelling in _candidates(words) if len(words) else ():
@@ -134,12 +139,9 @@ def _number_spelling(whole: str) -> Spelling:
 def _time_spelling(words: pa.Array, first: str, digits: int) -> Spelling:
     """`digits` is the length that fractions of a second are padded to; 0 for no padding."""
     rules = list(_TO_PLAIN_TIME)
-    if re.fullmatch(_DATE, first):
-        return {
-            "kind": "time",
-            "settled": _DATE,
-            "rules": [*rules, [rf"^({_DATE}) 00:00:00$", r"\1"]],
-        }
+    if re.fullmatch(_DAY, first):
+        rules += [[rf"^({_DAY}) \+?00:00:00$", r"\1"]]
+        return {"kind": "time", "settled": _DAY, "rules": rules}
     separator, fraction, zone = "T" if "T" in first else " ", r"(?:\.\d*[1-9])?", r"[+-]\d\d:\d\d"
     rules += [[rf"^({_DATE}) ({_CLOCK})", rf"\1{separator}\2"]]
     if digits:

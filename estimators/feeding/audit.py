@@ -1,14 +1,18 @@
 """Warns of features that are always missing or out of vocabulary, which is usually a mistake."""
 
+import re
 import threading
 import warnings
 
-from estimators.data.records import Records
+import pyarrow as pa
+
+from estimators.data.records import Field, Records
 from estimators.encoding import values
 from estimators.encoding.encoder import Encoder
 from estimators.feature_column.vocabulary import VocabularyListColumn
 
 _ENOUGH_ROWS = 2000
+_LIST = re.compile(rb"\[((['\"].*['\"])|[-\d., ]*)\]")
 
 
 class Audit:
@@ -21,6 +25,7 @@ class Audit:
         self._absent = {field.key: field for field in fields}
         self._unknown = [part for part in parts if isinstance(part, VocabularyListColumn)]
         self._respell = encoder.respell
+        self._as_text: list[str] = []
         self._rows = 0
         self._reported = False
         self._lock = threading.Lock()
@@ -29,6 +34,10 @@ class Audit:
         with self._lock:
             if self._rows >= _ENOUGH_ROWS:
                 return
+            if not self._rows:
+                self._as_text = [
+                    f.key for f, own in records.columns.items() if _spells_lists(f, own)
+                ]
             self._rows += records.size
             records = self._respell(records)
             self._absent = {
@@ -49,6 +58,12 @@ class Audit:
                 f"The feature {key!r} is missing {rows}. Check its name and `na_values`.",
                 stacklevel=2,
             )
+        for key in self._as_text:
+            warnings.warn(
+                f"The feature {key!r} holds text such as \"['a', 'b']\", which is read as one "
+                "word. Store lists in Parquet, or join their items and pass `separators`.",
+                stacklevel=2,
+            )
         for column in self._unknown:
             if column.key not in self._absent:
                 warnings.warn(
@@ -63,3 +78,11 @@ def _is_absent(array: object, *, categorical: bool) -> bool:
     if given.null_count == len(given):
         return True
     return categorical and bool(values.codes(given)[1].all())
+
+
+def _spells_lists(field: Field, array: pa.Array) -> bool:
+    """Whether its first words are lists as Python prints them, which is how pandas writes CSV."""
+    if field.label or field.verbatim or not isinstance(array, pa.BinaryArray):
+        return False
+    words = [word for word in array[:20].to_pylist() if word]
+    return bool(words) and all(map(_LIST.fullmatch, words))

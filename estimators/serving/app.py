@@ -139,9 +139,12 @@ class _Api:
         if coding not in ("", "identity", "gzip", "x-gzip"):
             raise HTTPException(415, f"A body may be plain or 'gzip', but not {coding!r:.80}.")
         body = bytearray()
-        async for chunk in http.stream():
-            body += chunk
-            self._check_size(body, "")
+        try:
+            async for chunk in http.stream():
+                body += chunk
+                self._check_size(body, "")
+        except asyncio.CancelledError:
+            raise HTTPException(503, "The server stopped before the request had arrived.") from None
         if "gzip" not in coding:
             return bytes(body)
         unpacked = await asyncio.to_thread(_gunzip, body, self._most_bytes + 1)

@@ -137,6 +137,7 @@ def pandas_types():
             "quarter": pd.PeriodIndex(["2024Q1", None, "2023Q4"], freq="Q"),
             "interval": pd.interval_range(0, 3),
             "wait": pd.to_timedelta([1500, -1, 90_000_000], "ms"),
+            "days": pd.to_timedelta([1, -2, 0], "D"),
             "nullable": pd.array([1, None, 2**62], "Int64"),
             "flag": pd.array([True, None, False], "boolean"),
             "y": 0,
@@ -225,6 +226,31 @@ def test_a_vocabulary_that_was_learned_from_text_knows_its_whole_numbers(trainin
     found = [learned_ids(vocabulary, training, [word]) for word in (7, 7.0, "7", "7.0")]
 
     assert found in ([[[0]]] * 4, [[[1]]] * 4)
+
+
+@pytest.mark.parametrize(
+    ("listed", "training"),
+    [(["1", "1.5"], ["1.0", "1.5"]), (["true", "false"], [True, False]), (["1.0", "2.0"], [1, 2])],
+)
+def test_a_listed_vocabulary_decides_the_spelling(listed, training):
+    column = fc.categorical_column_with_vocabulary_list("k", listed)
+
+    for later in (listed, training):
+        assert learned_ids(column, training, later) == [[0], [1]]
+
+
+def test_a_cross_takes_decimals_as_their_text():
+    cross, prices = fc.crossed_column(["k", "k"], 999), [Decimal("1.10"), Decimal("2.00")]
+
+    assert learned_ids(cross, prices, prices) == learned_ids(cross, prices, ["1.10", "2.00"])
+
+
+def test_lists_that_pandas_has_written_to_csv_get_a_warning(tmp_path):
+    frame = pd.DataFrame({"tags": [["a", "b"], []], "y": 0})
+    frame.to_csv(tmp_path / "t.csv", index=False)
+
+    with pytest.warns(UserWarning, match="'tags' holds text such as"):
+        list(model_of_ids(["tags"], frame).predict(tmp_path / "t.csv"))
 
 
 def test_learned_vocabularies_lists_and_crosses_take_the_spelling_too():

@@ -42,9 +42,12 @@ def test_the_documented_formulas_match_the_compiled_step(found, run, batch):
 
 
 def test_with_a_fixed_share_a_device_holds_and_moves_as_much_among_2_4_and_8(found):
-    two, *others = found["fixed shares"]
-    for step in others:
-        assert (step["held"], step["temporary"]) == (two["held"], two["temporary"])
+    two, four, eight = found["fixed shares"]
+    assert four["temporary"] == eight["temporary"]
+    for step in (four, eight):
+        assert step["held"] == two["held"]
+        # JAX 0.10.0 lays the buffers for two devices out in 4 KB less, of 14 MB.
+        assert step["temporary"] == pytest.approx(two["temporary"], abs=8192)
         assert step["traffic"] == pytest.approx(two["traffic"], rel=0.01)
 
 

@@ -459,3 +459,4 @@ def test_the_command_serves_a_model_folder_on_loopback_and_stops_despite_a_stall
 
         server.terminate()
         assert server.wait(60) == -signal.SIGTERM
+        assert "Traceback" not in server.stderr.read()
