@@ -30,8 +30,12 @@ def evaluate(
     slice_by: Sequence[str] = (),
     group_by: str | None = None,
     tally: Tally | None = None,
+    step: Callable[..., Any] | None = None,
 ) -> dict[str, Any]:
-    """Returns the metrics. Pass a `tally` to look at its histograms afterwards."""
+    """Returns the metrics. Pass a `tally` to look at its histograms afterwards.
+
+    `step` replaces the model's evaluation step, to take other metrics.
+    """
     if steps is not None:
         check_count("steps", steps)
     elif source.dataset and source.dataset.epochs is None:
@@ -40,7 +44,7 @@ def evaluate(
     tally = tally or Tally(group_by=group_by is not None)
     with manager.opened(ModeKeys.EVAL, source) as loaded:
         encoded = loaded.encoded(source, labelled=True, raw_keys=raw_keys)
-        results = _results(loaded, encoded, Pass(limit=steps), loaded.steps.evaluate)
+        results = _results(loaded, encoded, Pass(limit=steps), step or loaded.steps.evaluate)
         # Slices and groups go by text, which only the host has.
         if loaded.steps.tables.routing == "device" and not raw_keys:
             loss = _add_up_on_device(results, tally, loaded.steps.compiler_options)

@@ -7,7 +7,8 @@ import warnings
 from collections.abc import Mapping
 from typing import Any
 
-from estimators.errors import ConfigError, check_count, suggest
+from estimators.errors import ConfigError, check_count
+from estimators.metrics.names import is_higher_better, metric_value
 from estimators.training.run import Run
 
 _logger = logging.getLogger(__name__)
@@ -63,13 +64,11 @@ class LoggingHook(Hook):
 class _MetricWatcher(Hook):
     """Counts the evaluations since a metric last improved, across restarts too."""
 
-    _HIGHER_IS_BETTER = ("accuracy", "auc", "grouped_auc", "precision", "recall")
-
     def __init__(self, metric: str, patience: int, min_delta: float, higher: bool | None) -> None:
         check_count("patience", patience)
         self._metric, self._patience, self._min_delta = metric, patience, min_delta
         if higher is None:
-            higher = metric.startswith(self._HIGHER_IS_BETTER)
+            higher = is_higher_better(metric)
         self._sign = -1 if higher else 1
 
     def begin(self, run: Run) -> None:
@@ -88,7 +87,9 @@ class _MetricWatcher(Hook):
         return run.notes.setdefault(key, {"best": None, "step": None, "stalls": 0})
 
     def _improved(self, run: Run, metrics: Mapping[str, Any]) -> bool:
-        record, value, self._evaluated = self._record(run), self._value(metrics), True
+        record = self._record(run)
+        value = metric_value(metrics, self._metric)
+        self._evaluated = True
         best = math.inf if record["best"] is None else self._sign * record["best"]
         improved = self._sign * value < best - self._min_delta
         if improved:
@@ -96,17 +97,6 @@ class _MetricWatcher(Hook):
         else:
             record["stalls"] += 1
         return improved
-
-    def _value(self, metrics: Mapping[str, Any]) -> float:
-        if self._metric in metrics:
-            return metrics[self._metric]
-        by_head = [v for name, v in metrics.items() if name.rpartition("/")[0] == self._metric]
-        if not by_head:
-            raise ConfigError(
-                f"There is no metric {self._metric!r}. {suggest(self._metric, metrics)}",
-                value=self._metric,
-            )
-        return sum(by_head) / len(by_head)
 
 
 class EarlyStopping(_MetricWatcher):
