@@ -31,6 +31,7 @@ from estimators.data.source import open_files
 from estimators.errors import ConfigError, DataError
 from estimators.estimator import Estimator
 from estimators.feeding.training_data import TrainingData
+from estimators.files import AnyPath
 from estimators.persistence.notes import Notes
 from estimators.tables.cpu import heap
 
@@ -77,9 +78,9 @@ class SavedModel:
         return Dataset(list(data), **_fit_options(files, stored, _parsed(settings), fields))
 
 
-def _are_among(files: list[Path], source: str | list[str]) -> bool:
+def _are_among(files: list[AnyPath], source: str | list[str]) -> bool:
     try:
-        return set(map(Path.resolve, files)) <= set(map(Path.resolve, paths.find(source)))
+        return {file.resolve() for file in files} <= {own.resolve() for own in paths.find(source)}
     except DataError:
         return False
 
@@ -92,7 +93,7 @@ def _parsed(settings: Sequence[str]) -> dict[str, Any]:
 
 
 def _fit_options(
-    files: Sequence[Path], stored: Options, given: Options, fields: Collection[str]
+    files: Sequence[AnyPath], stored: Options, given: Options, fields: Collection[str]
 ) -> Options:
     """Returns the arguments of a `Dataset` for new files.
 
@@ -161,7 +162,7 @@ def _quietly() -> Iterator[None]:
         logging.disable(before)
 
 
-def _layout(file: Path, to_try: Options, fixed: Options, known: set[str]) -> Options:
+def _layout(file: AnyPath, to_try: Options, fixed: Options, known: set[str]) -> Options:
     """Returns the first layout with which a file starts with its header, or else with a row."""
     encoding = to_try.get("encoding")
     base: Options = {"encoding": encoding} if encoding and not _is_unicode(file, encoding) else {}
@@ -239,7 +240,7 @@ def _first_value(cell: Any) -> bytes:
     return (cell[0] if isinstance(cell, list) and cell else cell) or b""
 
 
-def _is_unicode(file: Path, stored: str) -> bool:
+def _is_unicode(file: AnyPath, stored: str) -> bool:
     """Whether a file is UTF-16, UTF-32, or UTF-8 beyond ASCII, which the reader finds by itself."""
     if stored.startswith("utf"):
         return True

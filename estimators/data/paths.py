@@ -1,11 +1,12 @@
 """Finds the files that a source names."""
 
-import glob
 import os
 from collections.abc import Sequence
 from pathlib import Path, PurePath
 
-from estimators.errors import DataError, suggest
+from estimators import files
+from estimators.errors import ConfigError, DataError, suggest
+from estimators.files import AnyPath, RemoteError, RemotePath
 
 _PACKAGE = "package://"
 _NOT_DATA = (".crc", ".json", ".md", ".names", ".pbtxt", ".yaml", ".yml")
@@ -16,12 +17,15 @@ def is_paths(source: object) -> bool:
     return all(isinstance(item, str | os.PathLike) for item in items)
 
 
-def find(named: str | os.PathLike | Sequence[str | os.PathLike]) -> list[Path]:
+def find(named: str | os.PathLike | Sequence[str | os.PathLike]) -> list[AnyPath]:
     """Expands paths, globs and folders, each in order of name."""
     sources = [named] if isinstance(named, str | os.PathLike) else named
     if not sources:
         raise DataError("The list of files is empty. Name at least one.")
-    return [path for source in sources for path in _expand(os.fspath(source))]
+    try:
+        return [path for source in sources for path in _expand(source)]
+    except (ConfigError, RemoteError) as error:
+        raise DataError(str(error)) from None
 
 
 def is_data(name: PurePath) -> bool:
@@ -33,54 +37,55 @@ def is_data(name: PurePath) -> bool:
     )
 
 
-def _expand(source: str) -> list[Path]:
+def _expand(named: str | os.PathLike) -> list[AnyPath]:
+    if isinstance(named, RemotePath) and named.status:
+        return [named]  # A listing has found it already.
+    source = os.fspath(named)
     if source.startswith(_PACKAGE):
         source = _in_package(source)
-    elif "://" in source:
-        raise DataError(f"{source} is a URL, and only local files are read. Copy or mount it.")
     source = os.path.expanduser(source)
-    if os.path.exists(source):
-        return _files_at(Path(source))
+    path = files.as_path(source)
+    if path.exists() if isinstance(path, RemotePath) else os.path.exists(source):
+        return _files_at(path)
     if not any(character in source for character in "*?["):
-        raise DataError(f"{source} does not exist. {_nearest(Path(source))}")
-    matches = [Path(match) for match in sorted(glob.glob(source, recursive=True))]
+        raise DataError(f"{source} does not exist. {_nearest(path)}")
     # `**` matches a folder and the files in it as well.
-    files = dict.fromkeys(
+    found = dict.fromkeys(
         file
-        for match in matches
-        if is_data(_found_part(match, source))
+        for match in files.glob(source)
+        if is_data(_found_part(match, path))
         for file in _files_at(match)
     )
-    if not files:
-        raise DataError(f"No file matches {source}, from the folder {Path.cwd()}.")
-    return list(files)
+    if not found:
+        where = "" if isinstance(path, RemotePath) else f", from the folder {Path.cwd()}"
+        raise DataError(f"No file matches {source}{where}.")
+    return list(found)
 
 
-def _found_part(match: Path, pattern: str) -> PurePath:
+def _found_part(match: AnyPath, pattern: AnyPath) -> PurePath:
     """Returns the name of a match, under those of its folders that the pattern does not spell."""
-    parts = PurePath(pattern).parts
+    parts = pattern.parts
     fixed = next(i for i, part in enumerate(parts) if set(part) & set("*?["))
     folders = [folder for folder in match.parts[fixed:-1] if folder not in parts[fixed:]]
     return PurePath(*folders, match.name)
 
 
-def _files_at(path: Path) -> list[Path]:
+def _files_at(path: AnyPath) -> list[AnyPath]:
     if path.is_file():
-        return [path]
+        return [files.pinned(path)]
     if not path.is_dir():
         raise DataError(f"{path} is not a regular file. Input is read more than once, so save it.")
-    files = sorted(
-        file for file in path.rglob("*") if file.is_file() and is_data(file.relative_to(path))
-    )
-    if not files:
+    depth = len(path.parts)
+    found = [f for f in path.rglob("*") if f.is_file() and is_data(PurePath(*f.parts[depth:]))]
+    if not found:
         raise DataError(f"The folder {path} holds no data file.")
-    return files
+    return sorted(found, key=lambda file: file.parts)
 
 
-def _nearest(path: Path) -> str:
+def _nearest(path: AnyPath) -> str:
     if not path.parent.is_dir():
         return f"Nor does the folder {path.parent.absolute()}."
-    return suggest(path.name, os.listdir(path.parent))
+    return suggest(path.name, (other.name for other in path.parent.iterdir()))
 
 
 def _in_package(source: str) -> str:

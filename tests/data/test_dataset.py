@@ -69,7 +69,7 @@ def test_folders_globs_and_lists_match_fields_by_name(tmp_path):
         ("empty", "holds no data file"),
         ("cut", "Parquet file is cut off"),
         ("package://no-such-package/a.csv", "pip install no-such-package"),
-        ("s3://bucket/a.csv", "only local files"),
+        ("mock://bucket/a.csv", "only local files"),
         ({"id": []}, "no rows"),
         ({"id": [1], "x": [1, 2]}, "'id' has 1 and 'x' has 2"),
     ],

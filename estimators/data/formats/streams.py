@@ -11,13 +11,14 @@ import re
 import zipfile
 import zlib
 from collections.abc import Callable, Iterator
-from pathlib import Path, PurePosixPath
+from pathlib import PurePosixPath
 from typing import Any
 
 import pyarrow as pa
 
 from estimators.data import paths
 from estimators.errors import DataError
+from estimators.files import AnyPath, RemoteError, RemotePath
 
 _SIGNATURES = {
     "gzip": rb"\x1f\x8b",
@@ -41,7 +42,7 @@ class Stream:
     and the time of change, its `stamp`, that it had when the stream was made.
     """
 
-    path: Path
+    path: AnyPath
     compression: str | None = None
     member: str | None = None
     encoding: str | None = None
@@ -61,8 +62,13 @@ class Stream:
         return f"{self.path}:{self.member}" if self.member else str(self.path)
 
     @property
+    def is_remote(self) -> bool:
+        return isinstance(self.path, RemotePath)
+
+    @property
     def seekable(self) -> bool:
-        return self.compression is None and self.encoding is None and not self.footer
+        """Whether small reads from all over it are quick. An object store takes long over each."""
+        return not (self.compression or self.encoding or self.footer or self.is_remote)
 
     def check_unchanged(self) -> None:
         if _stamp(self.path) != self.stamp:
@@ -92,6 +98,8 @@ class Stream:
                         yield b"".join(reads), False, None
                         reads.clear()
                         length = 0
+        except RemoteError as error:
+            raise DataError(f"{error}. Start again once it can be read.") from None
         except _DAMAGE as error:
             damage = self._describe(error)
         self.check_unchanged()
@@ -114,7 +122,7 @@ class Stream:
     def read(self, offset: int, size: int) -> bytes:
         """Reads from the middle of a seekable file."""
         try:
-            with open(self.path, "rb", buffering=0) as file:
+            with self.path.open("rb", buffering=0) as file:
                 file.seek(offset)
                 data = file.read(size)
         except OSError as error:
@@ -130,7 +138,7 @@ class Stream:
         if self.encoding:
             stored = head.decode(errors="ignore").encode(self.encoding, errors="ignore")
         if self.member:
-            with zipfile.ZipFile(self.path) as archive:
+            with zipfile.ZipFile(self.source()) as archive:
                 return archive.getinfo(self.member).file_size * len(head) / len(stored)
         if self.compression:
             stored = zlib.compress(stored)
@@ -140,7 +148,7 @@ class Stream:
         """Returns a binary file that is decompressed, but not transcoded."""
         match self.compression:
             case "gzip":
-                return gzip.open(self.path)
+                return gzip.open(self.source())
             case "bz2":
                 return io.BufferedReader(_Members(self.path, bz2.BZ2Decompressor))
             case "xz":
@@ -148,14 +156,18 @@ class Stream:
             case "zlib" | "zstd":
                 # Arrow's gzip decoder takes zlib's framing too.
                 codec = "gzip" if self.compression == "zlib" else "zstd"
-                return pa.input_stream(str(self.path), compression=codec)
+                return pa.input_stream(self.source(), compression=codec)
             case "zip":
-                with zipfile.ZipFile(self.path) as archive:
+                with zipfile.ZipFile(self.source()) as archive:
                     return archive.open(str(self.member))
-        return open(self.path, "rb")
+        return self.path.open("rb")
+
+    def source(self, *, read_ahead: bool = True) -> Any:
+        """Returns the stored bytes as other libraries take them: by name, or else as a file."""
+        return self.path.open("rb", -1 if read_ahead else 0) if self.is_remote else str(self.path)
 
 
-def _stamp(path: Path) -> tuple[int, int]:
+def _stamp(path: AnyPath) -> tuple[int, int]:
     try:
         status = path.stat()
     except OSError:
@@ -169,8 +181,8 @@ class _Members(io.RawIOBase):
     Python's own readers stop without a word at padding, or at a member whose start is damaged.
     """
 
-    def __init__(self, path: Path, decompressor: Callable[[], Any]) -> None:
-        self._file = open(path, "rb")  # noqa: SIM115
+    def __init__(self, path: AnyPath, decompressor: Callable[[], Any]) -> None:
+        self._file = path.open("rb")
         self._next_member = decompressor
         self._member = decompressor()
 
@@ -197,7 +209,7 @@ class _Members(io.RawIOBase):
                 return len(data)
 
 
-def streams_of(path: Path) -> list[Stream]:
+def streams_of(path: AnyPath) -> list[Stream]:
     """Recognises compression by content. A zip file gives a stream for each file of data in it."""
     head, _ = Stream(path).head(1024)
     if is_tfrecord(head):
@@ -207,7 +219,7 @@ def streams_of(path: Path) -> list[Stream]:
     if compression != "zip":
         return [Stream(path, compression)]
     try:
-        with zipfile.ZipFile(path) as archive:
+        with zipfile.ZipFile(Stream(path).source()) as archive:
             names = sorted(name for name in archive.namelist() if not name.endswith("/"))
     except _DAMAGE as error:
         raise DataError(f"{path}: the zip file is cut off or damaged ({error}).") from None

@@ -1,0 +1,29 @@
+"""Makes a folder in an object store look like a local one.
+
+`as_path` gives a `pathlib.Path` or a `RemotePath`, which has the same methods. The functions here
+add what `pathlib` lacks, for both kinds.
+"""
+
+from estimators.files.client import RemoteError
+from estimators.files.operations import (
+    AnyPath,
+    as_path,
+    draft_for,
+    glob,
+    open_range,
+    pinned,
+    publish,
+)
+from estimators.files.remote import RemotePath
+
+__all__ = [
+    "AnyPath",
+    "RemoteError",
+    "RemotePath",
+    "as_path",
+    "draft_for",
+    "glob",
+    "open_range",
+    "pinned",
+    "publish",
+]

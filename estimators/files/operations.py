@@ -1,0 +1,86 @@
+"""What `pathlib` lacks, for local paths and for those in an object store alike."""
+
+import contextlib
+import dataclasses
+import glob as local_glob
+import os
+import re
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import BinaryIO
+
+from estimators.errors import ConfigError
+from estimators.files.remote import RemotePath
+from estimators.local_files import draft_in
+
+AnyPath = Path | RemotePath
+
+# `Path` turns the two slashes of a URL into one. A single letter is a Windows drive.
+_URL = re.compile(r"([A-Za-z][A-Za-z0-9+.-]+)://?([^/]*)(.*)", re.DOTALL)
+_SCHEMES = ("s3", "s3a", "gs", "abfs", "abfss", "az")
+
+
+def as_path(path: str | os.PathLike[str]) -> AnyPath:
+    """Returns the path for a local name or for a store's URL. It contacts nothing.
+
+    >>> print(as_path("s3://logs/clicks/") / "part-0.csv")
+    s3://logs/clicks/part-0.csv
+    """
+    if isinstance(path, RemotePath):
+        return path
+    url = _URL.fullmatch(os.fspath(path))
+    if not url:
+        return Path(path)
+    scheme, bucket, key = url.groups()
+    if scheme.lower() not in _SCHEMES or not bucket:
+        raise ConfigError(
+            f"{url[0]} is a URL, and only local files and those in s3://BUCKET, gs://BUCKET or "
+            "abfs://CONTAINER work here. Copy or mount it.",
+            value=url[0],
+        )
+    return RemotePath(f"{scheme.lower()}://{bucket}") / key
+
+
+def glob(pattern: str) -> list[AnyPath]:
+    """Returns what a pattern matches, in order of name. `**` stands for any folders."""
+    path = as_path(pattern)
+    if isinstance(path, RemotePath):
+        return [*sorted(RemotePath(path.root).glob("/".join(path.names)), key=str)]
+    return [Path(match) for match in sorted(local_glob.glob(pattern, recursive=True))]
+
+
+def pinned(file: AnyPath) -> AnyPath:
+    """Returns a path whose `stat` is quick. In a store, it stands for the present version."""
+    return dataclasses.replace(file, status=file.stat()) if isinstance(file, RemotePath) else file
+
+
+def open_range(file: AnyPath, offset: int, size: int) -> BinaryIO:
+    """Opens a file at `offset`, to read `size` bytes. Raises `EOFError` if it has fewer."""
+    stop = offset + size
+    stream = file.open(stop=stop) if isinstance(file, RemotePath) else file.open("rb")
+    if stream.seek(0, os.SEEK_END) < stop:
+        stream.close()
+        raise EOFError(f"{file} has fewer than {stop} bytes")
+    stream.seek(offset)
+    return stream
+
+
+@contextlib.contextmanager
+def draft_for(folder: AnyPath) -> Iterator[Path]:
+    """Gives a local path to fill and then `publish` in `folder`, and deletes what is left of it."""
+    if isinstance(folder, RemotePath):
+        with tempfile.TemporaryDirectory() as scratch:
+            yield Path(scratch, "draft")
+    else:
+        with draft_in(folder) as draft:
+            yield draft
+
+
+def publish(draft: Path, target: AnyPath) -> None:
+    """Makes a file or a new folder appear whole. A folder in a store needs its parent's lease."""
+    if isinstance(target, RemotePath):
+        with target.unfinished() if draft.is_dir() else contextlib.nullcontext():
+            target.copy_from(draft)
+    else:
+        draft.replace(target)
