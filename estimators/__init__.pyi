@@ -27,6 +27,7 @@ from .config.experiment import from_config as from_config
 from .config.loading import load as load
 from .data import Dataset as Dataset
 from .distributed.cluster import join_cluster as join_cluster
+from .drifting import drift as drift
 from .errors import CheckpointError as CheckpointError
 from .errors import ConfigError as ConfigError
 from .errors import DataError as DataError

@@ -210,7 +210,7 @@ class Estimator:
         with self._manager.opened(ModeKeys.PREDICT) as loaded, loaded.lock:
             arrays = loaded.arrays()
             variables = {name: arrays[name] for name in _variable_names(arrays)}
-            return export_model(loaded.steps.model, variables, loaded.notes.data, path, format)
+            return export_model(loaded.steps.model, variables, loaded.training_data(), path, format)
 
     def set_optimizer(self, optimizer: Any) -> Self:
         """Trains with another optimizer from now on. It takes over the slots that still apply."""

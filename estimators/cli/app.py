@@ -12,7 +12,7 @@ from typing import Annotated, Any
 import typer
 
 import estimators
-from estimators.cli.commands import evaluate, export, init, predict, schema, serve, train
+from estimators.cli.commands import drift, evaluate, export, init, predict, schema, serve, train
 from estimators.cli.console import clean_logs
 from estimators.cli.inspect import inspect
 from estimators.errors import EstimatorsError
@@ -75,7 +75,7 @@ def _discard_output() -> None:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
-for _command in (init, train, evaluate, predict, inspect, export, serve, schema):
+for _command in (init, train, evaluate, predict, drift, inspect, export, serve, schema):
     app.command()(_guarded(_command))
 
 

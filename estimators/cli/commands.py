@@ -245,6 +245,25 @@ def predict(
     write_predictions(saved.model.predict(dataset, keys or None, False, keep=keep), output)
 
 
+def drift(
+    model: Annotated[
+        Path, typer.Argument(metavar="MODEL", help="A model folder, checkpoint or export.")
+    ],
+    data: Annotated[
+        list[str], typer.Argument(metavar="DATA...", help="Files or globs. They need no label.")
+    ],
+    settings: ReadingSettings = None,
+    as_json: Json = False,
+) -> None:
+    """Rank the fields of DATA by how far they are from the model's training data."""
+    from estimators import drifting
+    from estimators.cli.saved import SavedModel
+
+    saved = SavedModel(model)
+    found = drifting.drift(saved.model, saved.dataset(data, settings or []))
+    console.print_drift(found, as_json=as_json)
+
+
 class ExportFormat(enum.StrEnum):
     ESTIMATORS = "estimators"
     SAVED_MODEL = "saved_model"
@@ -285,7 +304,7 @@ def serve(
     ] = 1.0,
 ) -> None:
     """Answer TensorFlow Serving's REST API with the newest version of a model."""
-    if not all(map(importlib.util.find_spec, ("starlette", "uvicorn"))):
+    if not all(map(importlib.util.find_spec, ("prometheus_client", "starlette", "uvicorn"))):
         raise ConfigError("Serving needs an extra: pip install 'jax-estimators[serve]'")
     from estimators.serving import create_app, run
 

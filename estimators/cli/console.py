@@ -65,6 +65,17 @@ def print_metrics(metrics: Mapping[str, Any], *, as_json: bool) -> None:
         print_table([key, *names], [[value, *map(own.get, names)] for value, own in slices.items()])
 
 
+def print_drift(drift: Mapping[str, Mapping[str, Any]], *, as_json: bool) -> None:
+    if as_json:
+        return print_json(drift)
+    names = ["missing", "missing_in_training", "unknown", "unknown_in_training"]
+    rows = [
+        [field, f"{own['shift']:.4f}", *("" if own[n] is None else f"{own[n]:.1%}" for n in names)]
+        for field, own in drift.items()
+    ]
+    print_table(["field", "shift", "missing", "in training", "unknown", "in training"], rows)
+
+
 def print_table(header: Sequence[str], rows: Iterable[Sequence[Any]], texts: int = 1) -> None:
     """Prints every cell whole, however narrow the terminal. The first `texts` columns are text."""
     from rich import box

@@ -57,6 +57,7 @@ class ExportedModel:
     """A model that predicts, and cannot train. `load` makes one. It can be copied and pickled."""
 
     def __init__(self, export: Export) -> None:
+        self._export = export
         self._model, self._predictor, self._variables, self._data, self._reopen = export
 
     def __copy__(self) -> Self:
@@ -114,6 +115,11 @@ class ExportedModel:
                 found = select(self._predictor(own), keys)
                 yield with_kept(found, raw_text(own))
         reading.report(finished=True)
+
+
+def export_of(model: ExportedModel) -> Export:
+    """Returns the parts of an exported model, for the rest of the library."""
+    return model._export  # noqa: SLF001
 
 
 def load_export(

@@ -56,7 +56,11 @@ class VocabularyListColumn(CategoricalColumn):
         """Returns whether any of the records has a word of the vocabulary."""
         given, _ = values.flatten(records.columns[self.fields[0]])
         codes, missing = values.codes(given)
-        return bool((self._search(codes)[~missing] >= 0).any())
+        return bool(self.knows(codes[~missing]).any())
+
+    def knows(self, codes: np.ndarray) -> np.ndarray:
+        """Flags the fingerprints, as `values.codes` gives them, that are in the vocabulary."""
+        return self._search(codes) >= 0
 
     @functools.cached_property
     def _index(self) -> tuple[np.ndarray, np.ndarray]:

@@ -17,6 +17,7 @@ from estimators.encoding.values import flatten
 from estimators.errors import DataError
 from estimators.feeding import shares
 from estimators.feeding.audit import Audit
+from estimators.feeding.field_sample import FieldSample
 from estimators.feeding.labels import LabelReader
 from estimators.feeding.training_data import TrainingData
 from estimators.step.model import Model
@@ -44,6 +45,7 @@ class EncodedInput:
         trained_on: The input's text is read as that of the training data was.
         labelled: Whether to read labels and weights.
         raw_keys: Further fields to carry along as text; as it is written, unless `labelled`.
+        field_sample: Is shown the rows as they are read.
     """
 
     def __init__(
@@ -54,7 +56,9 @@ class EncodedInput:
         *,
         labelled: bool,
         raw_keys: Sequence[str] = (),
+        field_sample: FieldSample | None = None,
     ) -> None:
+        self._field_sample = field_sample
         self.given, self.source = source, source.spelled(trained_on.spelling)
         self._encoder, self._labels = model.encoder, None
         self.labelled, self.raw_keys = labelled, tuple(raw_keys)
@@ -91,6 +95,8 @@ class EncodedInput:
         # In a handful of rows to predict on, a word that is missing or unknown is no surprise.
         if self.labelled or not self.source.single or records.size >= _HANDFUL:
             self._audit.see(records)
+        if self._field_sample:
+            self._field_sample.add(records)
         return rows | {RAW + field.key: _as_text(field, records) for field in self._raw}
 
     def sample(self) -> Batch:

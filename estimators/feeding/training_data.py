@@ -7,6 +7,8 @@ from typing import Any, Self
 from estimators.data.convert import Style
 from estimators.encoding.batch import Layout
 
+_SUMMARY = ("summary", "summarized_rows")
+
 
 @dataclasses.dataclass(frozen=True)
 class TrainingData:
@@ -16,20 +18,28 @@ class TrainingData:
         options: The `options()` of the last `Dataset` that it trained on; empty if there was none.
         plain: Whether the values came as plain arrays or lists, in which no word means missing.
         layout: The layout of the last step's batch.
+        summary: A histogram of each field, against which drift is measured.
+        summarized_rows: The number of rows from which those of the summary were drawn.
     """
 
     options: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     plain: bool = True
     layout: Layout | None = None
+    summary: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    summarized_rows: int = 0
 
     @classmethod
     def from_json(cls, stored: Mapping[str, Any]) -> Self:
         layout = Layout.from_json(stored["layout"]) if "layout" in stored else None
-        return cls(stored.get("dataset", {}), stored.get("plain", "dataset" not in stored), layout)
+        plain = stored.get("plain", "dataset" not in stored)
+        summary = {name: stored[name] for name in _SUMMARY if name in stored}
+        return cls(stored.get("dataset", {}), plain, layout, **summary)
 
     def to_json(self) -> dict[str, Any]:
         dataset = {"dataset": dict(self.options), "plain": self.plain} if self.options else {}
-        return dataset | ({"layout": self.layout.to_json()} if self.layout else {})
+        layout = {"layout": self.layout.to_json()} if self.layout else {}
+        summary = {name: getattr(self, name) for name in _SUMMARY} if self.summary else {}
+        return dataset | layout | summary
 
     @property
     def spelling(self) -> dict[str, Any]:

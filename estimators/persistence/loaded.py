@@ -12,8 +12,10 @@ from estimators.checkpoint import Checkpoint
 from estimators.data import Input
 from estimators.encoding import learning
 from estimators.encoding.batch import Batch
+from estimators.feeding import field_summary
 from estimators.feeding.encoded_input import EncodedInput
 from estimators.feeding.feed import Feeder
+from estimators.feeding.field_sample import FieldSample
 from estimators.feeding.training_data import TrainingData
 from estimators.heads import ModeKeys
 from estimators.persistence import compatibility, state_arrays, training_settings
@@ -25,6 +27,20 @@ from estimators.step.steps import Steps, TrainState
 
 _Result = TypeVar("_Result")
 IN_MEMORY = Path("(in memory)")
+
+
+class Sampling(NamedTuple):
+    """The rows from which the next summary of the training data is made.
+
+    Attributes:
+        dataset: The fingerprint of the `Dataset` that they come from, if they come from one.
+        least_rows: How many it must have seen to replace a stored summary of the same data. A
+            run that resumes may see only the last few.
+    """
+
+    sample: FieldSample
+    dataset: str | None
+    least_rows: int
 
 
 @dataclasses.dataclass(eq=False)
@@ -43,6 +59,7 @@ class LoadedModel:
     lock: threading.RLock
     slots_on_disk: Checkpoint | None = None
     has_trained: bool = False
+    sampling: Sampling | None = None
 
     @property
     def step(self) -> int:
@@ -51,6 +68,26 @@ class LoadedModel:
 
     def encoded(self, source: Input, **options: Any) -> EncodedInput:
         return EncodedInput(self.steps.model, source, self.notes.data, **options)
+
+    def sampling_of(self, dataset: str | None) -> Sampling:
+        """Goes on with the last sample, unless the model is about to train on other data."""
+        if self.sampling and self.sampling.dataset == dataset:
+            return self.sampling
+        same_data = dataset is not None and self.notes.resume.is_in(dataset)
+        least_rows = self.notes.data.summarized_rows if same_data else 0
+        return Sampling(FieldSample(self.steps.model.encoder), dataset, least_rows)
+
+    def training_data(self) -> TrainingData:
+        """Returns `notes.data`, after bringing its summary up to date."""
+        with self.lock:
+            own = self.sampling
+            if own and own.sample.seen >= own.least_rows and (held := own.sample.rows()):
+                self.notes.data = dataclasses.replace(
+                    self.notes.data,
+                    summary=field_summary.summarize(own.sample.fields, held),
+                    summarized_rows=own.sample.seen,
+                )
+            return self.notes.data
 
     def train(self, batch: Batch) -> jax.Array:
         """Starts a train step, and returns its loss without waiting for it."""
@@ -72,7 +109,7 @@ class LoadedModel:
         metadata = {
             **compatibility.declaration(model),
             "learned": model.learned,
-            "notes": self.notes.to_json(),
+            "notes": dataclasses.replace(self.notes, data=self.training_data()).to_json(),
             "estimator": {"class": class_name, "arguments": arguments, "run": run},
         }
         return Checkpoint(self.arrays(), metadata, self.step, IN_MEMORY)

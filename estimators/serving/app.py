@@ -7,23 +7,25 @@ import io
 import json
 import os
 import re
+import time
 import zlib
 from collections.abc import AsyncIterator, Callable, Iterable
 from pathlib import Path
 from typing import Any
 
+from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
-from starlette.responses import PlainTextResponse, Response
+from starlette.responses import Response
 from starlette.routing import Route
 
 from estimators.errors import ConfigError, DataError
 from estimators.export.versions import MANIFEST
 from estimators.local_files import local_path
 from estimators.serving import protocol
+from estimators.serving.monitoring import Monitor
 from estimators.serving.servable import Batcher, Servable
-from estimators.serving.unknown_fields import UnknownFields
 from estimators.serving.watcher import Watcher
 
 _METHODS = ("predict", "classify", "regress")
@@ -68,7 +70,7 @@ def create_app(
             Route(model, api.status),
         )
     ]
-    routes.append(Route("/monitoring/prometheus/metrics", api.counters))
+    routes.append(Route("/monitoring/prometheus/metrics", api.metrics))
     handlers: Any = dict.fromkeys((HTTPException, DataError, ClientDisconnect, Exception), _error)
     app = Starlette(routes=routes, exception_handlers=handlers, lifespan=lifespan)
     app.state.name = name
@@ -79,19 +81,34 @@ class _Api:
     def __init__(self, name: str, watcher: Watcher, batcher: Batcher, most_bytes: int) -> None:
         self._name, self._watcher, self._batcher = name, watcher, batcher
         self._most_bytes = most_bytes
-        self._unknown_fields = UnknownFields()
+        self._monitor = Monitor(lambda: watcher.current)
 
     async def infer(self, http: Request) -> Response:
-        body, method = await self._body(http), http.path_params["method"]
+        method = http.path_params["method"]
+        start = time.perf_counter()
+        try:
+            response = await self._answer(http, method, await self._body(http))
+        except Exception as error:
+            self._count(method, await _error(http, error), start)
+            raise
+        self._count(method, response, start)
+        return response
+
+    def _count(self, method: str, response: Response, start: float) -> None:
+        label = method if method in _METHODS else "other"
+        self._monitor.count_request(label, response.status_code, time.perf_counter() - start)
+
+    async def _answer(self, http: Request, method: str, body: bytes) -> Response:
         servable = self._servable(http)
         if method not in _METHODS:
             raise HTTPException(400, f"There is no method {method!r}. Choose from {_METHODS}.")
         large = len(body) > _LARGE_BYTES
         request = await _call(large, protocol.parse, body, method, servable.required)
         if request.unknown:
-            self._unknown_fields.add(request.unknown, servable.required)
+            self._monitor.count_unknown_fields(request.unknown, servable.required)
         signature = servable.signature(method, request.signature)
         found = await self._batcher.predict(servable, request)
+        self._monitor.count_examples(request.size)
         return await _call(
             large, lambda: _json(protocol.results(method, request.form, signature, found))
         )
@@ -111,8 +128,9 @@ class _Api:
             protocol.metadata(self._name, own.number, own.signatures, own.inputs, own.sample)
         )
 
-    async def counters(self, _: Request) -> Response:
-        return PlainTextResponse(self._unknown_fields.prometheus_text())
+    async def metrics(self, _: Request) -> Response:
+        text = await asyncio.to_thread(self._monitor.text)
+        return Response(text, media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
     def _servable(self, http: Request) -> Servable:
         current = self._watcher.current

@@ -16,7 +16,9 @@ from estimators.errors import DataError, suggest
 from estimators.export.loading import Export
 from estimators.export.outputs import DEFAULT, Signature, signatures
 from estimators.feature_column.numeric import NumericColumn
+from estimators.feeding import field_summary
 from estimators.feeding.audit import Audit
+from estimators.feeding.field_sample import FieldSample
 from estimators.inference import Predictions
 from estimators.serving.protocol import Column, Request
 
@@ -37,6 +39,7 @@ class Servable:
         required: For each feature, whether `:predict` needs its key.
         inputs: For each feature, its type and the shape of one example.
         sample: Predictions that show each output's type and shape.
+        traffic: The latest examples that got a prediction.
     """
 
     def __init__(self, number: int, export: Export, max_batch_size: int) -> None:
@@ -65,6 +68,15 @@ class Servable:
         own = signatures(self._predictor.graphs.head, list(self.sample))
         self.signatures = own | {DEFAULT: own["predict"]}
         self._audit = Audit(encoder)
+        self._summary = export.data.summary
+        self.traffic = FieldSample(encoder, latest=True)
+
+    def drift(self) -> field_summary.Drift:
+        """Compares the latest examples with the training data, if there is a summary of that."""
+        recent = self.traffic.rows()
+        if not (recent and self._summary):
+            return {}
+        return field_summary.compare(self.traffic.fields, self._summary, [recent])
 
     def signature(self, method: str, name: str) -> Signature:
         """Left out, the signature is the first that has the method; for `predict`, all outputs."""
@@ -113,6 +125,8 @@ class Servable:
                         "so neither is the prediction. Send a number within ±3.4e38, or null if "
                         "it is missing."
                     )
+        if self._audit:
+            self.traffic.add(records)
         return found
 
     def _numbers(self, encoded: Rows, row: int) -> Iterator[tuple[str, np.ndarray]]:

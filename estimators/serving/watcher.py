@@ -57,6 +57,8 @@ class Watcher:
                 problems[number] = str(error) or repr(error)
                 _logger.warning("Version %d cannot be served: %s", number, error)
             else:
+                if current:
+                    found.traffic.go_on_from(current.traffic)
                 _logger.info("Version %d is ready.", number)
                 break
         self.problems = problems

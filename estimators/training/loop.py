@@ -14,7 +14,6 @@ from estimators.distributed import hosts
 from estimators.errors import ConfigError, NanLossError, check_count
 from estimators.feeding import shares
 from estimators.feeding.feed import FedBatch
-from estimators.feeding.training_data import TrainingData
 from estimators.heads import ModeKeys
 from estimators.persistence import training_settings
 from estimators.persistence.manager import StateManager
@@ -82,8 +81,11 @@ class _Loop:
     ) -> None:
         self._manager, self._run, self._limit = manager, run, limit
         self._notes = run.loaded.notes
-        self._encoded = run.loaded.encoded(source, labelled=True)
         start = self._starting_point(source.dataset, resume) if source.dataset else ResumePoint()
+        self._sampling = run.loaded.sampling_of(start.dataset)
+        self._encoded = run.loaded.encoded(
+            source, labelled=True, field_sample=self._sampling.sample
+        )
         hosts.require_same({"their place in the data": start.to_json(), "their `steps`": limit})
         self._start, self._pass = start, Pass(True, limit, start.position, start.salt)
         left = source.estimated_steps(self._pass)
@@ -168,11 +170,13 @@ class _Loop:
             _logger.info("Compiling the model, which may take a while.")
         if taken == 0:
             notes.settings = {}
+            run.loaded.sampling = self._sampling
         if taken == 0 and tune_memory:
             heap.reuse()
         run.take_step(fed.batch)
         if taken == 0 and (dataset := self._encoded.source.dataset):
-            notes.data = TrainingData(dataset.options(), isinstance(dataset.source, Mapping))
+            plain = isinstance(dataset.source, Mapping)
+            notes.data = dataclasses.replace(notes.data, options=dataset.options(), plain=plain)
         if taken == 2 and tune_memory:  # A call for a step or two would not repay it.
             heap.trim()
             heap.use_huge_pages(run.loaded.state)

@@ -414,15 +414,17 @@ def test_a_field_that_the_model_does_not_know_is_logged_once_and_counted(version
     client.post(f"{URL}:regress", json={"examples": [{"x": 1}], "context": {"X": 2}})
     client.post(f"{URL}:predict", json={"instances": [{"b64": "MQ=="}]})
 
-    counts = client.get("/monitoring/prometheus/metrics").text.splitlines()[1:]
+    def counts():
+        lines = client.get("/monitoring/prometheus/metrics").text.splitlines()
+        return [line for line in lines if line.startswith(name)]
 
     name = "estimators_unknown_field_requests_total"
-    assert counts == [name + '{field="X"} 3', name + r'{field="a\"\\n"} 1']
+    assert counts() == [name + '{field="X"} 3.0', name + r'{field="a\"\\n"} 1.0']
     assert caplog.text.count("field 'X', which the model does not use. Did you mean 'x'?") == 1
     client.post(
         f"{URL}:regress", json={"examples": [dict.fromkeys(["x", *map(str, range(999))], 1)]}
     )
-    assert len(client.get("/monitoring/prometheus/metrics").text.splitlines()) == 102
+    assert len(counts()) == 101
 
 
 def test_the_server_warns_of_words_that_are_all_unknown(toy, tmp_path):
