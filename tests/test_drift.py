@@ -12,6 +12,7 @@ import estimators as es
 from estimators import feature_column as fc
 from estimators.serving import create_app
 from tests.cli.test_commands import run
+from tests.report.page import Page
 
 FIXTURES = Path(__file__).with_name("fixtures")
 COLUMNS = [
@@ -89,6 +90,21 @@ def test_the_command_gives_the_same_for_a_folder_and_an_export(trained):
         assert json.loads(printed) == es.drift(model, moved())
     lines = run("drift", folder / "people", file).stdout.splitlines()
     assert [line.split()[0] for line in lines[2:4]] == ["age", "town"]
+
+
+def test_the_report_draws_the_fields_in_order_of_shift(trained, tmp_path):
+    found = es.drift(trained[0], moved())
+
+    es.write_report(trained[0], es.Dataset(moved(), label="y"), tmp_path / "report.html")
+
+    page = Page(tmp_path / "report.html")
+    ((_, *rows),) = page.tables("drift")
+    assert [row[0] for row in rows] == list(found)
+    assert rows[1][2:4] == [f"{found['town']['shift']:.4f}", f"{found['town']['missing']:.1%}"]
+    bars = page.root.findall(".//table[@class='drift']//div")
+    widths = [float(bar.get("style").strip("width: %")) for bar in bars]
+    shifts = np.array([own["shift"] for own in found.values()])
+    np.testing.assert_allclose(widths, 100 * shifts / shifts[0], atol=0.1)
 
 
 def test_the_summary_is_of_all_of_a_long_sorted_input_and_of_the_last_data():

@@ -6,7 +6,7 @@ fingerprints of the commonest `words` otherwise, and the `counts` of the trainin
 
 import dataclasses
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
@@ -68,10 +68,10 @@ def compare(
             totals[key] += _count(field, summary[key], block[key])
     found: Drift = {}
     for key, field in fields.items():
-        now = _Counts(*totals[key][:3].tolist(), totals[key][3:])
+        now = _Counts.of(totals[key].tolist())
         if not now.rows:
             raise DataError("The data has no rows to compare with the training data.")
-        before = _Counts(*summary[key]["counts"][:3], np.array(summary[key]["counts"][3:]))
+        before = _Counts.of(summary[key]["counts"])
         found[key] = {
             "shift": jensen_shannon(before.shares(), now.shares()),
             "missing": now.missing / now.rows,
@@ -101,6 +101,11 @@ class _Counts:
     missing: int
     unknown: int
     by_bin: np.ndarray
+
+    @classmethod
+    def of(cls, counts: Sequence[int]) -> Self:
+        rows, missing, unknown, *by_bin = counts
+        return cls(rows, missing, unknown, np.array(by_bin))
 
     def unknown_share(self) -> float:
         return self.unknown / max(int(self.by_bin.sum()), 1)

@@ -9,7 +9,7 @@ from typing import Any
 
 import jinja2
 
-from estimators import inference
+from estimators import drifting, inference
 from estimators.data import rows
 from estimators.errors import ConfigError, DataError, printable
 from estimators.estimator import Estimator, manager_of, open_input
@@ -36,7 +36,7 @@ def write_report(
 
     Args:
         estimator: A trained model. The training curve comes from the logs in its `model_dir`.
-        dataset: Input as `evaluate` takes it. It is read twice.
+        dataset: Input as `evaluate` takes it. It is read several times.
         path: The file to write, or to replace.
         slice_by: Fields by whose values to give the metrics too.
     """
@@ -52,6 +52,8 @@ def write_report(
     metrics = inference.evaluate(manager, source, slice_by=as_list(slice_by), tally=tally)
     with manager.opened(ModeKeys.EVAL, source) as loaded:
         overview = measurements.take_overview(loaded, source)
+        trained_on = loaded.training_data()
+        drift = trained_on.summary and drifting.measure(loaded.steps.model, trained_on, source)
     numbers = {k: v for k, v in sorted(metrics.items()) if k not in ("slices", "global_step")}
     page = _template().render(
         model=type(estimator).__name__,
@@ -64,6 +66,7 @@ def write_report(
         training=figures.training_curves(Path(estimator.model_dir)) if estimator.model_dir else [],
         heads=_head_figures(loaded, overview, tally, metrics),
         slices=metrics.get("slices", {}),
+        drift=drift,
         importances=measurements.importances(loaded, overview.sample),
     )
     _write(path, page)
