@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from estimators.data import buffers, limits
+from estimators.data import buffers, limits, structs
 from estimators.data.convert import Style, convert, describe, missing
 from estimators.data.records import SOLE_LABEL, Field, Records
 from estimators.errors import DataError, suggest
@@ -318,10 +318,24 @@ def _read_small_lists(
 
 def _feature(features: Mapping[str, Any], field: Field) -> Any:
     value = features.get(field.key)
+    if value is None and "." in field.key:
+        value = _in_struct(features, field.key)
     if value is None and not field.optional:
         advice = "It is None." if field.key in features else suggest(field.key, features)
         raise DataError(f"The input has no feature {field.key!r}. {advice}")
     return value
+
+
+def _in_struct(features: Mapping[str, Any], key: str) -> Any:
+    for name, value in features.items():
+        if key.startswith(f"{name}.") and value is not None:
+            array = to_arrow(value, f"the feature {name!r}")
+            if path := structs.paths([pa.field(name, array.type)]).get(key):
+                found = structs.descend(array, path[1:])
+                return found.to_pylist() if is_plain(value) else found
+            if array.null_count == len(array):
+                return array
+    return None
 
 
 def _label(labels: Any, field: Field) -> Any:

@@ -17,7 +17,7 @@ from estimators.errors import DataError
 _BINARY = (pa.binary(), pa.binary(1), pa.large_binary(), pa.binary_view())
 _TEXT_TYPES = {kind.id for kind in (*_BINARY, pa.string(), pa.large_string(), pa.string_view())}
 _HAVE_OWN_TEXT = ("arrow.bool8", "arrow.uuid", "pandas.interval", "pandas.period")
-_LIST_TYPES = (
+LIST_TYPES = (
     pa.ListType,
     pa.LargeListType,
     pa.FixedSizeListType,
@@ -106,9 +106,9 @@ def simplify(array: pa.Array) -> pa.Array:
 
 def _map_values(array: pa.Array, step: Callable[[pa.Array], pa.Array]) -> pa.Array:
     """Applies `step` to the innermost values, and flattens all lists of a row into one."""
-    if type(array.type) not in _LIST_TYPES:
+    if type(array.type) not in LIST_TYPES:
         return step(array)
-    offsets, values = _unnest(array)
+    offsets, values = unnest(array)
     try:
         values = _map_values(simplify(values), step)
     except BadValue as bad:
@@ -128,7 +128,7 @@ def _map_values(array: pa.Array, step: Callable[[pa.Array], pa.Array]) -> pa.Arr
     )
 
 
-def _unnest(array: pa.Array) -> tuple[np.ndarray, pa.Array]:
+def unnest(array: pa.Array) -> tuple[np.ndarray, pa.Array]:
     """Returns where each row starts among the values of all rows, and those values."""
     if type(array) is pa.ListArray and not array.null_count:
         offsets = buffers.offsets_of(array)

@@ -47,7 +47,8 @@ class Dataset:
             `steps` needs.
         shuffle: Whether to mix the rows anew in each epoch.
         seed: Decides that order.
-        format: `csv`, `tsv`, `parquet`, `tfrecord` or a plug-in's. Detected if left out.
+        format: `csv`, `tsv`, `parquet`, `arrow`, `jsonl`, `tfrecord` or a plug-in's. Detected if
+            left out.
         names: The keys of the fields, for text files with no header.
         skip_rows: The number of lines to pass over at the top of each text file.
         skip_footer: The number of lines to pass over at the end of each text file.
@@ -178,7 +179,8 @@ class Dataset:
 
     def keys(self) -> list[str]:
         """Returns the names of the fields, labels included, as the first file has them."""
-        return list(self._open().fragments[0].keys)
+        first = self._open().fragments[0]
+        return [*first.keys, *first.partition]
 
     def estimated_rows(self) -> int | None:
         """Returns about how many rows an epoch has, without reading them."""

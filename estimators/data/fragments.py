@@ -3,6 +3,7 @@
 import abc
 import dataclasses
 import re
+import types
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -60,6 +61,7 @@ class Fragment(abc.ABC):
         row_bytes: About how large a row is.
         open_ended: Whether rows may hold keys that `keys` does not list.
         sparse: The keys that came as sparse tensors.
+        partition: The further fields that the names of its folders give to every row.
     """
 
     name: str
@@ -71,6 +73,7 @@ class Fragment(abc.ABC):
     row_bytes: float
     open_ended = False
     sparse: frozenset[str] = frozenset()
+    partition: Mapping[str, bytes] = types.MappingProxyType({})
 
     @abc.abstractmethod
     def locate(self, number: int, keys: Keys) -> Load:

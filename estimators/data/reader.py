@@ -4,15 +4,15 @@ import dataclasses
 import functools
 import itertools
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 
 import numpy as np
 import pyarrow as pa
 
-from estimators.data import buffers, labels
+from estimators.data import buffers, labels, partitions
 from estimators.data.arguments import ValueOptions
 from estimators.data.convert import ReadFlat, convert, describe, missing, read_flat
-from estimators.data.fragments import Fragment, Keys, load_all
+from estimators.data.fragments import Fragment, Keys, load_all, matching_names
 from estimators.data.plan import Chunk, Selection
 from estimators.data.records import SOLE_LABEL, Field, Records
 from estimators.data.source import MemoryTable, OpenedSource
@@ -33,14 +33,14 @@ class Reader:
         self._keys = {field: self._key(field) for field in self.fields}
         # For each fragment, the name under which it stores each field.
         self._stored: dict[Fragment, dict[Field, str]] = {}
-        for _, run in itertools.groupby(self.source.fragments, lambda own: own.schema):
+        for _, run in itertools.groupby(self.source.fragments, _layout):
             alike = list(run)
             self._stored |= dict.fromkeys(alike, self._find(alike[0]))
         self._check_separators(self.source.fragments[0])
 
     def keys(self, fragment: Fragment) -> Keys:
         """Returns the names under which a fragment stores the fields."""
-        return tuple(sorted(set(self._stored[fragment].values())))
+        return tuple(sorted(set(self._stored[fragment].values()) - fragment.partition.keys()))
 
     def _key(self, field: Field) -> str | None:
         """Returns the key to look for, which for the only label is `Dataset.label`."""
@@ -68,12 +68,12 @@ class Reader:
     def _find(self, fragment: Fragment) -> dict[Field, str]:
         stored = {}
         for field, key in self._keys.items():
-            name = None if key is None else fragment.find(key)
+            name = None if key is None else _find_name(fragment, key)
             if name is not None:
                 stored[field] = name
-            if field.optional or name in fragment.keys:
+            if field.optional or name in fragment.keys or name in fragment.partition:
                 continue
-            advice = suggest(key, fragment.keys)
+            advice = suggest(key, [*fragment.keys, *fragment.partition])
             if not fragment.open_ended:
                 raise DataError(
                     f"{fragment.name} has no field {key!r}. {advice}{_header_advice(fragment)}",
@@ -87,7 +87,7 @@ class Reader:
 
     def read(self, chunks: Sequence[Chunk]) -> Iterator[tuple[Records, np.ndarray]]:
         """Yields the records of each run of chunks of one schema, and how many each chunk gave."""
-        for _, run in itertools.groupby(chunks, lambda chunk: chunk.fragment.schema):
+        for _, run in itertools.groupby(chunks, lambda chunk: _layout(chunk.fragment)):
             alike = list(run)
             try:
                 records = self._read(alike)
@@ -113,6 +113,9 @@ class Reader:
             raw = fragment.decode(contents, len(rows), self.keys(fragment))
         except BadValue as bad:
             raise DataError(f"{where(rows, bad.index)}: {bad.problem}") from None
+        for key in fragment.partition.keys() & self._stored[fragment].values():
+            values = [chunk.fragment.partition[key] for chunk in chunks]
+            raw = {**raw, key: partitions.column(values, [chunk.rows for chunk in chunks])}
         if any(chunk.selected < chunk.rows for chunk in chunks):
             masks = [self.selection.mask(chunk.first, chunk.rows) for chunk in chunks]
             rows = rows[np.concatenate(masks)]
@@ -152,7 +155,7 @@ class Reader:
             return missing(field, len(rows))
         array = raw[name] if len(raw[name]) == len(rows) else raw[name].take(buffers.wrap(rows))
         key = str(self._keys[field])
-        style = fragment.style(name)
+        style = partitions.STYLE if name in fragment.partition else fragment.style(name)
         style = dataclasses.replace(
             style,
             # Even in a plain array, a label of NaN is a missing one.
@@ -187,6 +190,19 @@ class Reader:
                 )
             flagged |= absent
         return flagged
+
+
+def _layout(fragment: Fragment) -> Hashable:
+    """Returns what is equal among fragments that can be read together."""
+    return fragment.schema, *fragment.partition
+
+
+def _find_name(fragment: Fragment, key: str) -> str | None:
+    """Returns the name of a field in a fragment, or else in the names of its folders."""
+    name = fragment.find(key)
+    if fragment.partition and name not in fragment.keys:
+        return next(iter(matching_names(key, list(fragment.partition))), name)
+    return name
 
 
 def _is_about_last_line(error: DataError, chunks: Sequence[Chunk]) -> bool:

@@ -9,7 +9,7 @@ import os
 import threading
 import warnings
 import weakref
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -18,16 +18,18 @@ import numpy as np
 import pyarrow as pa
 
 from estimators import registry
-from estimators.data import arrays, buffers, paths
+from estimators.data import arrays, buffers, partitions, paths, structs
 from estimators.data.arguments import FileOptions
 from estimators.data.convert import Style, simplify
+from estimators.data.formats.arrow import Arrow
 from estimators.data.formats.base import Format, IndexedFormat
 from estimators.data.formats.csv import Csv
+from estimators.data.formats.json_lines import JsonLines
 from estimators.data.formats.parquet import Parquet
 from estimators.data.formats.streams import Stream, streams_of
 from estimators.data.formats.temp_store import TempStore, columns_of
 from estimators.data.formats.tfrecord import TFRecord
-from estimators.data.fragments import Fragment, Keys, Load
+from estimators.data.fragments import Fragment, Keys, Load, matching_names
 from estimators.errors import DataError
 
 _DIGEST_SAMPLES = 64
@@ -39,10 +41,15 @@ _CHECKSUM_BYTES = 256 << 20
 
 @dataclasses.dataclass(eq=False)
 class OpenedSource:
-    """The fragments of a source, with their indexes. It is replaced when a file changes."""
+    """The fragments of a source, with their indexes. It is replaced when a file changes.
+
+    Attributes:
+        derived: What took a pass over the rows to find, such as the rows that a filter keeps.
+    """
 
     fragments: Sequence[Fragment]
     files: Sequence[Path] = ()
+    derived: dict[Hashable, Any] = dataclasses.field(default_factory=dict)
 
     @functools.cached_property
     def digest(self) -> str:
@@ -74,8 +81,11 @@ class OpenedSource:
 _opened: weakref.WeakValueDictionary[Any, OpenedSource] = weakref.WeakValueDictionary()
 
 
-def open_files(source: Any, options: FileOptions) -> OpenedSource:
-    files = paths.find(source)
+def open_files(
+    source: Any, options: FileOptions, choose: Callable[[list[Path]], list[Path]] = list
+) -> OpenedSource:
+    """Opens those of a source's files that `choose` picks by their paths."""
+    files = choose(paths.find(source))
     stats = [((file, file.absolute()), file.stat()) for file in files]
     # A forked process must not share the offset in a temporary file with its parent.
     key = (os.getpid(), options, *((f, s.st_size, s.st_mtime_ns, s.st_ino) for f, s in stats))
@@ -112,19 +122,31 @@ def _open_file(path: Path, options: FileOptions, store: TempStore) -> list[Fragm
         if not head:
             continue
         name = Path(stream.member or path).name
-        form = registry.find("format", options.format)() if options.format else _detect(name, head)
+        form = _format(name, head, options)
         if isinstance(form, IndexedFormat):
             fragments += form.fragments(stream, options, store)
         else:
             fragments += _copy(form, stream, options, store)
+    if partition := partitions.of_file(path):
+        for fragment in fragments:
+            fragment.partition = {
+                key: own for key, own in partition.items() if not matching_names(key, fragment.keys)
+            }
     return fragments
 
 
-def _detect(name: str, head: bytes) -> Format:
+def _format(name: str, head: bytes, options: FileOptions) -> Format:
+    if options.format:
+        return registry.find("format", options.format)()
+
     def candidates() -> Iterator[type[Format]]:
         # Content counts for more than a name. Looking for plug-ins takes time, so they come last.
-        yield from (Parquet, TFRecord, Csv)
-        yield from registry.registered("format").values()
+        yield from (Parquet, TFRecord, Arrow)
+        if not (options.names or options.delimiter):
+            yield JsonLines
+        yield Csv
+        plugins = registry.registered("format").values()
+        yield from itertools.filterfalse(registry.is_built_in, plugins)
 
     return next((form() for form in candidates() if form().recognizes(name, head)), Csv())
 
@@ -147,7 +169,7 @@ def _read(form: Format, stream: Stream) -> Iterator[pa.RecordBatch]:
                 if not isinstance(batch, pa.RecordBatch):
                     raise TypeError(f"`read` gave a {type(batch).__name__}, not a RecordBatch")
                 if len(batch):
-                    yield batch
+                    yield structs.flatten(batch)
     except Exception as error:
         raise DataError(
             f"{stream.name} cannot be read as {type(form).__name__}: {error}"
@@ -157,7 +179,7 @@ def _read(form: Format, stream: Stream) -> Iterator[pa.RecordBatch]:
 
 
 class _StoredBatches(Fragment):
-    """What a plug-in's format has read, kept in temporary space."""
+    """What a format with no index has read, kept in temporary space."""
 
     def __init__(
         self,
@@ -199,7 +221,6 @@ class MemoryTable(Fragment):
     def __init__(self, table: Any, options: FileOptions) -> None:
         self.options = options
         self._values = {str(key): value for key, value in arrays.as_columns(table).items()}
-        self.keys = list(self._values)
         self._columns: dict[str, pa.Array] = {}
         self._lock = threading.Lock()
         self.sparse = frozenset(
@@ -217,6 +238,15 @@ class MemoryTable(Fragment):
             raise DataError("The table has no rows.")
         width = sum(getattr(value, "nbytes", 0) for value in self._values.values())
         self.row_bytes = max(8 * len(sizes), width / self.rows)
+        self._paths = structs.paths(pa.field(key, self._struct_type(key)) for key in self._values)
+        self.keys = list(self._paths)
+
+    def _struct_type(self, key: str) -> pa.DataType:
+        """Returns the type of a column that holds structs. Any other need not be converted yet."""
+        with contextlib.suppress(DataError):
+            if structs.may_hold_structs(self._values[key]):
+                return self._column(key).type
+        return pa.null()
 
     def _size(self, key: str) -> int:
         value = self._values[key]
@@ -230,7 +260,8 @@ class MemoryTable(Fragment):
             return self._columns[key]
 
     def style(self, key: str) -> Style:
-        return Style(plain=arrays.is_plain(self._values[key]), decimal=self.options.decimal)
+        column = self._values[self._paths[key][0]]
+        return Style(plain=arrays.is_plain(column), decimal=self.options.decimal)
 
     def where(self, row: int) -> str:
         return f"row {row}"
@@ -242,11 +273,12 @@ class MemoryTable(Fragment):
         # A chunk is the number of its first row. Consecutive ones need only one slice.
         consecutive = chunks[-1] - chunks[0] == (len(chunks) - 1) * self.chunk_rows
         slices = [(chunks[0], rows)] if consecutive else [(at, self.chunk_rows) for at in chunks]
-        columns = {key: self._column(key) for key in keys}
-        return {
-            key: pa.concat_arrays([simplify(column.slice(*own)) for own in slices])
-            for key, column in columns.items()
-        }
+
+        def read(path: structs.Path) -> pa.Array:
+            parts = [simplify(self._column(path[0]).slice(*own)) for own in slices]
+            return structs.descend(pa.concat_arrays(parts), path[1:])
+
+        return {key: read(self._paths[key]) for key in keys}
 
     def digest(self) -> bytes:
         """Hashes the keys, the size and an even sample of the rows."""

@@ -126,6 +126,13 @@ def _candidates(words: pa.Array) -> Iterator[tuple[str, Spelling]]:
         fractions = pc.extract_regex(words, r"\.(?P<digits>\d+)").flatten()[0]
         for digits in dict.fromkeys([pc.max(pc.binary_length(fractions)).as_py() or 0, 0]):
             yield _TIME, _time_spelling(words, first, digits)
+        yield _TIME, _padded_to_threes(_time_spelling(words, first, 0))
+
+
+def _padded_to_threes(unpadded: Spelling) -> Spelling:
+    """Writes whole milliseconds, microseconds or nanoseconds, as Polars and Java do in JSON."""
+    rule = [rf"({_CLOCK}\.(?:\d{{3}})*\d\d?){_END}", r"\10\2"]
+    return unpadded | {"settled": "", "rules": [*unpadded["rules"], rule, rule]}
 
 
 def _number_spelling(whole: str) -> Spelling:

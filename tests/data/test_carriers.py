@@ -13,6 +13,7 @@ import pandas as pd
 import polars as pl
 import pyarrow as pa
 import pyarrow.csv
+import pyarrow.feather
 import pyarrow.parquet as pq
 import pytest
 from starlette.testclient import TestClient
@@ -69,6 +70,14 @@ def carriers(table, folder):
         "pandas.csv": lambda path: frame.to_csv(path, index=False),
         "polars.parquet": polars.write_parquet,
         "polars.csv": polars.write_csv,
+        "arrow.feather": lambda path: pyarrow.feather.write_feather(table, path),
+        "pandas.feather": frame.to_feather,
+        "polars.arrow": polars.write_ipc,
+        "polars.arrows": polars.write_ipc_stream,
+        "polars.jsonl": polars.write_ndjson,
+        "python.jsonl": lambda path: path.write_text(
+            "\n".join(json.dumps(row, default=str) for row in table.to_pylist())
+        ),
         "polars.tsv": lambda path: polars.write_csv(path, separator="\t"),
     }
     for name, write in writers.items():
@@ -99,7 +108,8 @@ def ids(model, source):
 
 
 @pytest.mark.parametrize(
-    ("seed", "trained_on"), list(enumerate(["table", "arrow.csv", "pandas.csv", "polars.csv"]))
+    ("seed", "trained_on"),
+    list(enumerate(["table", "arrow.csv", "pandas.csv", "polars.csv", "polars.jsonl"])),
 )
 def test_a_table_predicts_the_same_from_every_writer_and_format(seed, trained_on, tmp_path):
     table = arrow_columns(np.random.default_rng(seed))

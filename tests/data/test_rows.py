@@ -16,7 +16,7 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pytest
-from pyarrow import feather, orc
+from pyarrow import orc
 from typer.testing import CliRunner
 
 import estimators as es
@@ -253,11 +253,10 @@ FOREIGN = {
     "xlsx": lambda: _archive("[Content_Types].xml", "xl/workbook.xml"),
     "xls": lambda: Path("t.csv").write_bytes(bytes.fromhex("d0cf11e0a1b11ae1") + bytes(99)),
     "ORC": lambda: orc.write_table(TABLE, "t.csv"),
-    "Feather": lambda: feather.write_feather(TABLE, "t.csv"),
-    "Arrow": lambda: pa.ipc.new_stream("t.csv", TABLE.schema).close(),
+    "Feather": lambda: Path("t.csv").write_bytes(b"FEA1" + bytes(99)),
     "Avro": lambda: Path("t.csv").write_bytes(b"Obj\x01\x04\x16avro.schema"),
     "SQLite": _database,
-    "JSON Lines": lambda: TABLE.to_pandas().to_json("t.csv", orient="records", lines=True),
+    "JSON": lambda: TABLE.to_pandas().to_json("t.csv", orient="records"),
     "LIBSVM": lambda: Path("t.csv").write_text("+1 3:0.5 10:1\n-1 1:2e-3\n"),
     "tar": _tar,
 }

@@ -22,16 +22,16 @@ class Format(abc.ABC):
     on first use, and keeps the batches in a temporary file.
 
     Example:
-        A format for JSON Lines, which `Dataset("clicks.jsonl.gz")` then detects, and which
-        `format="jsonl"` names in Python or in a config::
+        A format for ORC, which `Dataset("clicks.orc")` then detects, and which `format="orc"`
+        names in Python or in a config::
 
-            @register("format", "jsonl")
-            class JsonLines(Format):
+            @register("format", "orc")
+            class Orc(Format):
                 def recognizes(self, name, head):
-                    return ".jsonl" in name
+                    return head.startswith(b"ORC")
 
                 def read(self, file):
-                    return pyarrow.json.read_json(file).to_batches()
+                    return pyarrow.orc.read_table(file).to_batches()
     """
 
     def recognizes(self, name: str, head: bytes) -> bool:

@@ -9,7 +9,7 @@ from estimators.errors import DataError
 _BINARY = {
     "an Excel file (xls)": rb"\xd0\xcf\x11\xe0",
     "an ORC file": rb"ORC.{0,16}[\x00-\x08]",
-    "a Feather or Arrow file": rb"ARROW1\0|FEA1\0|\xff{4}..\0\0",
+    "a Feather file of version 1": rb"FEA1\0",
     "an Avro file": rb"Obj\x01",
     "an SQLite database": rb"SQLite format 3\0",
     "an HDF5 file": rb"\x89HDF",
@@ -24,7 +24,7 @@ _ARCHIVES = {
     "an archive within an archive": rb"\x1f\x8b|PK\x03\x04",
 }
 _TEXT = {
-    "JSON or JSON Lines": rb'\s*(\[\s*)?\{\s*"[^"]*"\s*:',
+    "JSON that does not have an object on each line": rb'\s*(\[\s*)?\{\s*"[^"]*"\s*:',
     "a LIBSVM file": rb"(#[^\n]*\n)*[-+]?\d[-+.,\de]*([ \t]+(qid|\d+):[-+.\deE]+)+(\s|$)",
 }
 

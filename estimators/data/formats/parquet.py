@@ -16,6 +16,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from estimators.data import structs
 from estimators.data.arguments import FileOptions
 from estimators.data.formats.base import IndexedFormat
 from estimators.data.formats.streams import Stream
@@ -45,11 +46,14 @@ class Parquet(IndexedFormat):
         if stream.compression:
             raise DataError(f"{stream.name} is Parquet inside {stream.compression}. Unpack it.")
         with _open(stream) as file:
-            if _registers_pandas_types(file.schema_arrow, stream.name):
+            if registers_pandas_types(file.schema_arrow, stream.name):
                 return self.fragments(stream, options, store)
             groups = []
             first_row = 0
-            shared = (stream, file.metadata, file.schema_arrow, options, store)
+            schema = file.schema_arrow
+            keys = structs.keys(schema)
+            paths = structs.paths(schema)
+            shared = (stream, file.metadata, schema, keys, paths, options, store)
             for number in range(file.num_row_groups):
                 if rows := file.metadata.row_group(number).num_rows:
                     groups.append(RowGroup(*shared, number, first_row))
@@ -71,7 +75,7 @@ def _open(stream: Stream, **options: Any) -> Iterator[Any]:
         raise DataError(f"{path}: the Parquet file is cut off or damaged ({error}).") from None
 
 
-def _registers_pandas_types(schema: pa.Schema, path: str) -> bool:
+def registers_pandas_types(schema: pa.Schema, path: str) -> bool:
     """Has pandas declare its types, if the file has any. Until then a period is a bare number."""
     names = [(field.metadata or {}).get(b"ARROW:extension:name", b"") for field in schema]
     if not any(name in (b"pandas.period", b"pandas.interval") for name in names):
@@ -84,6 +88,16 @@ def _registers_pandas_types(schema: pa.Schema, path: str) -> bool:
     return not was_imported
 
 
+def _column_name(fields: pa.Schema | pa.StructType, path: structs.Path) -> str:
+    """Returns what to ask Parquet for: the path up to any list, whose parts have no fixed names."""
+    kind = fields.field(path[0]).type
+    return (
+        f"{path[0]}.{_column_name(kind, path[1:])}"
+        if path[1:] and pa.types.is_struct(kind)
+        else path[0]
+    )
+
+
 @dataclasses.dataclass(eq=False)
 class RowGroup(Fragment):
     """A row group can only be read from its start, so shuffling unpacks the fields in use."""
@@ -91,6 +105,8 @@ class RowGroup(Fragment):
     stream: Stream
     metadata: Any
     schema: pa.Schema
+    keys: Sequence[str]
+    paths: Mapping[str, structs.Path]
     options: FileOptions
     store: TempStore
     number: int
@@ -100,7 +116,6 @@ class RowGroup(Fragment):
         self.name = self.stream.name
         self._lock = threading.Lock()
         self._places: dict[Keys, np.ndarray] = {}
-        self.keys = self.schema.names
         group = self.metadata.row_group(self.number)
         self.rows = group.num_rows
         columns = [group.column(i) for i in range(group.num_columns)]
@@ -153,12 +168,14 @@ class RowGroup(Fragment):
         ) as file:
             left = self.rows
             threads = at_once < self.rows and pa.cpu_count() > 2
-            for batch in file.iter_batches(at_once, [self.number], list(keys), threads):
+            paths = {key: self.paths[key] for key in keys}
+            columns = [_column_name(self.schema, path) for path in paths.values()]
+            for batch in file.iter_batches(at_once, [self.number], columns, threads):
                 if len(batch) != min(left, at_once):
                     break
                 left -= len(batch)
                 self.stream.check_unchanged()
-                yield batch
+                yield structs.select(batch, paths)
             if left:
                 raise OSError(f"row group {self.number} does not have the rows that it declares")
 
