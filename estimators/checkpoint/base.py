@@ -2,15 +2,14 @@
 
 import contextlib
 import dataclasses
-import io
-import os
 from collections.abc import Iterator, Mapping
-from pathlib import Path
-from typing import Any, Literal
+from typing import Any, BinaryIO, Literal
 from urllib.parse import unquote
 
+from estimators import files
 from estimators.checkpoint.arrays import LazyArray
 from estimators.errors import CheckpointError
+from estimators.files import AnyPath
 
 # A variable's name may end in any text, so the mark of a slot has to come first.
 _SLOT_PREFIX = ".slots/"
@@ -39,31 +38,30 @@ class Checkpoint:
     arrays: Mapping[str, LazyArray] = dataclasses.field(repr=False)
     metadata: dict[str, Any] = dataclasses.field(repr=False)
     step: int
-    path: Path
+    path: AnyPath
     format: Literal["estimators", "tensorflow"] = "estimators"
 
 
-def damaged(file: Path, problem: str) -> DamagedCheckpointError:
+def damaged(file: AnyPath, problem: str) -> DamagedCheckpointError:
     """Returns the error for a damaged file."""
     return DamagedCheckpointError(
         f"{file} is damaged: {problem}. Restore it from a copy, or use another checkpoint."
     )
 
 
-def unreadable(file: Path, error: OSError) -> CheckpointError:
+def unreadable(file: AnyPath, error: OSError) -> CheckpointError:
     """Returns the error for a file that may be intact, but that the system cannot read."""
     return CheckpointError(f"Cannot read {file}: {error.strerror or error}.")
 
 
 @contextlib.contextmanager
-def open_range(file: Path, offset: int, size: int, name: str) -> Iterator[io.BufferedReader]:
+def open_range(file: AnyPath, offset: int, size: int, name: str) -> Iterator[BinaryIO]:
     """Opens a file at `offset`, having checked that it holds `size` bytes of the array `name`."""
     try:
-        with file.open("rb") as stream:
-            if os.fstat(stream.fileno()).st_size < offset + size:
-                raise damaged(file, f"it ends in the middle of {name!r}")
-            stream.seek(offset)
+        with files.open_range(file, offset, size) as stream:
             yield stream
+    except EOFError:
+        raise damaged(file, f"it ends in the middle of {name!r}") from None
     except (FileNotFoundError, NotADirectoryError) as error:
         raise damaged(file, f"it is missing, and with it {name!r}") from error
     except OSError as error:

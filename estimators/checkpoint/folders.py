@@ -1,6 +1,7 @@
 """A checkpoint's folder on the disk, in format 1: a manifest, and the chunks that it describes.
 
-A folder is committed or deleted by one rename, so that a crash never leaves half of one.
+A folder is committed or deleted by one rename, so that a crash never leaves half of one. An object
+store has no rename, so there the folder is hidden while it changes.
 """
 
 import contextlib
@@ -21,6 +22,7 @@ from typing import Any, NamedTuple
 import google_crc32c
 import numpy as np
 
+from estimators import files
 from estimators.checkpoint.arrays import RowReader, as_bytes, dtype_named
 from estimators.checkpoint.base import (
     Checkpoint,
@@ -31,6 +33,7 @@ from estimators.checkpoint.base import (
     unreadable,
 )
 from estimators.errors import CheckpointError
+from estimators.files import AnyPath, RemotePath, leased
 
 MANIFEST = "checkpoint.json"
 PARTIAL = ".partial-"
@@ -79,12 +82,12 @@ class Manifest:
         return b'{"crc32c": "%08x", "contents": %s}\n' % (google_crc32c.value(contents), contents)
 
 
-def _chunk_file(data: Path, chunk: int) -> Path:
+def _chunk_file(data: AnyPath, chunk: int) -> AnyPath:
     """Returns the file that holds a chunk's bytes, and nothing else."""
     return data / str(chunk) / "0"
 
 
-def manifest_bytes(folder: Path) -> bytes | None:
+def manifest_bytes(folder: AnyPath) -> bytes | None:
     """Returns a folder's manifest as it is on disk, or `None`. It differs for every save."""
     try:
         return (folder / MANIFEST).read_bytes()
@@ -94,7 +97,7 @@ def manifest_bytes(folder: Path) -> bytes | None:
         raise unreadable(folder / MANIFEST, error) from error
 
 
-def read_manifest(folder: Path) -> Manifest:
+def read_manifest(folder: AnyPath) -> Manifest:
     """Reads, verifies and parses the manifest of a checkpoint folder."""
     file = folder / MANIFEST
     existed = folder.is_dir()  # It may be committed or pruned while its manifest is read.
@@ -128,7 +131,7 @@ def _entry(dtype: str, shape: list[int], block_rows: int, blocks: list[list[int]
     return Entry(dtype, tuple(shape), block_rows, [Block(*map(int, block)) for block in blocks])
 
 
-def read_folder(folder: Path) -> Checkpoint:
+def read_folder(folder: AnyPath) -> Checkpoint:
     """Opens a checkpoint folder, reading nothing but its manifest."""
     folder = folder.absolute()
     contents = read_manifest(folder)
@@ -139,7 +142,7 @@ def read_folder(folder: Path) -> Checkpoint:
     return Checkpoint(types.MappingProxyType(arrays), contents.metadata, contents.step, folder)
 
 
-def _read_rows(data: Path, name: str, entry: Entry, start: int, stop: int) -> np.ndarray:
+def _read_rows(data: AnyPath, name: str, entry: Entry, start: int, stop: int) -> np.ndarray:
     dtype = dtype_named(entry.dtype)
     size = entry.block_rows
     total, *row_shape = entry.shape or (1,)
@@ -156,7 +159,7 @@ def _read_rows(data: Path, name: str, entry: Entry, start: int, stop: int) -> np
     return rows
 
 
-def _read_block(data: Path, name: str, block: Block, into: np.ndarray) -> None:
+def _read_block(data: AnyPath, name: str, block: Block, into: np.ndarray) -> None:
     file = _chunk_file(data, block.chunk)
     checksum = 0
     try:
@@ -182,7 +185,7 @@ def unique_name() -> str:
 
 
 @contextlib.contextmanager
-def explaining_errors(path: Path) -> Iterator[None]:
+def explaining_errors(path: AnyPath) -> Iterator[None]:
     """Turns the system's refusal to write `path` into a `CheckpointError`."""
     try:
         yield
@@ -195,8 +198,10 @@ def explaining_errors(path: Path) -> Iterator[None]:
         ) from error
 
 
-def sync(path: Path) -> None:
+def sync(path: AnyPath) -> None:
     """Waits until a file, or a folder's list of names, is on the disk."""
+    if isinstance(path, RemotePath):
+        return  # A store answers a write only once it is durable.
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
@@ -217,7 +222,7 @@ def make_folder(folder: Path) -> None:
         sync(folder.parent)
 
 
-def write_chunk(data: Path, chunk: int, blocks: Sequence[np.ndarray]) -> None:
+def write_chunk(data: AnyPath, chunk: int, blocks: Sequence[np.ndarray]) -> None:
     """Writes flat `uint8` blocks end to end, as a Zarr array of one chunk, and syncs it."""
     file = _chunk_file(data, chunk)
     shape = [sum(block.size for block in blocks)]
@@ -225,13 +230,12 @@ def write_chunk(data: Path, chunk: int, blocks: Sequence[np.ndarray]) -> None:
     header |= {"compressor": None, "fill_value": None, "filters": None, "dimension_separator": "."}
     file.parent.mkdir(parents=True, exist_ok=True)
     file.with_name(".zarray").write_text(json.dumps(header, sort_keys=True, separators=(",", ":")))
-    with file.open("wb") as stream:
-        stream.writelines(block.data for block in blocks)
+    files.write_pieces(file, [block.data for block in blocks])
     for path in (file, file.with_name(".zarray"), file.parent):
         sync(path)
 
 
-def check_replaceable(target: Path) -> None:
+def check_replaceable(target: AnyPath) -> None:
     """Refuses a target that holds something other than a checkpoint."""
     if not target.exists() or (target / MANIFEST).exists():
         return
@@ -241,13 +245,28 @@ def check_replaceable(target: Path) -> None:
         )
 
 
-def commit(staging: Path, contents: Manifest, target: Path) -> None:
-    """Makes `target` the checkpoint whose chunks are in `staging`, in one rename.
+def commit(staging: AnyPath, contents: Manifest, target: AnyPath) -> None:
+    """Makes `target` the checkpoint whose chunks are in `staging`, all at once.
 
     A folder cannot be renamed over another. So an existing target takes in the new chunks
     beside its own, and changes over when its manifest is replaced.
     """
     contents = dataclasses.replace(contents, data=f"data-{unique_name()}")
+    if isinstance(target, RemotePath):
+        _commit_by_copying(staging, contents, target)
+    else:
+        assert isinstance(staging, Path)
+        _commit_by_renaming(staging, contents, target)
+
+
+def _commit_by_copying(staging: AnyPath, contents: Manifest, target: RemotePath) -> None:
+    with contextlib.nullcontext() if target.is_dir() else target.unfinished():
+        (target / contents.data).copy_from(staging / STAGED_DATA)
+        (target / MANIFEST).write_bytes(contents.encode())
+    clear_unused_data(target)
+
+
+def _commit_by_renaming(staging: Path, contents: Manifest, target: Path) -> None:
     data = (staging / STAGED_DATA).rename(staging / contents.data)
     (staging / MANIFEST).write_bytes(contents.encode())
     for path in (staging / MANIFEST, data, staging):
@@ -265,7 +284,7 @@ def commit(staging: Path, contents: Manifest, target: Path) -> None:
         clear_unused_data(target)
 
 
-def clear_unused_data(folder: Path) -> None:
+def clear_unused_data(folder: AnyPath) -> None:
     """Deletes the data folders that the manifest does not name, unless it is damaged."""
     with contextlib.suppress(CheckpointError):
         found = [path for path in folder.iterdir() if _is_data(path)]
@@ -276,8 +295,11 @@ def clear_unused_data(folder: Path) -> None:
                     discard(path)
 
 
-def link_chunks(source: Path, target: Path) -> None:
+def link_chunks(source: AnyPath, target: AnyPath) -> None:
     """Copies a folder of chunks, by hard links where the file system has them."""
+    if isinstance(target, RemotePath):
+        target.copy_from(source)
+        return
     target.mkdir(parents=True)
     for path in source.iterdir():
         copy = target / path.name
@@ -292,36 +314,64 @@ def link_chunks(source: Path, target: Path) -> None:
     sync(target)
 
 
-def remove(folder: Path) -> None:
-    """Deletes a checkpoint. It is renamed first, so that no reader sees it half deleted."""
-    discard(folder.rename(folder.with_name(PARTIAL + unique_name())))
+def remove(folder: AnyPath) -> None:
+    """Deletes a checkpoint. It is hidden first, so that no reader sees it half deleted."""
+    if isinstance(folder, RemotePath):
+        folder.remove()
+    else:
+        discard(folder.rename(folder.with_name(PARTIAL + unique_name())))
 
 
-def discard(folder: Path) -> None:
+def discard(folder: AnyPath) -> None:
     """Deletes what can be deleted of a folder that nothing refers to."""
-    shutil.rmtree(folder, ignore_errors=True)
+    if isinstance(folder, RemotePath):
+        with contextlib.suppress(OSError):
+            folder.clear()
+    else:
+        shutil.rmtree(folder, ignore_errors=True)
 
 
 @contextlib.contextmanager
-def locked(folder: Path) -> Iterator[None]:
-    """Holds the folder's lock, which the system frees if the process dies."""
+def locked(folder: AnyPath) -> Iterator[None]:
+    """Makes the caller the folder's only writer."""
+    lock = leased(folder) if isinstance(folder, RemotePath) else _flocked(folder)
     with contextlib.ExitStack() as stack:
         with explaining_errors(folder):
-            make_folder(folder)
-            import fcntl  # Windows, which lacks it, has been refused by now.
-
-            lock = stack.enter_context((folder / ".lock").open("ab"))
-            try:
-                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                raise CheckpointError(
-                    f"Another run is writing to {folder}. Wait for it to end, stop it, or "
-                    "choose another `model_dir`."
-                ) from None
-        # Closing would not be enough if a forked child still had the file open.
-        stack.callback(fcntl.flock, lock, fcntl.LOCK_UN)
+            stack.enter_context(lock)
         yield
 
 
-def _is_data(path: Path) -> bool:
+@contextlib.contextmanager
+def _flocked(folder: Path) -> Iterator[None]:
+    """Holds the folder's lock, which the system frees if the process dies."""
+    make_folder(folder)
+    import fcntl  # Windows, which lacks it, has been refused by now.
+
+    with (folder / ".lock").open("ab") as lock:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise CheckpointError(
+                f"Another run is writing to {folder}. Wait for it to end, stop it, or "
+                "choose another `model_dir`."
+            ) from None
+        try:
+            yield
+        finally:
+            # Closing would not be enough if a forked child still had the file open.
+            fcntl.flock(lock, fcntl.LOCK_UN)
+
+
+@contextlib.contextmanager
+def staging_for(target: AnyPath) -> Iterator[Path]:
+    """Gives a local folder in which to stage a checkpoint that stands alone."""
+    with contextlib.ExitStack() as stack:
+        if isinstance(target, RemotePath):
+            stack.enter_context(leased(target, target.with_name(f".lease-{target.name}")))
+        else:
+            make_folder(target.parent)
+        yield stack.enter_context(files.draft_for(target.parent))
+
+
+def _is_data(path: AnyPath) -> bool:
     return bool(_DATA_FOLDER.fullmatch(path.name))

@@ -8,7 +8,6 @@ import re
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from concurrent import futures
-from pathlib import Path
 from typing import Any, TypeVar
 
 from estimators.checkpoint import folders
@@ -23,7 +22,7 @@ from estimators.checkpoint.folders import read_folder
 from estimators.checkpoint.tensorflow.bundle import find_prefix, read_bundle
 from estimators.checkpoint.writer import CheckpointWriter, ProcessGroup
 from estimators.errors import CheckpointError
-from estimators.local_files import local_path
+from estimators.files import AnyPath, as_path, is_file
 
 T = TypeVar("T")
 
@@ -47,7 +46,7 @@ class Store:
         keep: int | None = 5,
         group: ProcessGroup | None = None,
     ) -> None:
-        self.model_dir = Path(model_dir).absolute()
+        self.model_dir = as_path(model_dir).absolute()
         self._keep = keep
         self._group = group or ProcessGroup()
         self._damaged: dict[int, bytes | None] = {}
@@ -128,12 +127,12 @@ class Store:
             finally:
                 folders.discard(staging)
 
-    def _folder(self, step: int) -> Path:
+    def _folder(self, step: int) -> AnyPath:
         return self.model_dir / f"step-{step}"
 
     def _listed(self) -> list[int]:
         try:
-            names = os.listdir(self.model_dir)
+            names = [path.name for path in self.model_dir.iterdir()]
         except FileNotFoundError:
             return []
         except OSError as error:
@@ -170,10 +169,10 @@ class Store:
             for path in self.model_dir.iterdir():
                 if path.name.startswith(folders.PARTIAL):
                     folders.discard(path)
-                elif os.path.isfile(path / folders.MANIFEST):
+                elif is_file(path / folders.MANIFEST):
                     folders.clear_unused_data(path)
 
-    def _complete(self, writer: CheckpointWriter, step: int, staging: Path, name: str) -> None:
+    def _complete(self, writer: CheckpointWriter, step: int, staging: AnyPath, name: str) -> None:
         """Ends a save. Every process reaches both barriers even if it fails, so that none hangs."""
         target = self._folder(step)
         is_chief = self._group.index == 0
@@ -214,15 +213,21 @@ def open_checkpoint(path: str | os.PathLike[str]) -> Checkpoint:
         path: A model folder, for its newest checkpoint, or the folder of one checkpoint.
             Of TensorFlow's, also a prefix, an `.index` file or a SavedModel.
     """
-    path = local_path(path).absolute()
-    if os.path.isdir(path):
-        if os.path.exists(path / folders.MANIFEST):
+    try:
+        return _open(as_path(path).absolute())
+    except OSError as error:
+        raise unreadable(as_path(path), error) from error
+
+
+def _open(path: AnyPath) -> Checkpoint:
+    if path.is_dir():
+        if (path / folders.MANIFEST).exists():
             return read_folder(path)
         if newest := Store(path).restore(lambda checkpoint: checkpoint):
             return newest
     if prefix := find_prefix(path):
         return read_bundle(prefix)
-    problem = "holds no checkpoint" if os.path.exists(path) else "does not exist"
+    problem = "holds no checkpoint" if path.exists() else "does not exist"
     raise CheckpointError(
         f"{path} {problem}. Expected a model folder, one of its checkpoints, or the folder "
         "or prefix of a TensorFlow checkpoint."
@@ -231,7 +236,7 @@ def open_checkpoint(path: str | os.PathLike[str]) -> Checkpoint:
 
 def read_checkpoint(path: str | os.PathLike[str], read: Callable[[Checkpoint], T]) -> T:
     """Returns `read` of a checkpoint. In a model folder, it goes back from one that is damaged."""
-    folder = local_path(path)
+    folder = as_path(path)
     is_model_folder = folder.is_dir() and not (folder / folders.MANIFEST).exists()
     found = Store(folder).restore(lambda own: [read(own)]) if is_model_folder else None
     return found[0] if found else read(open_checkpoint(path))

@@ -5,7 +5,6 @@ import json
 import os
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import google_crc32c
@@ -23,7 +22,7 @@ from estimators.checkpoint.arrays import (
     row_bytes,
 )
 from estimators.errors import CheckpointError
-from estimators.local_files import draft_in, local_path
+from estimators.files import AnyPath, as_path
 
 _CHUNKS_IN_FLIGHT = 3
 
@@ -56,7 +55,7 @@ class CheckpointWriter:
     """Writes a checkpoint in a staging folder. Call `start`, then `finish`, then `commit`."""
 
     def __init__(
-        self, staging: Path, step: int, metadata: Mapping[str, Any], group: ProcessGroup
+        self, staging: AnyPath, step: int, metadata: Mapping[str, Any], group: ProcessGroup
     ) -> None:
         self._staging = staging
         self._step = step
@@ -110,7 +109,7 @@ class CheckpointWriter:
         (self._staging / folders.STAGED_DATA).mkdir(parents=True, exist_ok=True)
         self._checksum_file(self._group.index).write_text(json.dumps(checksums))
 
-    def commit(self, target: Path) -> None:
+    def commit(self, target: AnyPath) -> None:
         """Puts the checkpoint in place, once every process has finished."""
         checksums: dict[int, list[int]] = {}
         for index in range(self._group.size):
@@ -129,7 +128,7 @@ class CheckpointWriter:
         contents = folders.Manifest(self._step, folders.STAGED_DATA, self._entries, self._metadata)
         folders.commit(self._staging, contents, target)
 
-    def _checksum_file(self, index: int) -> Path:
+    def _checksum_file(self, index: int) -> AnyPath:
         return self._staging / f"share-{index}.json"
 
     def _write(self, number: int, blocks: list[np.ndarray]) -> tuple[int, list[int]]:
@@ -144,12 +143,11 @@ def write_checkpoint(
 
     A checkpoint at `path` is replaced atomically. The step is the array `global_step`, or 0.
     """
-    target = local_path(path).resolve()
+    target = as_path(path).resolve()
     step = int(arrays["global_step"][...]) if "global_step" in arrays else 0
     with folders.explaining_errors(target):
         folders.check_replaceable(target)
-        folders.make_folder(target.parent)
-        with draft_in(target.parent) as staging:
+        with folders.staging_for(target) as staging:
             writer = CheckpointWriter(staging, step, metadata, ProcessGroup())
             writer.start(arrays)
             writer.finish()

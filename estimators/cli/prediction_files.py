@@ -11,10 +11,11 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from estimators import files
 from estimators.data import buffers
 from estimators.errors import ConfigError
 from estimators.export.outputs import output_name
-from estimators.local_files import draft_in, local_path
+from estimators.files import AnyPath
 
 _FORMULA = r"^([\t\r]|\s*[=+\-@\x{FF1D}\x{FF0B}\x{FF0D}\x{FF20}])"
 _NUMBER = r"^[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?$"
@@ -24,7 +25,7 @@ _TEXT = {"": ",", ".csv": ",", ".txt": ",", ".tsv": "\t"}
 Batches = Iterable[Mapping[Any, np.ndarray]]
 
 
-def write_predictions(batches: Batches, path: Path | None) -> None:
+def write_predictions(batches: Batches, path: AnyPath | None) -> None:
     """Writes CSV to standard output, or else a file, which appears only when it is whole."""
     suffix = path.suffix.lower() if path else ""
     if suffix not in (*_PARQUET, *_TEXT):
@@ -37,18 +38,20 @@ def write_predictions(batches: Batches, path: Path | None) -> None:
 
 
 @contextlib.contextmanager
-def _replacing(path: Path) -> Iterator[BinaryIO]:
-    if path.exists() and not path.is_file():  # A pipe or a device cannot be replaced.
+def _replacing(path: AnyPath) -> Iterator[BinaryIO]:
+    # A pipe or a device cannot be replaced.
+    if isinstance(path, Path) and path.exists() and not path.is_file():
         with path.open("wb") as file:
             yield file
         return
-    target = local_path(path).resolve()
+    target = path.resolve()
     try:
-        os.stat(target.parent)  # Taking the draft's lock would create a folder that is missing.
-        with draft_in(target.parent) as draft:
+        if isinstance(target, Path):
+            os.stat(target.parent)  # Taking the draft's lock would create a folder that is missing.
+        with files.draft_for(target.parent) as draft:
             with draft.open("wb") as file:
                 yield file
-            draft.replace(target)
+            files.publish(draft, target)
     except OSError as error:
         failed = Path(error.filename or target.parent)
         if failed != target.parent and not failed.name.startswith(".draft-"):

@@ -3,7 +3,6 @@
 import dataclasses
 import os
 from collections.abc import Callable, Iterable, Mapping
-from pathlib import Path
 from typing import Any
 
 from estimators import canned, declarations, registry  # noqa: F401  It registers the classes.
@@ -13,6 +12,7 @@ from estimators.declarations import PythonCode
 from estimators.errors import CheckpointError
 from estimators.estimator import Estimator, manager_of
 from estimators.feature_column import Column
+from estimators.files import as_path
 from estimators.step.definition import Unavailable
 from estimators.step.run_config import RunConfig
 
@@ -45,7 +45,7 @@ def load(
     checkpoint = open_checkpoint(path)
     given = None if feature_columns is None else list(feature_columns)
     stored = _Stored(checkpoint, given)
-    is_model_dir = checkpoint.path != Path(path).absolute()
+    is_model_dir = checkpoint.path != as_path(path).absolute()
     arguments = {
         "feature_columns": stored.columns if given is None else given,
         "params": stored.all_params(params or {}),

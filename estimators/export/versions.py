@@ -5,8 +5,9 @@ import os
 from collections.abc import Callable
 from pathlib import Path
 
+from estimators import files
 from estimators.errors import CheckpointError
-from estimators.local_files import draft_in, local_path
+from estimators.files import AnyPath, RemotePath, as_path
 
 FORMAT_VERSION = 1
 MANIFEST, WEIGHTS, GRAPHS = "export.json", "weights", "graphs"
@@ -17,37 +18,43 @@ def is_export(path: str | os.PathLike[str]) -> bool:
     return newest(path) is not None
 
 
-def newest(path: str | os.PathLike[str]) -> Path | None:
+def newest(path: str | os.PathLike[str]) -> AnyPath | None:
     """Returns `path` if it is one version of an export, or else the newest under it."""
-    folders = (Path(path), *reversed(versions(path).values()))
+    folders = (as_path(path), *reversed(versions(path).values()))
     return next((folder for folder in folders if (folder / MANIFEST).is_file()), None)
 
 
-def versions(path: str | os.PathLike[str]) -> dict[int, Path]:
+def versions(path: str | os.PathLike[str]) -> dict[int, AnyPath]:
     """Returns the numbered folders under `path`, oldest first."""
     with contextlib.suppress(FileNotFoundError, NotADirectoryError):
-        named = [f for f in local_path(path).iterdir() if f.name.isascii() and f.name.isdigit()]
+        named = [f for f in as_path(path).iterdir() if f.name.isascii() and f.name.isdigit()]
         return dict(sorted((int(folder.name), folder) for folder in named if folder.is_dir()))
     return {}
 
 
-def add_version(path: str | os.PathLike[str], write: Callable[[Path], None]) -> Path:
-    """Lets `write` fill a hidden folder, then gives that the next number in one rename."""
+def add_version(path: str | os.PathLike[str], write: Callable[[Path], None]) -> AnyPath:
+    """Lets `write` fill a hidden folder, then gives that the next number, all at once.
+
+    The folder that `write` gets is local, also if `path` is in an object store.
+    """
+    folder = as_path(path)
+    lease = files.leased(folder) if isinstance(folder, RemotePath) else contextlib.nullcontext()
     try:
-        local_path(path).mkdir(parents=True, exist_ok=True)
-        with draft_in(Path(path)) as draft:
+        folder.mkdir(parents=True, exist_ok=True)
+        with lease, files.draft_for(folder) as draft:
             draft.mkdir()
             write(draft)
-            return _rename_to_next_number(draft)
+            return _publish_as_next(draft, folder)
     except OSError as error:
         raise CheckpointError(f"Cannot export to {path}: {error}.") from error
 
 
-def _rename_to_next_number(draft: Path) -> Path:
+def _publish_as_next(draft: Path, folder: AnyPath) -> AnyPath:
     while True:
-        final = draft.with_name(str(max(versions(draft.parent), default=0) + 1))
+        final = folder / str(max(versions(folder), default=0) + 1)
         try:
-            return draft.rename(final)
+            files.publish(draft, final)
+            return final
         except OSError:
             if not final.is_dir():  # Otherwise another process has just taken the number.
                 raise

@@ -5,14 +5,17 @@ add what `pathlib` lacks, for both kinds.
 """
 
 from estimators.files.client import RemoteError
+from estimators.files.lease import leased
 from estimators.files.operations import (
     AnyPath,
     as_path,
     draft_for,
     glob,
+    is_file,
     open_range,
     pinned,
     publish,
+    write_pieces,
 )
 from estimators.files.remote import RemotePath
 
@@ -23,7 +26,10 @@ __all__ = [
     "as_path",
     "draft_for",
     "glob",
+    "is_file",
+    "leased",
     "open_range",
     "pinned",
     "publish",
+    "write_pieces",
 ]

@@ -6,7 +6,7 @@ import glob as local_glob
 import os
 import re
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import BinaryIO
 
@@ -50,6 +50,11 @@ def glob(pattern: str) -> list[AnyPath]:
     return [Path(match) for match in sorted(local_glob.glob(pattern, recursive=True))]
 
 
+def is_file(path: AnyPath) -> bool:
+    """Like the method, but false for a local path that may not be looked at."""
+    return path.is_file() if isinstance(path, RemotePath) else os.path.isfile(path)
+
+
 def pinned(file: AnyPath) -> AnyPath:
     """Returns a path whose `stat` is quick. In a store, it stands for the present version."""
     return dataclasses.replace(file, status=file.stat()) if isinstance(file, RemotePath) else file
@@ -64,6 +69,15 @@ def open_range(file: AnyPath, offset: int, size: int) -> BinaryIO:
         raise EOFError(f"{file} has fewer than {stop} bytes")
     stream.seek(offset)
     return stream
+
+
+def write_pieces(file: AnyPath, pieces: Iterable[memoryview]) -> None:
+    """Writes a file of these bytes, end to end."""
+    if isinstance(file, RemotePath):
+        file.write_bytes(b"".join(pieces))
+    else:
+        with file.open("wb") as stream:
+            stream.writelines(pieces)
 
 
 @contextlib.contextmanager

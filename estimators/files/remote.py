@@ -5,13 +5,14 @@ rename. Instead, a folder that is being filled or emptied has a marker beside it
 exist for any reader while that marker does.
 """
 
+import collections
 import contextlib
 import dataclasses
 import fnmatch
 import functools
 import io
 import posixpath
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path, PurePosixPath
 from typing import Any, BinaryIO, NamedTuple, TypeVar
 
@@ -56,11 +57,13 @@ class RemotePath:
         names: The parts of the path within the bucket.
         status: Pins the path to one version of a file, as a listing saw it. Then `stat` sends no
             request, and a read fails if the file has changed.
+        listed_folder: Whether a listing saw a folder here, so that `is_dir` need not ask again.
     """
 
     root: str
     names: tuple[str, ...] = ()
     status: Status | None = dataclasses.field(default=None, compare=False, repr=False)
+    listed_folder: bool = dataclasses.field(default=False, compare=False, repr=False)
 
     def __str__(self) -> str:
         return "/".join(self.parts)
@@ -121,13 +124,13 @@ class RemotePath:
 
     def is_file(self) -> bool:
         try:
-            return bool(self.names and self.stat())
+            return bool(self.names and not self.listed_folder and self.stat())
         except FileNotFoundError:
             return False
 
     def is_dir(self) -> bool:
-        if self.status:
-            return False
+        if self.status or self.listed_folder:
+            return self.listed_folder
         first = self._request(lambda store: next(store.list(self.key, chunk_size=1), None))
         return not self.names or (bool(first) and not self._marker.is_file())
 
@@ -216,7 +219,10 @@ class RemotePath:
             return version
 
     def copy_from(self, source: "RemotePath | Path") -> None:
-        """Uploads a local file or folder, or has the store copy one from the same bucket."""
+        """Uploads a local file or folder, or has the store copy one from the same bucket.
+
+        The deepest files go first, so that a manifest arrives after what it describes.
+        """
 
         def copy(file: RemotePath | Path) -> None:
             key = "/".join(self.names + file.parts[len(source.parts) :])
@@ -226,7 +232,8 @@ class RemotePath:
                 self._change(lambda store: store.put(key, file, chunk_size=32 << 20))
 
         found = [source] if source.is_file() else source.rglob("*")
-        client.in_parallel(copy, [file for file in found if file.is_file()])
+        for level in reversed(_by_depth(file for file in found if file.is_file())):
+            client.in_parallel(copy, level)
 
     def rename(self, target: "RemotePath | Path") -> "RemotePath":
         """Moves a folder, by copying it."""
@@ -237,11 +244,14 @@ class RemotePath:
         return target
 
     def unlink(self) -> None:
-        self._delete([self.key])
+        """Deletes the file, if it exists."""
+        with contextlib.suppress(FileNotFoundError):
+            self._change(lambda store: store.delete(self.key))
 
     def clear(self) -> None:
-        """Deletes the files of a folder, one after another."""
-        self._delete([file.key for file in self.rglob("*")])
+        """Deletes the files of a folder, a manifest before what it describes."""
+        for level in _by_depth(self.rglob("*")):
+            client.in_parallel(RemotePath.unlink, level)
 
     def remove(self) -> None:
         """Deletes a folder, all at once as far as readers can tell."""
@@ -272,19 +282,13 @@ class RemotePath:
     def _children(self) -> list["RemotePath"]:
         found = self._request(lambda store: store.list_with_delimiter(self.key))
         files = [self._listed(meta) for meta in found["objects"] if meta["path"] != self.key]
-        return files + [RemotePath(self.root) / key for key in found["common_prefixes"]]
+        folders = (tuple(key.split("/")) for key in found["common_prefixes"])
+        return files + [RemotePath(self.root, names, listed_folder=True) for names in folders]
 
     def _fetch(self, status: Status, start: int, stop: int) -> memoryview:
         if stop <= _HEAD_BYTES:
             return _head(self, status)[start:stop]
         return _get_range(self, status, start, stop)
-
-    def _delete(self, keys: list[str]) -> None:
-        def delete(key: str) -> None:
-            with contextlib.suppress(FileNotFoundError):
-                self._change(lambda store: store.delete(key))
-
-        client.in_parallel(delete, keys)
 
     def _request(self, send: Callable[[Any], T]) -> T:
         return client.request(self.root, self.key, send)
@@ -297,6 +301,14 @@ class RemotePath:
             send(store)
 
         self._request(guarded)
+
+
+def _by_depth(files: Iterable[Any]) -> list[list[Any]]:
+    """Groups paths by their number of parts, the fewest first."""
+    levels = collections.defaultdict(list)
+    for file in files:
+        levels[len(file.parts)].append(file)
+    return [levels[depth] for depth in sorted(levels)]
 
 
 def _version(answer: Any) -> dict[str, str]:

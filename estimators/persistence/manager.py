@@ -7,7 +7,6 @@ import functools
 import os
 import threading
 from collections.abc import Callable, Iterator, Mapping
-from pathlib import Path
 from typing import Any, TypeVar
 
 import jax
@@ -26,8 +25,8 @@ from estimators.distributed import hosts, watchdog
 from estimators.errors import CheckpointError
 from estimators.feeding.encoded_input import learn
 from estimators.feeding.training_data import TrainingData
+from estimators.files import as_path
 from estimators.heads import ModeKeys
-from estimators.local_files import local_path
 from estimators.persistence import compatibility, state_arrays, warm_start
 from estimators.persistence.loaded import IN_MEMORY, LoadedModel, StepsCache
 from estimators.persistence.notes import Notes
@@ -63,7 +62,7 @@ class StateManager:
         origin: Checkpoint | None = None,
     ) -> None:
         self.definition, self.config, self.origin = definition, config, origin
-        self.model_dir = None if model_dir is None else local_path(model_dir).absolute()
+        self.model_dir = None if model_dir is None else as_path(model_dir).absolute()
         self._class_name, self._warm_start_from = class_name, warm_start_from
         self._steps = StepsCache(definition, config)
         self._lock = threading.RLock()
@@ -141,7 +140,7 @@ class StateManager:
     def at(self, path: str | os.PathLike[str]) -> "StateManager":
         """Returns a manager of another checkpoint, which reuses the compiled steps if it can."""
         checkpoint = open_checkpoint(path)
-        in_folder = checkpoint.path.parent == Path(path).absolute()
+        in_folder = checkpoint.path.parent == as_path(path).absolute()
         folder = path if in_folder and checkpoint.format == "estimators" else None
         other = StateManager(
             self.definition, self.config, self._class_name, folder, None, checkpoint

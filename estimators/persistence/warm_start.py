@@ -5,7 +5,6 @@ import functools
 import re
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from pathlib import Path
 from typing import Any, TypeVar
 
 import jax
@@ -23,6 +22,7 @@ from estimators.encoding.column import (
 from estimators.feature_column.composite import undecorated
 from estimators.feature_column.dense import EmbeddingColumn
 from estimators.feature_column.vocabulary import LearnedVocabularyColumn, VocabularyListColumn
+from estimators.files import AnyPath
 from estimators.persistence import state_arrays
 from estimators.step.definition import ModelDefinition, variable_name
 from estimators.step.model import Model
@@ -111,7 +111,7 @@ def _sources(model: Model, source: WarmStartSource | None) -> Iterator[WarmStart
         yield _with_vocabulary_changes(model, as_settings(source))
 
 
-def _verified_path(found: checkpoint.Checkpoint, variable: str) -> Path:
+def _verified_path(found: checkpoint.Checkpoint, variable: str) -> AnyPath:
     """Reads one variable, if the checkpoint has it by that name, so that any damage shows now."""
     if (array := found.arrays.get(variable)) is not None:
         for rows in checkpoint.row_blocks(array):

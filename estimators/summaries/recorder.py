@@ -6,12 +6,12 @@ import threading
 import time
 from collections.abc import Iterator, Mapping
 from concurrent import futures
-from pathlib import Path
 from typing import Any
 
 import jax
 
 from estimators.checkpoint import slot_key
+from estimators.files import AnyPath
 from estimators.optimizers.rate import learning_rate
 from estimators.persistence import state_arrays
 from estimators.summaries import logs
@@ -29,9 +29,9 @@ _SCHEDULE_CLOCKS = (
 class Recorder:
     """Logs training in `model_dir`, and evaluations in its `eval` and `eval_<name>`."""
 
-    def __init__(self, model_dir: Path | None, every_steps: int | None) -> None:
+    def __init__(self, model_dir: AnyPath | None, every_steps: int | None) -> None:
         self._folder, self._every_steps = model_dir if every_steps else None, every_steps
-        self._logs: dict[Path, logs.Log] = {}
+        self._logs: dict[AnyPath, logs.Log] = {}
         self._lock = threading.Lock()
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -43,15 +43,19 @@ class Recorder:
         if self._folder is None:
             yield []
             return
-        with futures.ThreadPoolExecutor(1, "summaries") as background:
-            hook = _TrainingHook(self, self._every_steps or 1, background)
-            yield [hook]
+        try:
+            with futures.ThreadPoolExecutor(1, "summaries") as background:
+                hook = _TrainingHook(self, self._every_steps or 1, background)
+                yield [hook]
+        finally:
+            self._flush()
         hook.check()
 
     def evaluation(self, subfolder: str, metrics: Mapping[str, Any]) -> None:
         if self._folder is not None and jax.process_index() == 0:
             values = {k: float(v) for k, v in metrics.items() if isinstance(v, numbers.Real)}
             self.write(int(values.pop("global_step")), values, subfolder)
+            self._flush()
 
     def write(self, step: int, values: Mapping[str, float], subfolder: str = "") -> None:
         assert self._folder is not None
@@ -67,8 +71,15 @@ class Recorder:
             for folder in (self._folder, *logs.evaluation_folders(self._folder)):
                 self._log(folder).rewind(step)
 
-    def _log(self, folder: Path) -> logs.Log:
-        return self._logs.setdefault(folder, logs.Log(folder))
+    def _flush(self) -> None:
+        with self._lock:
+            for log in self._logs.values():
+                log.flush()
+
+    def _log(self, folder: AnyPath) -> logs.Log:
+        if folder not in self._logs:
+            self._logs[folder] = logs.open_log(folder)
+        return self._logs[folder]
 
 
 class _TrainingHook(Hook):

@@ -9,7 +9,6 @@ import types
 import warnings
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
-from pathlib import Path
 
 import google_crc32c
 import numpy as np
@@ -27,6 +26,7 @@ from estimators.checkpoint.tensorflow import encodings
 from estimators.checkpoint.tensorflow.encodings import Message
 from estimators.checkpoint.tensorflow.names import ATTRIBUTE
 from estimators.errors import CheckpointError
+from estimators.files import AnyPath, as_path, is_file
 
 # The field numbers of BundleHeaderProto, and of BundleEntryProto.
 _NUM_SHARDS, _ENDIANNESS = 1, 2
@@ -70,7 +70,7 @@ class Slice:
     """
 
     name: str
-    file: Path
+    file: AnyPath
     offset: int
     size: int
     checksum: int
@@ -184,9 +184,9 @@ def _join(
     return rows
 
 
-def read_bundle(prefix: Path) -> Checkpoint:
+def read_bundle(prefix: AnyPath) -> Checkpoint:
     """Opens the checkpoint with that prefix, reading its index and its step."""
-    file = Path(f"{prefix}.index")
+    file = as_path(f"{prefix}.index")
     try:
         table = encodings.read_table(file.read_bytes())
         if b"" not in table:
@@ -206,7 +206,7 @@ def read_bundle(prefix: Path) -> Checkpoint:
 
 @dataclasses.dataclass(frozen=True)
 class _Index:
-    prefix: Path
+    prefix: AnyPath
     table: Mapping[bytes, bytes]
     shards: int
 
@@ -249,7 +249,7 @@ class _Index:
         fits = size >= count if dtype.hasobject else size == count * dtype.itemsize
         if not fits or offset < 0 or not 0 <= shard < self.shards:
             raise ValueError(f"the place or size of {name!r} is impossible")
-        file = Path(f"{self.prefix}.data-{shard:05}-of-{self.shards:05}")
+        file = as_path(f"{self.prefix}.data-{shard:05}-of-{self.shards:05}")
         checksum = entry.number(_CHECKSUM)
         return Slice(name, file, offset, size, checksum, dtype, corner or (0,), shape or (1,))
 
@@ -274,20 +274,20 @@ def _step(arrays: Mapping[str, LazyArray]) -> int:
     return next((int(counters[name][...]) for name in _STEP_NAMES if name in counters), 0)
 
 
-def find_prefix(path: Path) -> Path | None:
+def find_prefix(path: AnyPath) -> AnyPath | None:
     """Returns the prefix for a folder, a SavedModel, a prefix, or any file of a checkpoint."""
-    if os.path.isdir(path):
+    if path.is_dir():
         return _in_folder(path) or _existing(path / "variables" / "variables", path)
-    if path.name in ("checkpoint", "saved_model.pb") and os.path.isfile(path):
+    if path.name in ("checkpoint", "saved_model.pb") and path.is_file():
         return _existing(path) or find_prefix(path.parent)
-    return _existing(path, Path(_SUFFIX.sub("", str(path))))
+    return _existing(path, as_path(_SUFFIX.sub("", str(path))))
 
 
-def _existing(*prefixes: Path) -> Path | None:
-    return next((prefix for prefix in prefixes if os.path.isfile(f"{prefix}.index")), None)
+def _existing(*prefixes: AnyPath) -> AnyPath | None:
+    return next((prefix for prefix in prefixes if is_file(as_path(f"{prefix}.index"))), None)
 
 
-def _in_folder(folder: Path) -> Path | None:
+def _in_folder(folder: AnyPath) -> AnyPath | None:
     named = _named_newest(folder / "checkpoint")
     if named is None:
         return _highest(folder)
@@ -305,9 +305,9 @@ def _in_folder(folder: Path) -> Path | None:
     return prefix or _existing(folder / named)
 
 
-def _named_newest(file: Path) -> str | None:
+def _named_newest(file: AnyPath) -> str | None:
     try:
-        match = _NEWEST.search(file.read_bytes()) if os.path.isfile(file) else None
+        match = _NEWEST.search(file.read_bytes()) if file.is_file() else None
     except OSError as error:
         raise unreadable(file, error) from error
     if match is None:
@@ -316,7 +316,7 @@ def _named_newest(file: Path) -> str | None:
     return os.fsdecode(name)
 
 
-def _highest(folder: Path) -> Path | None:
+def _highest(folder: AnyPath) -> AnyPath | None:
     """Returns the prefix with the highest number, if all belong to one series."""
     names = [file.stem for file in folder.glob("?*.index") if file.is_file()]
     if len({name.rstrip("0123456789") for name in names}) > 1:
