@@ -2,8 +2,9 @@
 
 import contextlib
 import dataclasses
+import io
 from collections.abc import Iterator, Mapping
-from typing import Any, BinaryIO, Literal
+from typing import Any, Literal
 from urllib.parse import unquote
 
 from estimators import files
@@ -55,7 +56,7 @@ def unreadable(file: AnyPath, error: OSError) -> CheckpointError:
 
 
 @contextlib.contextmanager
-def open_range(file: AnyPath, offset: int, size: int, name: str) -> Iterator[BinaryIO]:
+def open_range(file: AnyPath, offset: int, size: int, name: str) -> Iterator[io.BufferedReader]:
     """Opens a file at `offset`, having checked that it holds `size` bytes of the array `name`."""
     try:
         with files.open_range(file, offset, size) as stream:

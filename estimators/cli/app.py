@@ -7,6 +7,7 @@ import io
 import os
 import sys
 from collections.abc import Callable
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
@@ -16,6 +17,7 @@ from estimators.cli.commands import drift, evaluate, export, init, predict, sche
 from estimators.cli.console import clean_logs
 from estimators.cli.inspect import inspect
 from estimators.errors import EstimatorsError
+from estimators.files import as_path
 
 _MISTAKE, _INTERRUPTED = 2, 130
 
@@ -50,7 +52,9 @@ def _guarded(command: Callable[..., None]) -> Callable[..., None]:
     def run(**arguments: Any) -> None:
         try:
             with clean_logs():
-                command(**arguments)
+                # `Path` mangles a URL. This restores it, as a path that has the same methods.
+                paths = {k: as_path(v) for k, v in arguments.items() if isinstance(v, Path)}
+                command(**arguments | paths)
                 sys.stdout.flush()
         except BrokenPipeError:
             _discard_output()

@@ -11,7 +11,7 @@ import typer
 
 from estimators.cli import console
 from estimators.errors import CheckpointError, ConfigError
-from estimators.local_files import local_path
+from estimators.files import same_file
 
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
 ReadingSettings = Annotated[
@@ -95,7 +95,7 @@ def init(
     from estimators.data.text import DEFAULT_NA_VALUES
     from estimators.starter import starter_config
 
-    if output is not None and local_path(output).exists():
+    if output is not None and output.exists():
         raise ConfigError(f"{output} exists. Remove it, or choose another name.")
     config = starter_config(
         data,
@@ -237,7 +237,7 @@ def predict(
     from estimators.cli.saved import SavedModel
     from estimators.data import paths
 
-    if output and output.exists() and any(map(output.samefile, paths.find(data))):
+    if output and output.exists() and any(same_file(output, file) for file in paths.find(data)):
         raise ConfigError(f"{output} is part of the input. Write the predictions to another file.")
     saved = SavedModel(model_dir)
     dataset = saved.dataset(data, settings or [], batch_size=_BATCH_SIZE, skip_missing_labels=False)

@@ -15,6 +15,7 @@ from estimators.data import Dataset
 from estimators.errors import ConfigError, DataError, check_count
 from estimators.estimator import Estimator
 from estimators.evaluation import EvalSpec, TrainSpec, train_and_evaluate
+from estimators.files import RemotePath, as_path
 from estimators.step.run_config import RunConfig
 from estimators.training.hooks import EarlyStopping, Hook, ReduceRateOnPlateau
 from estimators.training.run import Run, TrainingRun
@@ -166,7 +167,9 @@ def from_config(
     for setting in [overrides] if isinstance(overrides, str) else overrides:
         root = override(root, setting)
     given = dict.fromkeys(_CONFIG.fields, root.holding("")) | _CONFIG.check(root)
-    scope = _scope(given["columns"], os.path.dirname(os.path.abspath(path)))
+    file = as_path(path)
+    folder = os.path.dirname(file if isinstance(file, RemotePath) else os.path.abspath(file))
+    scope = _scope(given["columns"], folder)
     train_data, eval_data = _datasets(given["data"], scope)
     train, validation_data = _TRAIN.read(given["train"], scope), None
     if train.get("validation") is not None:

@@ -13,6 +13,7 @@ from ruamel.yaml import YAML, events
 from ruamel.yaml.error import MarkedYAMLError
 
 from estimators.errors import ConfigError, EstimatorsError, suggest
+from estimators.files import as_path
 
 _NULLS = ("", "~", "null", "Null", "NULL")
 _WHOLE = re.compile(r"[+-]?[0-9](_?[0-9]){0,30}")
@@ -150,7 +151,7 @@ def node_of(error: Exception, within: Node) -> Node | None:
 def read_file(path: str | os.PathLike[str]) -> Node:
     name = os.fspath(path)
     try:
-        with open(path, "rb") as file:
+        with as_path(path).open("rb") as file:
             content = file.read(MAX_BYTES + 1)
     except OSError as error:
         folder, base = os.path.split(name)

@@ -10,7 +10,6 @@ import json
 import logging
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from pathlib import Path
 from typing import Any, NamedTuple, NoReturn, Self
 
 import jax
@@ -26,6 +25,7 @@ from estimators.export.predictor import Predictor
 from estimators.feature_column import Column
 from estimators.feeding.encoded_input import EncodedInput, raw_text
 from estimators.feeding.training_data import TrainingData
+from estimators.files import AnyPath
 from estimators.heads import ModeKeys
 from estimators.inference import Predictions, as_list, examples, select, with_kept
 from estimators.migration import bind_input_fn
@@ -180,7 +180,7 @@ def _open(
     return Export(model, Predictor(model.encoder, traced, variables), variables, data, reopen)
 
 
-def _why_refused(error: Exception, folder: Path, written_by: str) -> str:
+def _why_refused(error: Exception, folder: AnyPath, written_by: str) -> str:
     if isinstance(error, graphs.NeedsX64Error):
         return (
             f"{folder} has 64-bit variables, and `jax_enable_x64` is off here. Turn it on, as with "
@@ -193,7 +193,7 @@ def _why_refused(error: Exception, folder: Path, written_by: str) -> str:
     )
 
 
-def _check_manifest(folder: Path) -> str:
+def _check_manifest(folder: AnyPath) -> str:
     """Returns the version of JAX that wrote the folder."""
     file = folder / versions.MANIFEST
     try:

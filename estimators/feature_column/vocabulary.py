@@ -9,7 +9,6 @@ import re
 import struct
 import zlib
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -22,6 +21,7 @@ from estimators.encoding.statistics import WordCounts
 from estimators.encoding.values import MISSING, as_arrow, kind_of
 from estimators.errors import ConfigError, DataError
 from estimators.feature_column import checks as check
+from estimators.files import as_path
 from estimators.registry import register
 
 _WHOLE_NUMBER = re.compile(r"-*\d+(\.0+)?")
@@ -318,7 +318,7 @@ def _listed(column: Any, learned: Learned, default_value: int = -1) -> Vocabular
 
 def read_words(path: str | os.PathLike[str], file_format: str | None = None) -> list[str]:
     """Returns a file's lines, spaces kept, or its records. Bytes that are not UTF-8 are escaped."""
-    content = Path(path).read_bytes()
+    content = as_path(path).read_bytes()
     if file_format == "tfrecord_gzip":
         lines = _records(gzip.decompress(content))
     else:

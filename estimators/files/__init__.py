@@ -15,6 +15,7 @@ from estimators.files.operations import (
     open_range,
     pinned,
     publish,
+    same_file,
     write_pieces,
 )
 from estimators.files.remote import RemotePath
@@ -31,5 +32,6 @@ __all__ = [
     "open_range",
     "pinned",
     "publish",
+    "same_file",
     "write_pieces",
 ]

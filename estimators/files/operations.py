@@ -3,12 +3,12 @@
 import contextlib
 import dataclasses
 import glob as local_glob
+import io
 import os
 import re
 import tempfile
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import BinaryIO
 
 from estimators.errors import ConfigError
 from estimators.files.remote import RemotePath
@@ -55,12 +55,18 @@ def is_file(path: AnyPath) -> bool:
     return path.is_file() if isinstance(path, RemotePath) else os.path.isfile(path)
 
 
+def same_file(one: AnyPath, other: AnyPath) -> bool:
+    """Whether two paths name one file, as local ones also may through links."""
+    local = isinstance(one, Path) and isinstance(other, Path)
+    return os.path.samefile(one, other) if local else one == other
+
+
 def pinned(file: AnyPath) -> AnyPath:
     """Returns a path whose `stat` is quick. In a store, it stands for the present version."""
     return dataclasses.replace(file, status=file.stat()) if isinstance(file, RemotePath) else file
 
 
-def open_range(file: AnyPath, offset: int, size: int) -> BinaryIO:
+def open_range(file: AnyPath, offset: int, size: int) -> io.BufferedReader:
     """Opens a file at `offset`, to read `size` bytes. Raises `EOFError` if it has fewer."""
     stop = offset + size
     stream = file.open(stop=stop) if isinstance(file, RemotePath) else file.open("rb")

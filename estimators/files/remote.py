@@ -14,7 +14,7 @@ import io
 import posixpath
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path, PurePosixPath
-from typing import Any, BinaryIO, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from estimators.files import client
 from estimators.files.download import Download
@@ -165,7 +165,7 @@ class RemotePath:
 
     # Reading.
 
-    def open(self, mode: str = "rb", buffering: int = -1, *, stop: int | None = None) -> BinaryIO:
+    def open(self, mode: str = "rb", buffering: int = -1, *, stop: int | None = None) -> Any:
         """Opens the present version of the file for reading, as though it ended at `stop`."""
         if mode != "rb":
             raise io.UnsupportedOperation(f"{self} is in an object store: write it whole.")

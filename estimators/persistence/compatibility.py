@@ -1,6 +1,5 @@
 """Refuses a checkpoint that was trained under another declaration, and says where they differ."""
 
-import os
 import warnings
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -12,6 +11,7 @@ from estimators.encoding.column import (
 )
 from estimators.errors import CheckpointError
 from estimators.feature_column.vocabulary import VocabularyFileColumn, read_vocabulary
+from estimators.files import as_path, is_file
 from estimators.heads import Head, MultiHead
 from estimators.models import ACTIVATIONS, activation, din_model_fn
 from estimators.step.model import Model
@@ -154,7 +154,7 @@ def _changed_files(model: Model, metadata: Mapping[str, Any]) -> Iterator[str]:
         try:
             changed = read_vocabulary(column) != metadata["learned"][key]
         except ValueError:
-            changed = os.path.exists(column.vocabulary_file)
+            changed = is_file(as_path(column.vocabulary_file))
         if changed and column.vocabulary_file != stored[key].vocabulary_file:
             yield f"column {column.key!r}: `vocabulary_file` has other words than in training"
         elif changed:

@@ -4,11 +4,11 @@ import collections
 import dataclasses
 import math
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
+from estimators.files import AnyPath
 from estimators.summaries import logs
 
 WIDTH, HEIGHT = 480, 320
@@ -119,7 +119,7 @@ class Confusion:
     kind = "confusion"
 
 
-def training_curves(model_dir: Path) -> list[Chart]:
+def training_curves(model_dir: AnyPath) -> list[Chart]:
     """Training and evaluation get a chart each, since their units may differ."""
     trained = logs.read_log(model_dir)
     evaluated = [

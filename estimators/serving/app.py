@@ -22,7 +22,7 @@ from starlette.routing import Route
 
 from estimators.errors import ConfigError, DataError
 from estimators.export.versions import MANIFEST
-from estimators.local_files import local_path
+from estimators.files import as_path
 from estimators.serving import protocol
 from estimators.serving.monitoring import Monitor
 from estimators.serving.servable import Batcher, Servable
@@ -42,7 +42,9 @@ def create_app(
     poll_seconds: float = 1.0,
 ) -> Starlette:
     """Loads and compiles the newest version under `path`, and returns an ASGI application."""
-    path = Path(os.path.abspath(local_path(path)))
+    path = as_path(path)
+    if isinstance(path, Path):
+        path = Path(os.path.abspath(path))
     is_version = path.name.isdecimal() and (path / MANIFEST).is_file()
     name = name or (path.parent if is_version else path).name
     if not name or "/" in name:

@@ -2,7 +2,6 @@
 
 import logging
 import tempfile
-from pathlib import Path
 from typing import Any
 
 import estimators
@@ -10,6 +9,7 @@ from estimators.checkpoint import Store
 from estimators.errors import CheckpointError
 from estimators.export.loading import Export, open_export
 from estimators.export.versions import MANIFEST, versions
+from estimators.files import AnyPath
 from estimators.serving.servable import Servable
 
 _logger = logging.getLogger(__name__)
@@ -23,7 +23,7 @@ class Watcher:
         problems: Why each version that is newer than that did not load.
     """
 
-    def __init__(self, path: Path, max_batch_size: int) -> None:
+    def __init__(self, path: AnyPath, max_batch_size: int) -> None:
         self._path, self._max_batch_size = path, max_batch_size
         self._stamps: dict[int, Any] = {}
         self.problems: dict[int, str] = {}
@@ -64,14 +64,14 @@ class Watcher:
         self.problems = problems
         return found
 
-    def _versions(self) -> dict[int, Path]:
+    def _versions(self) -> dict[int, AnyPath]:
         path = self._path
         if (path / MANIFEST).is_file():
             return {int(path.name) if path.name.isdecimal() else 1: path}
         return versions(path) or {step: path / f"step-{step}" for step in Store(path).steps()}
 
 
-def _load(folder: Path) -> Export:
+def _load(folder: AnyPath) -> Export:
     if (folder / "saved_model.pb").exists():
         raise CheckpointError(f"{folder} is a SavedModel. Export it in the default format.")
     if (folder / MANIFEST).is_file() or not folder.name.startswith("step-"):
@@ -80,7 +80,7 @@ def _load(folder: Path) -> Export:
         return open_export(estimators.load(folder).export(scratch))
 
 
-def _stamp(folder: Path) -> set[Any]:
+def _stamp(folder: AnyPath) -> set[Any]:
     """Returns a value that changes when a file in the folder is added, replaced or written."""
     files = [(file, file.stat()) for file in folder.rglob("*")]
     return {(file, stat.st_ino, stat.st_size, stat.st_ctime_ns) for file, stat in files}

@@ -165,7 +165,7 @@ def _path_from(folder: str | os.PathLike[str] | None, source: str) -> str:
     if "://" in source:
         return source
     absolute = os.path.abspath(os.path.expanduser(source))
-    if folder is None:
+    if folder is None or "://" in os.fspath(folder):
         return absolute
     relative = os.path.relpath(absolute, os.path.realpath(folder))
     return absolute if relative.startswith(os.path.join("..", "..", "..")) else relative

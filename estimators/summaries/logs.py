@@ -152,8 +152,8 @@ def evaluation_folder(name: str | None) -> str:
 
 
 def evaluation_folders(model_dir: AnyPath) -> list[AnyPath]:
-    found = [*model_dir.glob(f"eval/{LINES}"), *sorted(model_dir.glob(f"eval_*/{LINES}"), key=str)]
-    return [path.parent for path in found]
+    names = ["eval", *sorted(folder.name for folder in model_dir.glob("eval_*"))]
+    return [model_dir / name for name in names if files.is_file(model_dir / name / LINES)]
 
 
 def _lines(folder: AnyPath) -> list[bytes]:
