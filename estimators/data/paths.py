@@ -10,6 +10,7 @@ from estimators.files import AnyPath, RemoteError, RemotePath
 
 _PACKAGE = "package://"
 _NOT_DATA = (".crc", ".json", ".md", ".names", ".pbtxt", ".yaml", ".yml")
+_JSON_ADVICE = "Files that end in .json count only with `format='jsonl'`."
 
 
 def is_paths(source: object) -> bool:
@@ -17,27 +18,31 @@ def is_paths(source: object) -> bool:
     return all(isinstance(item, str | os.PathLike) for item in items)
 
 
-def find(named: str | os.PathLike | Sequence[str | os.PathLike]) -> list[AnyPath]:
-    """Expands paths, globs and folders, each in order of name."""
+def find(
+    named: str | os.PathLike | Sequence[str | os.PathLike], format: str | None = None
+) -> list[AnyPath]:
+    """Expands paths, globs and folders, each in order of name, for files in any `format` or one."""
     sources = [named] if isinstance(named, str | os.PathLike) else named
     if not sources:
         raise DataError("The list of files is empty. Name at least one.")
     try:
-        return [path for source in sources for path in _expand(source)]
+        return [path for source in sources for path in _expand(source, format)]
     except (ConfigError, RemoteError) as error:
         raise DataError(str(error)) from None
 
 
-def is_data(name: PurePath) -> bool:
+def is_data(name: PurePath, format: str | None = None) -> bool:
     """Whether a file in a folder or an archive is data, rather than a marker or a description."""
     return not (
         any(part.startswith((".", "_")) for part in name.parts)
-        or name.suffix.lower() in _NOT_DATA
+        or (
+            name.suffix.lower() in _NOT_DATA and (name.suffix.lower(), format) != (".json", "jsonl")
+        )
         or name.stem.upper() in ("README", "LICENSE", "LICENCE")
     )
 
 
-def _expand(named: str | os.PathLike) -> list[AnyPath]:
+def _expand(named: str | os.PathLike, format: str | None) -> list[AnyPath]:
     if isinstance(named, RemotePath) and named.status:
         return [named]  # A listing has found it already.
     source = os.fspath(named)
@@ -46,19 +51,21 @@ def _expand(named: str | os.PathLike) -> list[AnyPath]:
     source = os.path.expanduser(source)
     path = files.as_path(source)
     if path.exists() if isinstance(path, RemotePath) else os.path.exists(source):
-        return _files_at(path)
+        return _files_at(path, format)
     if not any(character in source for character in "*?["):
         raise DataError(f"{source} does not exist. {_nearest(path)}")
     # `**` matches a folder and the files in it as well.
     found = dict.fromkeys(
         file
         for match in files.glob(source)
-        if is_data(_found_part(match, path))
-        for file in _files_at(match)
+        if is_data(_found_part(match, path), format)
+        for file in _files_at(match, format)
     )
     if not found:
         where = "" if isinstance(path, RemotePath) else f", from the folder {Path.cwd()}"
-        raise DataError(f"No file matches {source}{where}.")
+        raise DataError(
+            f"No file matches {source}{where}. {_JSON_ADVICE * source.endswith('json')}".strip()
+        )
     return list(found)
 
 
@@ -70,15 +77,17 @@ def _found_part(match: AnyPath, pattern: AnyPath) -> PurePath:
     return PurePath(*folders, match.name)
 
 
-def _files_at(path: AnyPath) -> list[AnyPath]:
+def _files_at(path: AnyPath, format: str | None) -> list[AnyPath]:
     if path.is_file():
         return [files.pinned(path)]
     if not path.is_dir():
         raise DataError(f"{path} is not a regular file. Input is read more than once, so save it.")
     depth = len(path.parts)
-    found = [f for f in path.rglob("*") if f.is_file() and is_data(PurePath(*f.parts[depth:]))]
+    found = [
+        f for f in path.rglob("*") if f.is_file() and is_data(PurePath(*f.parts[depth:]), format)
+    ]
     if not found:
-        raise DataError(f"The folder {path} holds no data file.")
+        raise DataError(f"The folder {path} holds no data file. {_JSON_ADVICE}")
     return sorted(found, key=lambda file: file.parts)
 
 

@@ -85,7 +85,7 @@ def open_files(
     source: Any, options: FileOptions, choose: Callable[[list[Path]], list[Path]] = list
 ) -> OpenedSource:
     """Opens those of a source's files that `choose` picks by their paths."""
-    files = choose(paths.find(source))
+    files = choose(paths.find(source, options.format))
     stats = [((file, file.absolute()), file.stat()) for file in files]
     # A forked process must not share the offset in a temporary file with its parent.
     key = (os.getpid(), options, *((f, s.st_size, s.st_mtime_ns, s.st_ino) for f, s in stats))

@@ -9,9 +9,9 @@ import pyarrow as pa
 
 from estimators.data import buffers
 from estimators.data.compiled import array_kernel
+from estimators.data.farmhash import fingerprints
 from estimators.data.records import Kind
 from estimators.data.rows import Ragged
-from estimators.encoding.farmhash import fingerprints
 
 MISSING = -2
 """Holds the place of a missing value among ids, so that weights and later steps keep theirs.

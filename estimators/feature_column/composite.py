@@ -10,9 +10,9 @@ from typing import Any, ParamSpec
 import numpy as np
 
 from estimators.data import Field, Ragged, Records
+from estimators.data.farmhash import chain_products
 from estimators.encoding import values
 from estimators.encoding.column import CategoricalColumn, Column, Learned, read_ids
-from estimators.encoding.farmhash import chain_products
 from estimators.encoding.learning import type_key
 from estimators.encoding.values import MISSING, kind_of
 from estimators.errors import ConfigError, DataError, refusal, suggest
