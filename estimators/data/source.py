@@ -31,6 +31,7 @@ from estimators.data.formats.temp_store import TempStore, columns_of
 from estimators.data.formats.tfrecord import TFRecord
 from estimators.data.fragments import Fragment, Keys, Load, matching_names
 from estimators.errors import DataError
+from estimators.files import AnyPath, RemotePath, in_parallel
 
 _DIGEST_SAMPLES = 64
 _DIGEST_SAMPLE_BYTES = 1 << 16
@@ -48,7 +49,7 @@ class OpenedSource:
     """
 
     fragments: Sequence[Fragment]
-    files: Sequence[Path] = ()
+    files: Sequence[AnyPath] = ()
     derived: dict[Hashable, Any] = dataclasses.field(default_factory=dict)
 
     @functools.cached_property
@@ -63,7 +64,7 @@ class OpenedSource:
         checksum = 0
         left = _CHECKSUM_BYTES
         for stream in map(Stream, self.files):
-            if stream.size > _DIGEST_SAMPLES * _DIGEST_SAMPLE_BYTES:
+            if stream.size > _DIGEST_SAMPLES * _DIGEST_SAMPLE_BYTES and not stream.is_remote:
                 size = min(stream.size, left)
                 left -= size
                 for start in range(0, size, 1 << 18):
@@ -82,7 +83,7 @@ _opened: weakref.WeakValueDictionary[Any, OpenedSource] = weakref.WeakValueDicti
 
 
 def open_files(
-    source: Any, options: FileOptions, choose: Callable[[list[Path]], list[Path]] = list
+    source: Any, options: FileOptions, choose: Callable[[list[AnyPath]], list[AnyPath]] = list
 ) -> OpenedSource:
     """Opens those of a source's files that `choose` picks by their paths."""
     files = choose(paths.find(source, options.format))
@@ -92,9 +93,10 @@ def open_files(
     return _opened.get(key) or _opened.setdefault(key, _open(files, options))
 
 
-def _open(files: Sequence[Path], options: FileOptions) -> OpenedSource:
+def _open(files: Sequence[AnyPath], options: FileOptions) -> OpenedSource:
     store = TempStore()
-    found = [_open_file(file, options, store) for file in files]
+    each = in_parallel if any(isinstance(file, RemotePath) for file in files) else map
+    found = list(each(lambda file: _open_file(file, options, store), files))
     empty = [str(file) for file, fragments in zip(files, found, strict=True) if not fragments]
     listed = ", ".join(empty[:3]) + (f" and {len(empty) - 3} more" if len(empty) > 3 else "")
     if not any(found):
@@ -104,7 +106,9 @@ def _open(files: Sequence[Path], options: FileOptions) -> OpenedSource:
     return OpenedSource([fragment for fragments in found for fragment in fragments], files)
 
 
-def _digest(path: Path) -> bytes:
+def _digest(path: AnyPath) -> bytes:
+    if isinstance(path, RemotePath):
+        return path.stat().st_ino.encode()  # The store's own tag covers every byte, at no cost.
     size = path.stat().st_size
     sample = min(size, _DIGEST_SAMPLE_BYTES)
     digest = hashlib.sha256(str(size).encode())
@@ -114,7 +118,7 @@ def _digest(path: Path) -> bytes:
     return digest.digest()
 
 
-def _open_file(path: Path, options: FileOptions, store: TempStore) -> list[Fragment]:
+def _open_file(path: AnyPath, options: FileOptions, store: TempStore) -> list[Fragment]:
     """Returns the fragments of a file, or of all the files in a zip archive."""
     fragments: list[Fragment] = []
     for stream in streams_of(path):

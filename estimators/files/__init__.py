@@ -4,7 +4,7 @@
 add what `pathlib` lacks, for both kinds.
 """
 
-from estimators.files.client import RemoteError
+from estimators.files.client import RemoteError, in_parallel
 from estimators.files.lease import leased
 from estimators.files.operations import (
     AnyPath,
@@ -27,6 +27,7 @@ __all__ = [
     "as_path",
     "draft_for",
     "glob",
+    "in_parallel",
     "is_file",
     "leased",
     "open_range",

@@ -2,7 +2,6 @@
 
 import abc
 from collections.abc import Iterable, Iterator, Sequence
-from pathlib import Path
 from typing import BinaryIO
 
 import pyarrow as pa
@@ -11,6 +10,7 @@ from estimators.data.arguments import FileOptions
 from estimators.data.formats.streams import Stream, streams_of
 from estimators.data.formats.temp_store import TempStore
 from estimators.data.fragments import Fragment
+from estimators.files import as_path
 
 
 class Format(abc.ABC):
@@ -72,7 +72,7 @@ class IndexedFormat(Format):
         """Opens a file, and returns no fragment if it is empty."""
 
     def read(self, file: BinaryIO) -> Iterator[pa.RecordBatch]:
-        [stream] = streams_of(Path(file.name))
+        [stream] = streams_of(as_path(file.name))
         for fragment in self.fragments(stream, FileOptions(), TempStore()):
             keys = tuple(fragment.keys)
             for rows, load in fragment.walk(keys, together=1):

@@ -23,6 +23,7 @@ from estimators.data.formats.streams import Stream
 from estimators.data.formats.temp_store import TempStore, columns_of
 from estimators.data.fragments import Fragment, Keys, Load, Span
 from estimators.errors import DataError
+from estimators.files import RemoteError
 from estimators.registry import register
 
 # Arrow needs some three times a read's size while it decodes. Smaller reads are slower, which
@@ -67,9 +68,12 @@ def _open(stream: Stream, **options: Any) -> Iterator[Any]:
 
     path = stream.name
     try:
+        source = stream.source(read_ahead=False)
         # Spark's timestamps reach the year 9999, which a count of nanoseconds cannot.
-        with parquet.ParquetFile(path, coerce_int96_timestamp_unit="us", **options) as file:
+        with parquet.ParquetFile(source, coerce_int96_timestamp_unit="us", **options) as file:
             yield file
+    except RemoteError as error:
+        raise DataError(f"{error}. Start again once it can be read.") from None
     except (pa.ArrowException, OSError, UnicodeError) as error:
         stream.check_unchanged()
         raise DataError(f"{path}: the Parquet file is cut off or damaged ({error}).") from None
@@ -163,7 +167,7 @@ class RowGroup(Fragment):
             metadata=self.metadata,
             read_dictionary=dictionaries,
             buffer_size=1 << 16,
-            pre_buffer=False,
+            pre_buffer=self.stream.is_remote,  # It fetches adjacent columns in one request.
             page_checksum_verification=True,
         ) as file:
             left = self.rows
