@@ -37,6 +37,8 @@ from .estimator import Estimator as Estimator
 from .evaluation import EvalSpec as EvalSpec
 from .evaluation import TrainSpec as TrainSpec
 from .evaluation import train_and_evaluate as train_and_evaluate
+from .explanation.contributions import explain as explain
+from .explanation.permutation import importance as importance
 from .heads import BinaryClassHead as BinaryClassHead
 from .heads import EstimatorSpec as EstimatorSpec
 from .heads import Head as Head
@@ -56,7 +58,7 @@ from .layers.inputs import linear_model as linear_model
 from .layers.inputs import sequence_input_layer as sequence_input_layer
 from .models import dnn_model_fn as dnn_model_fn
 from .program import compile_model as compile_model
-from .report import write_report as write_report
+from .report.page import write_report as write_report
 from .step.run_config import RunConfig as RunConfig
 from .step.steps import TrainState as TrainState
 from .training.hooks import EarlyStopping as EarlyStopping

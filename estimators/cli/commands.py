@@ -147,12 +147,14 @@ def train(
 
     from estimators.cli.progress import watching
     from estimators.config.experiment import from_config
+    from estimators.report.regression import with_regression_errors
 
     experiment = from_config(config, settings or (), model_dir)
     if experiment.estimator.model_dir is None:
         _logger.warning("The model will not be saved. Set `model_dir`, or pass --model-dir.")
     with watching() as hooks:
         metrics = experiment.run(hooks if prints else ())
+    metrics = with_regression_errors(experiment.estimator, experiment.final_data, metrics)
     if experiment.eval_data is None and experiment.validation_data is None:
         _logger.warning("These metrics are on the training rows. Set `data.eval` to hold some out.")
     if prints:
@@ -191,6 +193,7 @@ def evaluate(
 
     from estimators.cli.saved import SavedModel
     from estimators.export import is_export
+    from estimators.report.regression import with_regression_errors
 
     if is_export(model_dir):
         raise CheckpointError(f"{model_dir} is an export, which only predicts. Use its model_dir.")
@@ -200,11 +203,12 @@ def evaluate(
         raise ConfigError("The model was not trained from a file. Pass `--set label=KEY`.")
     metrics = {}
     if report:
-        from estimators.report import write_report
+        from estimators.report.page import write_report
 
         metrics = write_report(saved.model, dataset, report, slice_by=slice_by or [])
     if group_by or not report:
         metrics = saved.model.evaluate(dataset, slice_by=slice_by, group_by=group_by)
+    metrics = with_regression_errors(saved.model, dataset, metrics)
     if prints:
         console.print_metrics(metrics, as_json=as_json)
 
@@ -230,6 +234,13 @@ def predict(
         list[str] | None,
         typer.Option(metavar="KEY", help="A prediction to write, in place of all. Repeatable."),
     ] = None,
+    explain: Annotated[
+        bool, typer.Option("--explain", help="Add a baseline, and each field's contribution.")
+    ] = False,
+    background: Annotated[
+        str | None,
+        typer.Option(metavar="FILE", help="Rows that --explain compares with, for its baseline."),
+    ] = None,
     settings: ReadingSettings = None,
 ) -> None:
     """Write a row of predictions for each row of DATA, in order."""
@@ -239,10 +250,27 @@ def predict(
 
     if output and output.exists() and any(same_file(output, file) for file in paths.find(data)):
         raise ConfigError(f"{output} is part of the input. Write the predictions to another file.")
+    if background and not explain:
+        raise ConfigError("--background is what --explain compares with. Pass --explain too.")
     saved = SavedModel(model_dir)
-    dataset = saved.dataset(data, settings or [], batch_size=_BATCH_SIZE, skip_missing_labels=False)
+    reading = {"batch_size": _BATCH_SIZE, "skip_missing_labels": False}
+    dataset = saved.dataset(data, settings or [], **reading)
     keys = [tuple(key.split("/")) if key.count("/") == 1 else key for key in only or ()]
-    write_predictions(saved.model.predict(dataset, keys or None, False, keep=keep), output)
+    if explain:
+        from estimators.explanation.contributions import explained_batches
+
+        explained = explained_batches(
+            saved.model,
+            dataset,
+            background=background and saved.dataset([background], settings or [], **reading),
+            key=next(iter(keys), None),
+            predict_keys=keys or None,
+            keep=keep or (),
+        )
+        batches = (explanation.added_to(predictions) for predictions, explanation in explained)
+    else:
+        batches = saved.model.predict(dataset, keys or None, False, keep=keep)
+    write_predictions(batches, output)
 
 
 def drift(

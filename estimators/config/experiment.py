@@ -98,6 +98,12 @@ class Experiment:
     _train: dict[str, Any] = dataclasses.field(repr=False)
     _root: Node = dataclasses.field(repr=False)
 
+    @property
+    def final_data(self) -> Dataset:
+        """The rows whose metrics `run` returns."""
+        held_out = self.eval_data or self.validation_data
+        return held_out or self.train_data.replace(epochs=1, shuffle=False)
+
     def run(self, hooks: Iterable[Hook] = ()) -> dict[str, Any]:
         """Trains up to the config's total, and returns the metrics on `eval_data`.
 
@@ -125,7 +131,7 @@ class Experiment:
         settings = self._train
         monitors = [settings[k] for k in ("early_stopping", "reduce_rate") if settings.get(k)]
         monitored = self.validation_data or self.eval_data
-        final = self.eval_data or monitored or self.train_data.replace(epochs=1, shuffle=False)
+        final = self.final_data
         hooks = [_NoteEvalData(self.eval_data or monitored), *monitors, *hooks]
         steps, epochs = settings.get("eval_every_steps"), settings.get("eval_every_epochs")
         if monitors and not steps:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from estimators.data import Cache, Input, Pass, Position, Rows, rows, threads
+from estimators.data import Cache, Dataset, Input, Pass, Position, Rows, rows, threads
 from estimators.distributed import hosts
 from estimators.encoding.batch import Batch, Layout
 from estimators.encoding.packer import Packer, check_equal_lengths
@@ -245,6 +245,11 @@ class Feeder:
         self._steps = steps
         self._packers: dict[tuple[bool, bool], Packer] = {}
         self._caches: dict[bool, tuple[Any, Cache]] = {}
+
+    @property
+    def training_dataset(self) -> Dataset | None:
+        """The `Dataset` that was last trained on in this process, if there was one."""
+        return self._caches[True][0][0] if True in self._caches else None
 
     def for_training(
         self,

@@ -27,7 +27,7 @@ from estimators.heads._head import (
 from estimators.heads._labels import Cells
 from estimators.heads._losses import REDUCTIONS, at_least_float32
 
-_MAIN_PREDICTIONS = ("logistic", "predictions", "probabilities", "logits")
+MAIN_PREDICTIONS = ("logistic", "predictions", "probabilities", "logits")
 
 
 class SingleHead(Head):
@@ -188,7 +188,7 @@ class SingleHead(Head):
 
     def _all_metrics(self, labels: jax.Array, predictions: Predictions, weights: Any) -> Metrics:
         found = dict(self.default_metrics(labels, predictions, weights))
-        main = next((predictions[k] for k in _MAIN_PREDICTIONS if k in predictions), predictions)
+        main = next((predictions[k] for k in MAIN_PREDICTIONS if k in predictions), predictions)
         for function in self.metrics or ():
             # The head knows best how to take a built-in metric, such as at which threshold.
             if not (_metric_name(function) in found and registry.is_built_in(function)):

@@ -1,5 +1,1 @@
-"""Writes a model's metrics, charts and feature importances as one HTML page."""
-
-from estimators.report.page import write_report
-
-__all__ = ["write_report"]
+"""Presents a model's results: regression errors, and an HTML page of charts and explanations."""

@@ -10,19 +10,30 @@ from typing import Any
 import jinja2
 
 from estimators import drifting, inference
-from estimators.data import rows
 from estimators.errors import ConfigError, DataError, printable
 from estimators.estimator import Estimator, manager_of, open_input
+from estimators.explanation.black_box import Runner
+from estimators.explanation.permutation import SHUFFLES
+from estimators.feeding.encoded_input import EncodedInput
 from estimators.heads import BinaryClassHead, ModeKeys, MultiClassHead, MultiLabelHead
 from estimators.heads.single_head import SingleHead, metric_key
 from estimators.inference import as_list
 from estimators.local_files import local_path
 from estimators.metrics import Tally
-from estimators.persistence.loaded import LoadedModel
-from estimators.report import figures, measurements
+from estimators.report import figures, measurements, reasons
+from estimators.report.regression import with_regression_errors
 
 MAX_SLICES = 50
-_HEADLINES = ("auc", "accuracy", "average_loss", "label/mean", "prediction/mean")
+_HEADLINES = (
+    "auc",
+    "accuracy",
+    "rmse",
+    "mae",
+    "r2",
+    "average_loss",
+    "label/mean",
+    "prediction/mean",
+)
 
 
 def write_report(
@@ -45,16 +56,19 @@ def write_report(
     path = local_path(path)
     if not source.reiterable:
         raise DataError(
-            "A report reads its input twice, and an iterator cannot be. Pass a `Dataset`, a list, "
+            "A report reads its input at least twice, and an iterator cannot be. Pass a `Dataset`, a list, "
             "or a function that makes a new iterator."
         )
     tally = Tally()
     metrics = inference.evaluate(manager, source, slice_by=as_list(slice_by), tally=tally)
     with manager.opened(ModeKeys.EVAL, source) as loaded:
-        overview = measurements.take_overview(loaded, source)
+        runner = Runner(loaded)
+        reading = loaded.encoded(source, labelled=True)
+        overview = measurements.take_overview(runner, reading)
         trained_on = loaded.training_data()
         drift = trained_on.summary and drifting.measure(loaded.steps.model, trained_on, source)
-    numbers = {k: v for k, v in sorted(metrics.items()) if k not in ("slices", "global_step")}
+    shown = with_regression_errors(estimator, source, metrics)
+    numbers = {k: v for k, v in sorted(shown.items()) if k not in ("slices", "global_step")}
     page = _template().render(
         model=type(estimator).__name__,
         folder=estimator.model_dir and Path(estimator.model_dir).name,
@@ -64,17 +78,22 @@ def write_report(
         metrics=numbers,
         headlines=[k for start in _HEADLINES for k in numbers if f"{k}/".startswith(f"{start}/")],
         training=figures.training_curves(Path(estimator.model_dir)) if estimator.model_dir else [],
-        heads=_head_figures(loaded, overview, tally, metrics),
-        slices=metrics.get("slices", {}),
+        heads=_head_figures(runner, reading, overview, tally, metrics),
+        slices=shown.get("slices", {}),
         drift=drift,
-        importances=measurements.importances(loaded, overview.sample),
+        importances=reasons.importances(runner, reading, overview.sample),
+        explanations=reasons.explanations(runner, reading, overview),
     )
     _write(path, page)
     return metrics
 
 
 def _head_figures(
-    loaded: LoadedModel, overview: measurements.Overview, tally: Tally, metrics: Mapping[str, Any]
+    runner: Runner,
+    reading: EncodedInput,
+    overview: measurements.Overview,
+    tally: Tally,
+    metrics: Mapping[str, Any],
 ) -> dict[str | None, list[Any]]:
     def ranking(key: str, *, probabilities: bool) -> list[Any]:
         if math.isnan(metrics.get(key, math.nan)):
@@ -94,16 +113,16 @@ def _head_figures(
         if isinstance(head, MultiClassHead):
             pairs = overview.confusions[head.name]
             return [figures.confusion(pairs, head.label_vocabulary)] if pairs else []
-        predictions = measurements.predict(loaded, overview.sample)
-        found = measurements.outcomes(head, overview.sample, predictions, "predictions")
+        encoded = reading.prepare(overview.sample)
+        found = measurements.outcomes(head, encoded, runner.predict(encoded), "predictions")
         return figures.residuals(*found, f"On {_sampled(overview)}.") if found else []
 
-    by_head = {head.name: of(head) for head in measurements.heads_of(loaded)}
+    by_head = {head.name: of(head) for head in measurements.heads_of(runner.loaded)}
     return by_head or {None: ranking("auc", probabilities=False)}
 
 
 def _sampled(overview: measurements.Overview) -> str:
-    size = rows.count(overview.sample)
+    size = overview.sample.size
     if size == overview.size:
         return f"all {size:,} examples"
     return f"a random sample of {size:,} of the {overview.size:,} examples"
@@ -122,13 +141,15 @@ def _template() -> jinja2.Template:
         "frame": figures,
         "zip": zip,
         "max_slices": MAX_SLICES,
-        "shuffles": measurements.SHUFFLES,
+        "shuffles": SHUFFLES,
     }
     source = importlib.resources.files(__package__) / "page.html"
     return environment.from_string(source.read_text("utf-8"))
 
 
-def _number(value: float) -> str:
+def _number(value: Any) -> str:
+    if isinstance(value, list):
+        return ", ".join(map(_number, value))
     if not math.isfinite(value):
         return "undefined" if math.isnan(value) else str(value)
     if value == 0 or 0.001 <= abs(value) < 10:

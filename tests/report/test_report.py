@@ -4,15 +4,18 @@ import types
 import numpy as np
 import pytest
 from sklearn.calibration import calibration_curve
-from sklearn.metrics import confusion_matrix, roc_auc_score
+from sklearn.metrics import (
+    confusion_matrix,
+    mean_absolute_error,
+    r2_score,
+    roc_auc_score,
+    root_mean_squared_error,
+)
 
 import estimators as es
 from estimators import feature_column as fc
-from estimators import metrics
-from estimators.data import from_arrays
-from estimators.data.rows import Ragged
-from estimators.encoding.encoder import Encoder
-from estimators.report import figures, measurements, write_report
+from estimators import metrics, write_report
+from estimators.report import figures, measurements
 from tests.report.page import Page
 
 SCRIPT, KEY = "<script>alert(1)</script>", "a&b\"'</td>{{7*7}}"
@@ -127,6 +130,30 @@ def test_importance_is_what_a_linear_model_implies(report):
     assert "shuffles of all 1,000 examples" in report.page.text
 
 
+def test_regression_errors_are_scikit_learns(report):
+    pair = report.data["amount"], report.predicted["amount", "predictions"]
+
+    assert f"rmse/amount{root_mean_squared_error(*pair):.4f}" in report.page.text
+    assert f"mae/amount{mean_absolute_error(*pair):.4f}" in report.page.text
+    assert f"r2/amount{r2_score(*pair):.4f}" in report.page.text
+
+
+def test_the_worst_rows_are_those_of_largest_loss_with_their_reasons(report):
+    labels = report.data["amount"]
+    predictions = report.predicted["amount", "predictions"][:, 0]
+    worst = np.argsort(-abs(labels - predictions))[:10]
+
+    tables = report.page.tables("worst")
+
+    [rows] = [rows for _, *rows in tables if abs(float(rows[0][3]) - predictions[worst[0]]) < 1e-3]
+    assert len(tables) == 3
+    assert [row[0] for row in rows] == [f"row {i}" for i in worst]
+    np.testing.assert_allclose([float(row[2]) for row in rows], labels[worst], rtol=1e-5)
+    assert f"{SCRIPT} = {report.x[worst[0]]:.7g}" in rows[0][5]
+    for _, *sizes in report.page.tables("contributions"):
+        assert [row[0] for row in sizes] == [SCRIPT, KEY, "noise"]
+
+
 def test_the_sample_is_bounded_even_and_named_on_the_page(tmp_path, monkeypatch):
     monkeypatch.setattr(measurements, "SAMPLE_ROWS", 200)
     x = np.linspace(0, 1, 2000)
@@ -142,37 +169,6 @@ def test_the_sample_is_bounded_even_and_named_on_the_page(tmp_path, monkeypatch)
     assert np.histogram(drawn, 4)[0].min() > 30
     assert "shuffles of a random sample of 200 of the 2,000 examples" in page.text
     assert "no log of the training" in page.text
-
-
-def test_shuffling_encoded_columns_equals_encoding_shuffled_fields():
-    random = np.random.default_rng(0)
-    bags = {
-        key: [random.integers(9, size=n).tolist() for n in random.integers(4, size=30)]
-        for key in "abs"
-    }
-    data = bags | {
-        "w": [[1.0 + i for i in bag] for bag in bags["b"]],
-        "x": random.random(30).tolist(),
-    }
-    a, b = (fc.categorical_column_with_identity(key, 9) for key in "ab")
-    columns = {
-        "a": a,
-        "bw": fc.weighted_categorical_column(b, "w"),
-        "s": fc.sequence_numeric_column("s"),
-        "x": fc.numeric_column("x"),
-    }
-    encoder, order = Encoder(columns.values(), {}), random.permutation(30)
-
-    def encode(fields):
-        return encoder.encode(from_arrays(fields, None, encoder.fields))
-
-    def plain(rows):
-        return {k: vars(v) if isinstance(v, Ragged) else v for k, v in rows.items()}
-
-    for keys, column in columns.items():
-        moved = data | {key: [data[key][i] for i in order] for key in keys}
-        shuffled = measurements.shuffled(encoder, encode(data), [column], order)
-        np.testing.assert_equal(plain(shuffled), plain(encode(moved)))
 
 
 def test_a_model_with_no_head_and_parallel_sequences_has_a_report(tmp_path):
