@@ -5,7 +5,7 @@ field is credited with the change in the prediction at its step. The credits of 
 whole distance, so their means over all walks add up to the prediction minus the baseline.
 
 Each background row is walked in a random order and in the reverse of it, which gives the exact
-Shapley values of a model whose fields interact in pairs at most (Mitchell et al., 2022).
+Shapley values of a model whose fields interact in pairs at most.
 """
 
 import contextlib

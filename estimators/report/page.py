@@ -56,8 +56,8 @@ def write_report(
     path = local_path(path)
     if not source.reiterable:
         raise DataError(
-            "A report reads its input at least twice, and an iterator cannot be. Pass a `Dataset`, a list, "
-            "or a function that makes a new iterator."
+            "A report reads its input at least twice, and an iterator cannot be. Pass a `Dataset`, "
+            "a list, or a function that makes a new iterator."
         )
     tally = Tally()
     metrics = inference.evaluate(manager, source, slice_by=as_list(slice_by), tally=tally)

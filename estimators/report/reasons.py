@@ -73,12 +73,14 @@ def explanations(
     """Explains each head's main prediction, against a background from the sample."""
     box = runner.black_box()
     groups = box.field_groups()
+    # A `model_fn` without a head may be unable to predict.
+    if not (groups and box.model.head):
+        return []
     some = mixing.take(overview.sample, np.arange(min(_EXPLAINED_ROWS, overview.sample.size)))
     predictions = runner.predict(reading.prepare(some))
     found = []
     for head, worst in overview.worst.items():
-        if not groups or (key := main_key(predictions, head)) is None:
-            continue
+        key = main_key(predictions, head)
         explainer = Explainer(box, overview.sample, key=key)
         contributions = explainer.explain(some, predictions).contributions
         sizes = [Bar(name, abs(c).mean(), c.min(), c.max()) for name, c in contributions.items()]

@@ -50,10 +50,10 @@ def with_regression_errors(
     slices = evaluated.get("slices", {})
     parts = inference.evaluate(manager, source, slice_by=list(slices), step=jitted)
     sliced = {
-        key: {value: own | _errors(heads, parts["slices"][key][value]) for value, own in by.items()}
+        key: {value: _errors(heads, parts["slices"][key][value]) | own for value, own in by.items()}
         for key, by in slices.items()
     }
-    return {**evaluated, **_errors(heads, parts), **({"slices": sliced} if sliced else {})}
+    return {**_errors(heads, parts), **evaluated, **({"slices": sliced} if sliced else {})}
 
 
 def _parts(

@@ -145,7 +145,7 @@ def test_the_worst_rows_are_those_of_largest_loss_with_their_reasons(report):
 
     tables = report.page.tables("worst")
 
-    [rows] = [rows for _, *rows in tables if abs(float(rows[0][3]) - predictions[worst[0]]) < 1e-3]
+    [rows] = [rows for _, *rows in tables if "." in rows[0][2]]
     assert len(tables) == 3
     assert [row[0] for row in rows] == [f"row {i}" for i in worst]
     np.testing.assert_allclose([float(row[2]) for row in rows], labels[worst], rtol=1e-5)
