@@ -41,7 +41,7 @@ def with_regression_errors(
 
     def step(variables: Any, batch: Batch) -> Any:
         predictions = steps.predict_step(variables, batch).predictions
-        found = {}
+        found: dict[str, metrics.Metric] = {}
         for head in heads:
             found |= _parts(head, batch, predictions, evaluated[metric_key(head, "label/mean")])
         return steps.tables.pin((jax.numpy.zeros(()), found))
@@ -63,7 +63,7 @@ def _parts(
     predicted = predictions.get((head.name, "predictions"), predictions.get("predictions"))
     if predicted is None:
         return {}
-    labels = batch.labels.get(str(head.name), batch.labels.get(SOLE_LABEL))
+    labels: Any = batch.labels.get(str(head.name), batch.labels.get(SOLE_LABEL))
     labels = jax.numpy.reshape(labels, predicted.shape)
     weights = head.weights(batch.extras, batch.size)
     found = {
@@ -78,7 +78,7 @@ def _parts(
 
 
 def _errors(heads: Sequence[SingleHead], parts: Mapping[str, Any]) -> dict[str, float]:
-    found = {}
+    found: dict[str, float] = {}
     for head in (head for head in heads if metric_key(head, "rmse") in parts):
         rmse, mae, spread = (parts[metric_key(head, name)] for name in ("rmse", "mae", "spread"))
         offsets = [parts[metric_key(head, f"offset {i}")] for i in range(head.label_width)]
