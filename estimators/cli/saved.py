@@ -22,7 +22,7 @@ from estimators.config.experiment import DATA_OPTIONS
 from estimators.config.loading import load
 from estimators.config.nodes import Node, override
 from estimators.config.shapes import Scope
-from estimators.data import Dataset, Field, paths
+from estimators.data import Dataset, Field, conditions, paths
 from estimators.data.arguments import file_options
 from estimators.data.formats.base import IndexedFormat
 from estimators.data.formats.streams import streams_of
@@ -40,6 +40,8 @@ _logger = logging.getLogger(__name__)
 Options = dict[str, Any]
 
 _LAYOUT = ("format", "names", "skip_rows", "skip_footer", "delimiter", "encoding", "decimal")
+# The model itself looks up the fields that it took from side tables.
+_NOT_INHERITED = ("split", "where", "join", "negative_sample_rate")
 _NUMBER = re.compile(rb"\s*[+-]?[.,]?\d[\d.,]*([eE][+-]?\d+)?\s*")
 _SAMPLE_ROWS = 200
 
@@ -61,21 +63,29 @@ class SavedModel:
         if not noted:
             raise ConfigError("This model was trained with no `data.eval`. Name the DATA to use.")
         try:
-            paths.find(noted["source"])
+            paths.find(noted["source"], noted["options"].get("format"))
         except DataError as error:
             raise DataError(f"{error} The config evaluated on it. Name the DATA to use.") from None
         return Dataset.from_options(noted["source"], noted["options"] | _parsed(settings))
 
     def dataset(self, data: Sequence[str], settings: Sequence[str], **changes: Any) -> Dataset:
         """Returns all the rows of `data`, read as the model's own were wherever that fits."""
-        files = paths.find(data)
+        given = _parsed(settings)
         noted = self._notes.eval_data
         stored = self._notes.data.options
+        files = paths.find(data, given.get("format", stored.get("format")))
+        files = conditions.choose_files(conditions.parse(given.get("where")), files)
         if noted and _are_among(files, noted["source"]):
             stored = noted["options"]
-        stored = {name: value for name, value in stored.items() if name != "split"} | changes
+        stored = {
+            name: value for name, value in stored.items() if name not in _NOT_INHERITED
+        } | changes
         fields = {field for column in self.model.feature_columns for field in fields_of(column)}
-        return Dataset(list(data), **_fit_options(files, stored, _parsed(settings), fields))
+        rows = {name: given.pop(name) for name in ("where", "join") if name in given}
+        options = _fit_options(files, stored, given, fields)
+        if stored.get("format") == "jsonl" and any(own.suffix.lower() == ".json" for own in files):
+            options.setdefault("format", "jsonl")  # In a folder they would be passed over.
+        return Dataset(list(data), **options, **rows)
 
 
 def _are_among(files: list[AnyPath], source: str | list[str]) -> bool:

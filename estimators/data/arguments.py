@@ -58,7 +58,7 @@ def require(holds: object, name: str, expected: str, value: Any) -> None:
 def check(dataset: Any) -> None:
     """Raises `ConfigError` for the first argument that is wrong."""
     source = dataset.source
-    if not (paths.is_paths(source) or isinstance(source, Mapping) or arrays.is_frame(source)):
+    if not _is_source(source):
         raise ConfigError(
             "Dataset: `source` should be a path, a list of paths, a pandas, polars or Arrow table, "
             f"or a dict of columns, but is a {type(source).__name__}."
@@ -75,8 +75,22 @@ def check(dataset: Any) -> None:
     if dataset.format is not None:
         require(isinstance(dataset.format, str), "format", "a name, such as 'csv'", dataset.format)
         registry.find("format", dataset.format)
+    rate = dataset.negative_sample_rate
+    holds = rate is None or (isinstance(rate, numbers.Real) and 0 < float(rate) <= 1)
+    require(holds, "negative_sample_rate", "above 0 and at most 1", rate)
+    join = dataset.join
+    holds = join is None or (
+        isinstance(join, Mapping)
+        and all(isinstance(key, str) for key in join)
+        and all(_is_source(side) or isinstance(side, type(dataset)) for side in join.values())
+    )
+    require(holds, "join", "a mapping such as {'item': 'items.parquet'}", join)
     file_options(dataset)
     value_options(dataset)
+
+
+def _is_source(value: Any) -> bool:
+    return paths.is_paths(value) or isinstance(value, Mapping) or arrays.is_frame(value)
 
 
 def file_options(dataset: Any) -> FileOptions:

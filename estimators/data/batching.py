@@ -6,7 +6,7 @@ import dataclasses
 import functools
 import itertools
 import threading
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import Future
 from typing import Any, NamedTuple
 
@@ -85,7 +85,7 @@ class Cache:
                 self.nbytes += size
 
 
-def read_blocks(reader: Reader, counts: RowCounts) -> Iterator[Records]:
+def read_blocks(reader: Reader, counts: RowCounts) -> Generator[Records, None, None]:
     """Yields all selected rows in order."""
 
     def read(task: list[Chunk]) -> tuple[list[Chunk], list[Records]]:
@@ -124,7 +124,8 @@ class Batcher:
 
     def __post_init__(self) -> None:
         reader = self.reader
-        content = (reader.source, frozenset(reader.fields), reader.options, reader.selection)
+        tables = [reader.source, *(lookup.table for lookup in reader.lookups)]
+        content = (tables, frozenset(reader.fields), reader.options, reader.selection)
         self._entries = self.cache.entries(content)
 
     def epoch(self, start: Position, counts: RowCounts) -> Iterator[tuple[Rows, Position]]:

@@ -9,11 +9,15 @@ import logging
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from typing import Any, Literal
 
-from estimators.data import arguments, batching, threads
+import numpy as np
+
+from estimators.data import arguments, batching, conditions, filters, joins, threads
 from estimators.data.arguments import file_options, value_options
 from estimators.data.batching import Cache, Position, RowCounts
-from estimators.data.paths import is_paths
-from estimators.data.plan import HoldOut, Selection
+from estimators.data.fragments import matching_names
+from estimators.data.joins import Join, SideTable
+from estimators.data.paths import absolute, is_paths
+from estimators.data.plan import Evenly, Flags, HoldOut, Selection, Stage
 from estimators.data.reader import Reader
 from estimators.data.records import Field, Records
 from estimators.data.rows import Rows
@@ -32,6 +36,8 @@ class _State:
     opened: OpenedSource | None = None
     logged_skips: bool = False
     logged_blank_rows: bool = False
+    logged_unmatched: set[str] = dataclasses.field(default_factory=set)
+    sides: dict[str, "Dataset"] = dataclasses.field(default_factory=dict)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -64,6 +70,12 @@ class Dataset:
         quoting: Whether `"` quotes a field.
         shuffle_buffer: The number of rows that are mixed in memory. Left out, at most 48 MB.
         cache_bytes: How much encoded input to keep, so that later epochs need not parse it.
+        where: Keeps the rows that meet a condition for each key: a value, a list of values, or a
+            range `{"from": ..., "before": ...}`. Files whose folders are outside are not opened.
+        join: For a key, a side table with one row for each of its values, whose fields are added
+            to the rows. That is a source, or a `Dataset` if it needs arguments of its own.
+        negative_sample_rate: The share of the rows with label 0 that `train` keeps. The loss makes
+            up for the others, so predictions stay calibrated.
 
     Example:
         >>> data = Dataset({"age": [31, 47, 22, 60], "rich": [0, 1, 0, 1]}, label="rich")
@@ -96,11 +108,17 @@ class Dataset:
     quoting: bool = True
     shuffle_buffer: int | None = None
     cache_bytes: int = 96 << 20
+    where: Mapping[str, Any] | None = None
+    join: Mapping[str, Any] | None = None
+    negative_sample_rate: float | None = None
     _splits: tuple[HoldOut, ...] = dataclasses.field(default=(), init=False, repr=False)
     _blank_rows: bool = dataclasses.field(default=False, init=False, repr=False)
+    _sampled: filters.Sampled | None = dataclasses.field(default=None, init=False, repr=False)
+    _inherited: tuple[Join, ...] = dataclasses.field(default=(), init=False, repr=False)
 
     def __post_init__(self) -> None:
         arguments.check(self)
+        conditions.parse(self.where)
 
     @functools.cached_property
     def _state(self) -> _State:
@@ -112,21 +130,37 @@ class Dataset:
 
     def replace(self, **changes: Any) -> "Dataset":
         """Returns a dataset with some arguments changed, on the same side of any split."""
-        return self._with_splits(self._splits, **changes)
+        return self._with({}, **changes)
 
-    def split(self, fraction: float) -> tuple["Dataset", "Dataset"]:
-        """Returns the rows to train on and the rows held out: every fifth, for 0.2."""
+    def split(
+        self, fraction: float, *, by: str | None = None, group: str | None = None
+    ) -> tuple["Dataset", "Dataset"]:
+        """Returns the rows to train on and the rows held out: every fifth, for 0.2.
+
+        Either side can be split again, in any way.
+
+        Args:
+            fraction: The share to hold out.
+            by: A field of times or numbers, to hold out the latest rows instead.
+            group: A field such as the user, to hold out that share of its values with all their
+                rows instead.
+        """
         holds = isinstance(fraction, float) and 1e-6 <= fraction <= 1 - 1e-6
         arguments.require(holds, "fraction", "between 0 and 1", fraction)
-        return (
-            self._with_splits((*self._splits, HoldOut(fraction, held_out=False))),
-            self._with_splits((*self._splits, HoldOut(fraction, held_out=True))),
+        arguments.require(isinstance(by, str | None), "by", "the name of a field", by)
+        arguments.require(isinstance(group, str | None), "group", "the name of a field", group)
+        arguments.require(by is None or group is None, "group", "left out if `by` is given", group)
+        kept, held_out = (
+            self._with({"_splits": (*self._splits, HoldOut(fraction, side, by, group))})
+            for side in (False, True)
         )
+        return kept, held_out
 
-    def _with_splits(self, splits: tuple[HoldOut, ...], **changes: Any) -> "Dataset":
+    def _with(self, private: Mapping[str, Any], **changes: Any) -> "Dataset":
+        """Returns a copy with changes to the fields that are no arguments, and to the others."""
         copy = dataclasses.replace(self, **changes)
-        object.__setattr__(copy, "_splits", splits)
-        object.__setattr__(copy, "_blank_rows", self._blank_rows)
+        names = [field.name for field in dataclasses.fields(self) if not field.init]
+        vars(copy).update({name: getattr(self, name) for name in names}, **private)
         if copy.source is self.source and file_options(copy) == file_options(self):
             object.__setattr__(copy, "_state", _State(self._state.opened))
         return copy
@@ -135,6 +169,7 @@ class Dataset:
         """Returns, ready for JSON, the arguments with which to read other data like this."""
         files = file_options(self)
         values = value_options(self)
+        rate = self.negative_sample_rate
         options = {
             "label": self.label if isinstance(self.label, str) else list(values.labels) or None,
             "batch_size": int(self.batch_size),
@@ -153,15 +188,20 @@ class Dataset:
             "encoding": files.encoding,
             "decimal": files.decimal,
             "quoting": files.quoting,
-            "split": [split._asdict() for split in self._splits] or None,
+            "split": [_given(split._asdict()) for split in self._splits] or None,
+            "where": {own.key: own.to_json() for own in conditions.parse(self.where)} or None,
+            "join": {key: _stored(side) for key, side in self._sides().items()} or None,
+            "negative_sample_rate": rate and float(rate),
         }
-        return {name: value for name, value in options.items() if value is not None}
+        return _given(options)
 
     @classmethod
     def from_options(cls, source: Any, options: Mapping[str, Any]) -> "Dataset":
         """Returns a dataset that reads `source` by another's `options()`."""
         given = dict(options)
         splits = tuple(HoldOut(**split) for split in given.pop("split", None) or ())
+        if "join" in given:
+            given["join"] = {key: _restored(key, side) for key, side in given["join"].items()}
         dataset = cls(source, **given)
         object.__setattr__(dataset, "_splits", splits)
         return dataset
@@ -173,19 +213,29 @@ class Dataset:
         """
         source = self._open()
         order = (bool(self.shuffle), int(self.seed), file_options(self).shuffle_buffer)
-        described = json.dumps([source.digest, self.options(), order], sort_keys=True)
+        options = self.options()
+        if self.join:
+            options["join"] = {key: side.fingerprint() for key, side in self._sides().items()}
+        described = json.dumps([source.digest, options, order], sort_keys=True)
         # The first release had no checksum, so what it stored is the start of this text.
         return hashlib.sha256(described.encode()).hexdigest()[:32] + source.checksum
 
     def keys(self) -> list[str]:
         """Returns the names of the fields, labels included, as the first file has them."""
         first = self._open().fragments[0]
-        return [*first.keys, *first.partition]
+        keys = [*first.keys, *first.partition]
+        for join in self._joins():
+            # The short names come last, and stand in for the long ones unless they are taken.
+            free = [name for name in join.fields if not matching_names(name, keys)]
+            keys += {joins.own_name(join.key, name): name for name in free}.values()
+        return keys
 
     def estimated_rows(self) -> int | None:
-        """Returns about how many rows an epoch has, without reading them."""
-        rows = sum(fragment.estimated_rows() for fragment in self._open().fragments)
-        return int(Selection(self._splits).before(rows)) or None
+        """Returns about how many rows an epoch has. It reads only the fields that pick rows."""
+        source = self._open()
+        selection = self._selection(source)
+        rows = sum(fragment.estimated_rows() for fragment in source.fragments)
+        return int(selection.before(rows)) or None
 
     def blocks(self, fields: Sequence[Field]) -> Generator[Records, None, None]:
         """Yields `fields` of every row once, in order, some thousands of rows at a time."""
@@ -261,25 +311,106 @@ class Dataset:
         if is_paths(self.source):
             # The files may have changed. Keeping the result keeps their indexes if they have not.
             options = dataclasses.replace(file_options(self), blank_rows=self._blank_rows)
-            state.opened = open_files(self.source, options)
+            choose = functools.partial(conditions.choose_files, conditions.parse(self.where))
+            state.opened = open_files(self.source, options, choose)
         elif state.opened is None:
             state.opened = OpenedSource([MemoryTable(self.source, file_options(self))])
         return state.opened
 
     def _reader(self, fields: Sequence[Field], share: tuple[int, int] = (0, 1)) -> Reader:
         source = self._open()
-        selection = Selection(self._splits).shared(source.fragments, *share)
-        return Reader(source, fields, value_options(self), selection)
+        selection = self._selection(source).shared(source.fragments, *share)
+        return Reader(source, fields, value_options(self), selection, self._joins())
+
+    def _selection(self, source: OpenedSource) -> Selection:
+        """Returns the rows that are left by `where`, by each split, and then by sampling."""
+        stages: list[Stage] = []
+
+        def add(rule: filters.Filter, flagged: bool = True) -> None:
+            stages.append(Stage(self._flags(source, Selection(tuple(stages)), rule), flagged))
+
+        if by_row := conditions.left_for_rows(conditions.parse(self.where), source.fragments):
+            add(filters.Meeting(by_row))
+        for number, (fraction, held_out, by, group) in enumerate(self._splits):
+            if by is not None:
+                add(filters.Latest(by, fraction), held_out)
+            elif group is not None:
+                depth = sum(earlier.group == group for earlier in self._splits[:number])
+                add(filters.Groups(group, fraction, depth), held_out)
+            else:
+                stages.append(Stage(Evenly(fraction), held_out))
+        if self._sampled:
+            add(self._sampled)
+        return Selection(tuple(stages))
+
+    def _flags(self, source: OpenedSource, selection: Selection, rule: filters.Filter) -> Flags:
+        """Applies a filter to the selected rows, unless some dataset has done so already."""
+        tables = tuple(join.open() for join in self._joins()) if self.join else self._inherited
+        key = (selection, rule, repr(value_options(self)), tables)
+        if key not in source.derived:
+            flags = rule.flags(functools.partial(self._read, source, selection))
+            source.derived.setdefault(key, Flags(np.concatenate([np.zeros(0, bool), *flags])))
+        return source.derived[key]
+
+    def _read(
+        self, source: OpenedSource, selection: Selection, fields: Sequence[Field]
+    ) -> Generator[Records, None, None]:
+        reader = Reader(source, fields, value_options(self), selection, self._joins())
+        return batching.read_blocks(reader, RowCounts())
+
+    def _sides(self) -> dict[str, "Dataset"]:
+        """Returns the side table of each key in `join`, as it was given."""
+        given = (self.join or {}).items()
+        return {key: own if isinstance(own, Dataset) else Dataset(own) for key, own in given}
+
+    def _joins(self) -> Sequence[Join]:
+        if self.join is None:
+            return self._inherited
+        sides = self._state.sides = self._state.sides or {
+            key: self._reading_alike(key, side) for key, side in self._sides().items()
+        }
+        names = joins.names({key: side.keys() for key, side in sides.items()})
+        return [join_to(side, key, names[key]) for key, side in sides.items()]
+
+    def _reading_alike(self, key: str, side: "Dataset") -> "Dataset":
+        """Returns a side table whose labels, lists and missing values are read as they are here."""
+        values = value_options(self)
+        keys = side.keys()
+
+        def among(by_name: Mapping[str, Any]) -> dict[str, Any]:
+            renamed = {joins.own_name(key, name): own for name, own in by_name.items()}
+            return {name: own for name, own in renamed.items() if matching_names(name, keys)}
+
+        return side.replace(
+            label=list(among(dict.fromkeys(values.labels))),
+            label_map=among(values.label_maps) or None,
+            label_threshold=among(values.label_thresholds) or None,
+            separators=among(values.separators) | dict(side.separators or {}),
+            na_values=self.na_values if side.na_values is None else side.na_values,
+        )
+
+    def _as_side_table(self, key: str) -> SideTable:
+        source = self._open()
+        selection = self._selection(source)
+        kept = (key, selection, repr(value_options(self)))
+        if kept not in source.derived:
+            read = functools.partial(self._read, source, selection)
+            source.derived.setdefault(kept, SideTable(source.name, key, read))
+        return source.derived[kept]
 
     def _check_not_empty(self, reader: Reader, counts: RowCounts) -> None:
         if counts.labelled:
             return
         if counts.selected:
             problem = f"has no row with a label: all {counts.selected:,} were skipped"
-        elif any(fragment.estimated_rows() for fragment in reader.source.fragments):
-            problem = "has too few rows to leave any on this side of the split"
-        else:
+        elif not any(fragment.estimated_rows() for fragment in reader.source.fragments):
             problem = "has a header but no rows"
+        elif self.where and not self._with({"_splits": (), "_sampled": None}).estimated_rows():
+            problem = f"has no row that `where` keeps: {self.options()['where']}"
+        elif self._sampled and self._with({"_sampled": None}).estimated_rows():
+            problem = "has no positive row, and `negative_sample_rate` leaves no negative one"
+        else:
+            problem = "has too few rows or groups to leave any on this side of the split"
         raise DataError(f"{reader.source.name} {problem}.")
 
     def _log_skipped(self, reader: Reader, counts: RowCounts) -> None:
@@ -289,6 +420,10 @@ class Dataset:
             _logger.warning(
                 "%s: skipped %s lines of nothing but delimiters.", reader.source.name, f"{blank:,}"
             )
+        logged = self._state.logged_unmatched
+        for lookup in reader.lookups:
+            if lookup.join.key not in logged and lookup.log_unmatched(reader.source.name):
+                logged.add(lookup.join.key)
         if counts.selected > counts.labelled and not self._state.logged_skips:
             self._state.logged_skips = True
             _logger.warning(
@@ -306,6 +441,50 @@ def for_prediction(dataset: Dataset) -> Dataset:
     """
     if not is_paths(dataset.source) or "split" in dataset.options():
         return dataset
-    copy = dataset.replace()
-    object.__setattr__(copy, "_blank_rows", True)
-    return copy
+    return dataset._with({"_blank_rows": True})  # noqa: SLF001
+
+
+def with_sampled_negatives(dataset: Dataset, label: Field, classes: tuple[Any, ...]) -> Dataset:
+    """Returns the rows that `train` keeps, given the negative label and the positive one."""
+    rule = filters.Sampled(
+        label, classes, float(dataset.negative_sample_rate or 1), int(dataset.seed)
+    )
+    return dataset._with({"_sampled": rule})  # noqa: SLF001
+
+
+def with_inherited_joins(dataset: Dataset, inherited: Sequence[Join]) -> Dataset:
+    """Returns a dataset that looks up there the fields that it lacks, unless it has a `join`."""
+    return dataset._with({"_inherited": tuple(inherited)})  # noqa: SLF001
+
+
+def joins_used(dataset: Dataset, fields: Sequence[Field]) -> tuple[Join, ...]:
+    """Returns the joins that give any of these fields, each with no others."""
+    if not (dataset.join or dataset._inherited):  # noqa: SLF001
+        return ()
+    lookups = dataset._reader(fields).lookups  # noqa: SLF001
+    return tuple(dataclasses.replace(own.join, fields=own.names) for own in lookups)
+
+
+def join_to(side: Dataset, key: str, fields: Sequence[str]) -> Join:
+    """Returns the join that takes some fields from a side table."""
+    stored = _stored(side) if is_paths(side.source) else None
+    return Join(key, fields, functools.partial(side._as_side_table, key), stored)  # noqa: SLF001
+
+
+def _stored(side: Dataset) -> dict[str, Any]:
+    """Returns a side table as JSON. One in memory has no `source`."""
+    source = absolute(side.source) if is_paths(side.source) else None
+    return {"source": source, "options": side.options()}
+
+
+def _restored(key: str, side: Any) -> Any:
+    """Undoes `_stored`. Anything else is a side table as the user gives it."""
+    if not (isinstance(side, dict) and side.keys() == {"source", "options"}):
+        return side
+    if side["source"] is None:
+        raise ConfigError(f"The side table for {key!r} was in memory. Pass `join` again.")
+    return Dataset.from_options(side["source"], side["options"])
+
+
+def _given(options: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in options.items() if value is not None}

@@ -9,10 +9,11 @@ import os
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-from estimators.data import arrays
+from estimators.data import arrays, joins
 from estimators.data.arrays import LabelShapes, from_arrays, label_shapes
 from estimators.data.batching import Cache, Position
-from estimators.data.dataset import Dataset, for_prediction
+from estimators.data.dataset import Dataset, for_prediction, with_inherited_joins
+from estimators.data.joins import Join, Lookup
 from estimators.data.paths import is_paths
 from estimators.data.records import SOLE_LABEL, Field, Records
 from estimators.data.rows import Rows
@@ -66,6 +67,10 @@ class Input(abc.ABC):
         """Returns the input with these `separators` and `na_values`, unless it has its own."""
 
     @abc.abstractmethod
+    def joined(self, inherited: Sequence[Join]) -> "Input":
+        """Returns the input with the fields that it lacks looked up in side tables."""
+
+    @abc.abstractmethod
     def peek(self, fields: Sequence[Field]) -> Records:
         """Returns the fields of the first batch, and uses nothing up."""
 
@@ -105,6 +110,9 @@ class DatasetInput(Input):
             name: own for name, own in spelling.items() if getattr(self.dataset, name) is None
         }
         return DatasetInput(self.dataset.replace(**lacking)) if lacking else self
+
+    def joined(self, inherited: Sequence[Join]) -> Input:
+        return DatasetInput(with_inherited_joins(self.dataset, inherited)) if inherited else self
 
     def peek(self, fields: Sequence[Field]) -> Records:
         with contextlib.closing(self.blocks(fields)) as blocks:
@@ -162,11 +170,18 @@ class Pairs(Input):
         self._batches = [batches] if self.single else batches
         self._remake = remake
         self._spelling: Mapping[str, Any] = {}
+        self._joins: Sequence[Join] = ()
+        self._lookups: dict[frozenset[Field], list[Lookup]] = {}
         self._used = False
         self._peeked: tuple[Any, Iterator[Any]] | None = None
 
     def spelled(self, spelling: Mapping[str, Any]) -> Input:
         self._spelling = spelling
+        return self
+
+    def joined(self, inherited: Sequence[Join]) -> Input:
+        self._joins = inherited
+        self._lookups = {}
         return self
 
     def blocks(
@@ -176,6 +191,8 @@ class Pairs(Input):
         self._peeked = None
         for number, batch in enumerate(itertools.islice(itertools.chain([first], rest), limit)):
             yield self._read(batch, number, fields)
+        for lookup in itertools.chain(*self._lookups.values()):
+            lookup.log_unmatched("The input")
 
     def batches(
         self, fields: Sequence[Field], prepare: Callable[[Records], Rows], how: Pass
@@ -185,7 +202,9 @@ class Pairs(Input):
 
     def peek(self, fields: Sequence[Field]) -> Records:
         self._peeked = self._peeked or self._begin()
-        return self._read(self._peeked[0], 0, fields)
+        records = self._read(self._peeked[0], 0, fields)
+        self._lookups = {}  # These rows are counted when they are read again.
+        return records
 
     def label_shapes(self) -> LabelShapes:
         self._peeked = self._peeked or self._begin()
@@ -214,15 +233,32 @@ class Pairs(Input):
             )
         features, labels = (batch, None) if _is_features(batch) else batch
         if self.single:
-            return from_arrays(features, labels, fields, **self._spelling)
+            return self._convert(features, labels, fields, "row {}".format)
         prefix = f"batch {number}"
         try:
-            where = f"{prefix}, row {{}}".format
-            return from_arrays(features, labels, fields, where=where, **self._spelling)
+            return self._convert(features, labels, fields, f"{prefix}, row {{}}".format)
         except DataError as error:
             if str(error).startswith(prefix):
                 raise
             raise DataError(f"{prefix}: {error}") from None
+
+    def _convert(
+        self, features: Any, labels: Any, fields: Sequence[Field], where: Callable[[int], str]
+    ) -> Records:
+        if not self._joins:
+            return from_arrays(features, labels, fields, where=where, **self._spelling)
+        given = arrays.as_columns(features)
+        lacking = {f: f.key for f in fields if not f.label and given.get(f.key) is None}
+        if (kept := frozenset(lacking)) not in self._lookups:
+            self._lookups[kept] = joins.lookups(self._joins, lacking)
+        lookups = self._lookups[kept]
+        own = [field for field in fields if not any(field in one.columns for one in lookups)]
+        own += [lookup.key for lookup in lookups]
+        records = from_arrays(given, labels, own, where=where, **self._spelling)
+        columns = dict(records.columns)
+        for lookup in lookups:
+            columns |= lookup(records)
+        return dataclasses.replace(records, columns={field: columns[field] for field in fields})
 
 
 def as_input(input_fn: Any, *, predicting: bool = False) -> Input:

@@ -31,6 +31,13 @@ def find(
         raise DataError(str(error)) from None
 
 
+def absolute(named: str | os.PathLike | Sequence[str | os.PathLike]) -> list[str]:
+    """Returns paths or globs that mean the same from any working folder."""
+    given = [named] if isinstance(named, str | os.PathLike) else named
+    sources = [os.fspath(source) for source in given]
+    return [own if "://" in own else os.path.abspath(os.path.expanduser(own)) for own in sources]
+
+
 def is_data(name: PurePath, format: str | None = None) -> bool:
     """Whether a file in a folder or an archive is data, rather than a marker or a description."""
     return not (

@@ -41,27 +41,66 @@ class HoldOut(NamedTuple):
 
     fraction: float
     held_out: bool
+    by: str | None = None
+    group: str | None = None
+
+
+@dataclasses.dataclass(frozen=True)
+class Evenly:
+    """Flags a fraction of the rows, evenly spaced: every fifth, for 0.2."""
+
+    fraction: float
+
+    def before(self, row: Any) -> Any:
+        numerator, denominator = _ratio(self.fraction)
+        return row * numerator // denominator
+
+
+class Flags:
+    """A flag for each row, kept in two bits a row."""
+
+    def __init__(self, flags: np.ndarray) -> None:
+        self._rows = len(flags)
+        packed = np.packbits(flags, bitorder="little")
+        self._words = np.pad(packed, (0, 8 + -len(packed) % 8)).view("<u8")
+        counts = np.bitwise_count(self._words)
+        self._before = np.cumsum(counts, dtype=np.int64) - counts
+
+    def before(self, row: Any) -> Any:
+        word, bit = np.divmod(np.minimum(row, self._rows), 64)
+        lower = (np.uint64(1) << bit.astype(np.uint64)) - np.uint64(1)
+        found = self._before[word] + np.bitwise_count(self._words[word] & lower)
+        return int(found) if isinstance(row, int) else found
+
+
+class Stage(NamedTuple):
+    """Of the rows that earlier stages have left, the `flagged` ones or else the others.
+
+    `flags.before` counts the flagged rows before a row, or before each of an array.
+    """
+
+    flags: Evenly | Flags
+    flagged: bool = True
 
 
 @dataclasses.dataclass(frozen=True)
 class Selection:
-    """The rows that remain after each of `splits`, and of those the ones from `low` to `high`."""
+    """The rows that remain after each of `stages`, and of those the ones from `low` to `high`."""
 
-    splits: tuple[HoldOut, ...] = ()
+    stages: tuple[Stage, ...] = ()
     low: int = 0
     high: int = 1 << 62
 
     @property
     def is_share(self) -> bool:
         """Whether other hosts read the rest, in which case all rows have been counted."""
-        return self != Selection(self.splits)
+        return self != Selection(self.stages)
 
     def before(self, row: Any) -> Any:
         """Counts the selected rows before a row of the source, or before each of an array."""
-        for fraction, held_out in self.splits:
-            numerator, denominator = _ratio(fraction)
-            held = row * numerator // denominator
-            row = held if held_out else row - held
+        for flags, flagged in self.stages:
+            count = flags.before(row)
+            row = count if flagged else row - count
         if isinstance(row, int):
             return min(max(row, self.low), self.high) - self.low
         return np.clip(row, self.low, self.high) - self.low
@@ -75,7 +114,7 @@ class Selection:
         if hosts == 1:
             return self
         total = int(self.before(sum(int(fragment.counts().sum()) for fragment in fragments)))
-        return Selection(self.splits, -(-total * host // hosts), -(-total * (host + 1) // hosts))
+        return Selection(self.stages, -(-total * host // hosts), -(-total * (host + 1) // hosts))
 
 
 @functools.cache

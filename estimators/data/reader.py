@@ -4,15 +4,16 @@ import dataclasses
 import functools
 import itertools
 import warnings
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 
 import numpy as np
 import pyarrow as pa
 
-from estimators.data import buffers, labels, partitions
+from estimators.data import buffers, joins, labels, partitions
 from estimators.data.arguments import ValueOptions
 from estimators.data.convert import ReadFlat, convert, describe, missing, read_flat
 from estimators.data.fragments import Fragment, Keys, load_all, matching_names
+from estimators.data.joins import Join
 from estimators.data.plan import Chunk, Selection
 from estimators.data.records import SOLE_LABEL, Field, Records
 from estimators.data.source import MemoryTable, OpenedSource
@@ -28,9 +29,13 @@ class Reader:
     fields: Sequence[Field]
     options: ValueOptions
     selection: Selection
+    joins: Sequence[Join] = ()
 
     def __post_init__(self) -> None:
         self._keys = {field: self._key(field) for field in self.fields}
+        self.lookups = joins.lookups(self.joins, self._lacking()) if self.joins else []
+        self._joined = {field for lookup in self.lookups for field in lookup.columns}
+        self._keys |= {lookup.key: lookup.join.key for lookup in self.lookups}
         # For each fragment, the name under which it stores each field.
         self._stored: dict[Fragment, dict[Field, str]] = {}
         for _, run in itertools.groupby(self.source.fragments, _layout):
@@ -41,6 +46,12 @@ class Reader:
     def keys(self, fragment: Fragment) -> Keys:
         """Returns the names under which a fragment stores the fields."""
         return tuple(sorted(set(self._stored[fragment].values()) - fragment.partition.keys()))
+
+    def _lacking(self) -> dict[Field, str]:
+        """Returns the fields that the source does not have itself, with their keys."""
+        first = self.source.fragments[0]
+        own = [*first.keys, *first.partition]
+        return {f: key for f, key in self._keys.items() if key and not matching_names(key, own)}
 
     def _key(self, field: Field) -> str | None:
         """Returns the key to look for, which for the only label is `Dataset.label`."""
@@ -57,8 +68,12 @@ class Reader:
             raise DataError(f"The model takes one label, but `label` lists {list(known)}.")
         raise DataError(f"The model needs the label {field.key!r}, but `label` is {list(known)}.")
 
+    @property
+    def _joinable(self) -> list[str]:
+        return [key for join in self.joins for key in join.fields]
+
     def _check_separators(self, fragment: Fragment) -> None:
-        known = {*self._keys.values(), *self.options.labels, *fragment.keys}
+        known = {*self._keys.values(), *self.options.labels, *fragment.keys, *self._joinable}
         for key in self.options.separators.keys() - known:
             warnings.warn(
                 f"`separators` names {key!r}, which is no field. {suggest(key, fragment.keys)}",
@@ -68,12 +83,14 @@ class Reader:
     def _find(self, fragment: Fragment) -> dict[Field, str]:
         stored = {}
         for field, key in self._keys.items():
+            if field in self._joined:
+                continue
             name = None if key is None else _find_name(fragment, key)
             if name is not None:
                 stored[field] = name
             if field.optional or name in fragment.keys or name in fragment.partition:
                 continue
-            advice = suggest(key, [*fragment.keys, *fragment.partition])
+            advice = suggest(key, [*fragment.keys, *fragment.partition, *self._joinable])
             if not fragment.open_ended:
                 raise DataError(
                     f"{fragment.name} has no field {key!r}. {advice}{_header_advice(fragment)}",
@@ -120,22 +137,23 @@ class Reader:
             masks = [self.selection.mask(chunk.first, chunk.rows) for chunk in chunks]
             rows = rows[np.concatenate(masks)]
 
-        def read(label: bool) -> dict[Field, pa.Array]:
+        def read(fields: Iterable[Field]) -> dict[Field, pa.Array]:
             located = functools.partial(where, rows)
-            return {
-                field: self._column(fragment, field, raw, rows, located)
-                for field in self.fields
-                if field.label == label
-            }
+            return {field: self._column(fragment, field, raw, rows, located) for field in fields}
 
         # Labels come first, so that a bad feature in a row that is skipped does no harm.
-        columns = read(label=True)
+        own = [field for field in self.fields if field not in self._joined]
+        columns = read(field for field in own if field.label)
+        for lookup in self.lookups:
+            columns |= lookup(
+                Records(read([lookup.key]), len(rows), functools.partial(where, rows))
+            )
         unlabelled = self._unlabelled(columns, len(rows), functools.partial(where, rows))
         if unlabelled.any():
             rows = rows[~unlabelled]
             kept = buffers.wrap(np.flatnonzero(~unlabelled))
             columns = {field: column.take(kept) for field, column in columns.items()}
-        columns |= read(label=False)
+        columns |= read(field for field in own if not field.label)
         sparse = frozenset(
             f.key for f, name in self._stored[fragment].items() if name in fragment.sparse
         )
@@ -178,7 +196,7 @@ class Reader:
         flagged = np.zeros(size, bool)
         for field, column in columns.items():
             key = self._keys[field]
-            if field.optional:
+            if field.optional or not field.label:
                 continue
             absent = labels.missing_rows(
                 column, empty_too=skip and key not in self.options.separators

@@ -9,7 +9,7 @@ import os
 import threading
 import warnings
 import weakref
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -50,7 +50,7 @@ class OpenedSource:
 
     fragments: Sequence[Fragment]
     files: Sequence[AnyPath] = ()
-    derived: dict[Hashable, Any] = dataclasses.field(default_factory=dict)
+    derived: dict[Any, Any] = dataclasses.field(default_factory=dict)
 
     @functools.cached_property
     def digest(self) -> str:

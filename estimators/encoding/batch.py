@@ -12,6 +12,9 @@ NO_ROW = 2**31 - 1
 SINGLE, BAG, DENSE, SEQUENCE = range(4)
 """The kinds of lookup: one row per example, a bag of rows, row `i` for example `i`, a sequence."""
 
+NEGATIVE_SAMPLE_RATE = "(negative_sample_rate)"
+"""The key among a batch's `extras` of the share of negative rows that was kept, for the head."""
+
 
 class Place(NamedTuple):
     """Where a lookup lies in a batch: its `number` among those of its `kind`."""

@@ -1,10 +1,13 @@
 """What a model remembers of its training data, so that it reads later input the same way."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
+from estimators.data import Dataset, Field, stored_joins
 from estimators.data.convert import Style
+from estimators.data.dataset import joins_used
+from estimators.data.joins import Join
 from estimators.encoding.batch import Layout
 
 _SUMMARY = ("summary", "summarized_rows")
@@ -20,6 +23,7 @@ class TrainingData:
         layout: The layout of the last step's batch.
         summary: A histogram of each field, against which drift is measured.
         summarized_rows: The number of rows from which those of the summary were drawn.
+        joins: The side tables that it took fields from. Later input may lack those fields.
     """
 
     options: Mapping[str, Any] = dataclasses.field(default_factory=dict)
@@ -27,19 +31,38 @@ class TrainingData:
     layout: Layout | None = None
     summary: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     summarized_rows: int = 0
+    joins: tuple[Join, ...] = ()
 
     @classmethod
     def from_json(cls, stored: Mapping[str, Any]) -> Self:
         layout = Layout.from_json(stored["layout"]) if "layout" in stored else None
         plain = stored.get("plain", "dataset" not in stored)
         summary = {name: stored[name] for name in _SUMMARY if name in stored}
-        return cls(stored.get("dataset", {}), plain, layout, **summary)
+        joins = tuple(map(stored_joins.from_json, stored.get("joins", ())))
+        return cls(stored.get("dataset", {}), plain, layout, **summary, joins=joins)
 
     def to_json(self) -> dict[str, Any]:
         dataset = {"dataset": dict(self.options), "plain": self.plain} if self.options else {}
         layout = {"layout": self.layout.to_json()} if self.layout else {}
         summary = {name: getattr(self, name) for name in _SUMMARY} if self.summary else {}
-        return dataset | layout | summary
+        joins = {"joins": list(map(stored_joins.to_json, self.joins))} if self.joins else {}
+        return dataset | layout | summary | joins
+
+    def trained_on(self, dataset: Dataset, fields: Sequence[Field]) -> Self:
+        """Returns what to remember of reading `fields`. A side table in memory is copied."""
+        used = joins_used(dataset, fields)
+        joins = [join if join.stored else stored_joins.carried(join, fields) for join in used]
+        return dataclasses.replace(
+            self,
+            options=dataset.options(),
+            plain=isinstance(dataset.source, Mapping),
+            joins=tuple(filter(None, joins)),
+        )
+
+    def carrying(self, fields: Sequence[Field]) -> Self:
+        """Returns this with a copy of those of `fields` that side tables hold, for an export."""
+        carried = [stored_joins.carried(join, fields) for join in self.joins]
+        return dataclasses.replace(self, joins=tuple(filter(None, carried)))
 
     @property
     def spelling(self) -> dict[str, Any]:

@@ -4,7 +4,7 @@ import collections
 import dataclasses
 import functools
 import numbers
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -15,8 +15,9 @@ import pyarrow.compute as pc
 
 from estimators import metrics
 from estimators.data.records import Field
+from estimators.encoding.batch import NEGATIVE_SAMPLE_RATE
 from estimators.errors import suggest
-from estimators.heads._head import Metrics, Predictions
+from estimators.heads._head import Features, Metrics, Predictions
 from estimators.heads._labels import Cells, class_hint
 from estimators.heads._losses import sigmoid_cross_entropy, sparse_softmax_cross_entropy_with_logits
 from estimators.heads.single_head import SingleHead
@@ -121,6 +122,10 @@ class BinaryClassHead(Classifier):
         if holds_words(cells):
             return self._word_ids(cells).astype(np.float32)
         return cells.numbers(1, 0, 1, class_hint(cells.raw_numbers(), 2))
+
+    def _as_sampled(self, features: Features, logits: jax.Array) -> jax.Array:
+        rate = features.get(NEGATIVE_SAMPLE_RATE) if isinstance(features, Mapping) else None
+        return logits if rate is None else logits - jnp.log(rate)
 
     def predictions(self, logits: jax.Array) -> Predictions:
         logistic = jax.nn.sigmoid(logits)

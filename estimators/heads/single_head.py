@@ -155,7 +155,9 @@ class SingleHead(Head):
             weights = self.weights(features, len(logits))
             if mode == ModeKeys.TRAIN:
                 losses = self._checked_losses(
-                    features, self._in_logit_units(features, labels), logits
+                    features,
+                    self._in_logit_units(features, labels),
+                    self._as_sampled(features, logits),
                 )
             else:
                 losses = self._checked_losses(features, labels, outputs)
@@ -174,6 +176,10 @@ class SingleHead(Head):
 
     def _in_logit_units(self, features: Features, labels: jax.Array) -> jax.Array:
         return labels
+
+    def _as_sampled(self, features: Features, logits: jax.Array) -> jax.Array:
+        """Returns the logits for training rows, which may be a biased sample of all rows."""
+        return logits
 
     def _encode(self, cells: Cells) -> np.ndarray:
         """Returns checked labels, from numbers or from words."""

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from estimators.data import Field, Records, Rows, buffers, rows
+from estimators.data import Field, Records, Rows, buffers, joins, rows
 from estimators.data.arrays import to_arrow
 from estimators.data.convert import convert, describe
 from estimators.errors import DataError, suggest
@@ -20,6 +20,7 @@ from estimators.feeding import field_summary
 from estimators.feeding.audit import Audit
 from estimators.feeding.field_sample import FieldSample
 from estimators.inference import Predictions
+from estimators.serving import side_tables
 from estimators.serving.protocol import Column, Request
 
 _DTYPES = {"float": "float32", "number": "float32", "integer": "int64"}
@@ -46,9 +47,12 @@ class Servable:
         self.number, self._predictor = number, export.predictor
         self._audit: Audit | None = None
         encoder = self._encoder = self._predictor.encoder
-        self._styles = {field: export.data.style(field.key) for field in encoder.fields}
-        self.required = {field.key: False for field in encoder.fields}
-        self.required |= {field.key: True for field in encoder.fields if not field.optional}
+        self._lookups = joins.lookups(export.data.joins, {f: f.key for f in encoder.fields})
+        joined = {field for lookup in self._lookups for field in lookup.columns}
+        fields = [*(lookup.key for lookup in self._lookups), *encoder.fields]
+        self._styles = {field: export.data.style(field.key) for field in fields}
+        self.required = {field.key: False for field in fields}
+        self.required |= {f.key: True for f in fields if not (f.optional or f in joined)}
         shapes = {
             column.key: column.shape
             for column in encoder.numbers
@@ -56,11 +60,11 @@ class Servable:
         }
         self.inputs = {
             field.key: (_DTYPES.get(field.kind, "string"), shapes.get(field.key, (-1,)))
-            for field in encoder.fields
+            for field in fields
         }
         self._plain_types = [
             (field.key, {type(None), *_PLAIN_TYPES["any" if field.text_only else field.kind]})
-            for field in encoder.fields
+            for field in fields
         ]
         self._predictor.compile(max_batch_size)
         self._compile_encoder()
@@ -146,7 +150,8 @@ class Servable:
     def _records(self, requests: Sequence[Request]) -> Records:
         where = f"{requests[0].form}[{{}}]".format
         columns = {field: self._read(field, requests, where) for field in self._styles}
-        return Records(columns, sum(request.size for request in requests), where)
+        records = Records(columns, sum(request.size for request in requests), where)
+        return side_tables.filled(records, self._lookups) if self._lookups else records
 
     def _read(self, field: Field, requests: Sequence[Request], where: Callable[[int], str]) -> Any:
         columns = [request.columns[field.key] for request in requests]

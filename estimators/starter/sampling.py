@@ -16,7 +16,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from estimators.data import Dataset, Field, Records
-from estimators.data.plan import HoldOut, Selection
+from estimators.data.plan import Evenly, Selection, Stage
 from estimators.data.records import Kind
 from estimators.data.text import DEFAULT_NA_VALUES
 from estimators.encoding.values import flatten
@@ -26,7 +26,7 @@ HELD_OUT = 0.2
 MAX_CLASSES = 1000
 _MAX_ROWS = 100_000
 _MAX_BYTES = 64 << 20
-_TRAINING = Selection((HoldOut(HELD_OUT, held_out=False),))
+_TRAINING = Selection((Stage(Evenly(HELD_OUT), flagged=False),))
 _KINDS: tuple[Kind, ...] = ("integer", "float", "string")
 
 

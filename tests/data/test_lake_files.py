@@ -183,3 +183,11 @@ def test_json_that_pandas_writes_by_default_is_not_taken_for_one_row():
 
     with pytest.raises(DataError, match="'id' is an object"), pytest.warns(match="have no 'id'"):
         read(data, ID)
+
+
+def test_json_files_in_a_folder_are_read_only_when_the_format_is_named():
+    saved('{"id": 1}\n', "part-0.json")
+
+    assert read(Dataset(".", format="jsonl"), ID) == read(Dataset("part-0.json"), ID) == [1]
+    with pytest.raises(DataError, match="format='jsonl'"):
+        Dataset(".").keys()

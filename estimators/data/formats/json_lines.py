@@ -170,7 +170,7 @@ def _objects(data: bytes) -> Iterator[dict[str, Any]]:
         except UnicodeError:
             raise BadValue(row, "the text is not UTF-8. Pass the right `encoding=`.") from None
         except (ValueError, RecursionError) as error:
-            reason = f"{error.msg}: column {error.colno}" if hasattr(error, "colno") else error
+            reason = str(error).replace("line 1 ", "")
             raise BadValue(row, f"this is not valid JSON ({reason}). {_ADVICE}") from None
 
 

@@ -1,0 +1,151 @@
+"""Rules that pick rows by their values: `where`, splits by time and group, negative sampling.
+
+Each reads its few fields in a pass of its own, and flags rows. From then on the rows that remain
+are known by their numbers, so that shuffling, sharing among hosts and resuming need nothing new.
+"""
+
+import contextlib
+import dataclasses
+import logging
+import re
+from collections.abc import Callable, Generator, Iterator, Sequence
+from typing import Protocol
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from estimators.data import buffers, comparing, conditions
+from estimators.data.conditions import Condition
+from estimators.data.records import Field, Records
+from estimators.data.text import BadValue, show
+from estimators.errors import DataError
+
+_logger = logging.getLogger(__name__)
+_NUMBER = re.compile(rb"-?\d+([.,]\d+)?([eE][+-]?\d+)?")
+
+Read = Callable[[Sequence[Field]], Generator[Records, None, None]]
+"""Yields some fields of the rows that the earlier filters have left."""
+
+
+class Filter(Protocol):
+    """A rule. It is hashable, so that its flags can be kept."""
+
+    def flags(self, read: Read) -> Iterator[np.ndarray]:
+        """Yields a flag for each row, in arrays of any size."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Meeting:
+    """Flags the rows that meet all of some conditions."""
+
+    conditions: tuple[Condition, ...]
+
+    def flags(self, read: Read) -> Iterator[np.ndarray]:
+        for records in read([condition.field for condition in self.conditions]):
+            yield np.all([conditions.flags(own, records) for own in self.conditions], axis=0)
+
+
+@dataclasses.dataclass(frozen=True)
+class Latest:
+    """Flags the latest rows: as near to `fraction` of them as keeps equal times together."""
+
+    key: str
+    fraction: float
+
+    def flags(self, read: Read) -> Iterator[np.ndarray]:
+        field = Field(self.key, "float" if self._is_numeric(read) else "string")
+        parts = [_times(records, field) for records in read([field])]
+        if not parts:
+            return
+        times = np.concatenate(parts)
+        wanted = self.fraction * len(times)
+        rank = min(int(len(times) - wanted), len(times) - 1)
+        cut = np.partition(times, rank)[rank]
+        choices = [own for own in (times >= cut, times > cut) if own.any() and not own.all()]
+        if not choices:
+            raise DataError(f"Every row has the same {self.key!r}, so none can be held out by it.")
+        latest = min(choices, key=lambda own: abs(own.sum() - wanted))
+        counts = f"{latest.sum():,} of {len(times):,}"
+        _logger.info(
+            "Holding out %s rows: %r is %s or later.", counts, self.key, times[latest].min()
+        )
+        yield latest
+
+    def _is_numeric(self, read: Read) -> bool:
+        """Looks at the first row."""
+        field = Field(self.key, "string")
+        try:
+            with contextlib.closing(read([field])) as blocks:
+                first = next(blocks, None)
+        except DataError:  # Fractions cannot be read as text. Any other error will come again.
+            return True
+        if first is None:
+            return True
+        with comparing.values_of(first, field) as words:
+            return _NUMBER.fullmatch(words[0].as_py() or b"") is not None
+
+
+def _times(records: Records, field: Field) -> np.ndarray:
+    with comparing.values_of(records, field) as column:
+        if column.null_count:
+            problem = "is missing. Mend the row, or leave such rows out with a range in `where`."
+            raise BadValue(int(buffers.flags(column.is_null()).argmax()), problem)
+        is_numeric = field.kind == "float"
+        return buffers.view(column) if is_numeric else comparing.times(column, in_utc=True)
+
+
+@dataclasses.dataclass(frozen=True)
+class Groups:
+    """Flags whole groups by a hash of their key, so that a group has one side in any data.
+
+    Attributes:
+        depth: The number of earlier splits by this key, whose hashes this must not repeat.
+    """
+
+    key: str
+    fraction: float
+    depth: int
+
+    def flags(self, read: Read) -> Iterator[np.ndarray]:
+        field = Field(self.key, "string")
+        # A column hashes the bare word, and its buckets should not tell the two sides apart.
+        salt = pa.scalar(b"split %d" % self.depth)
+        for records in read([field]):
+            with comparing.values_of(records, field) as words:
+                salted = pc.binary_join_element_wise(salt, comparing.canonical(words), b":")
+                yield comparing.fingerprints(salted) < np.uint64(self.fraction * 2**64)
+
+
+@dataclasses.dataclass(frozen=True)
+class Sampled:
+    """Flags a share of the rows whose label is the negative one, and all the other rows.
+
+    Attributes:
+        label: How to read the label.
+        classes: The negative label and the positive one, as that field gives them.
+    """
+
+    label: Field
+    classes: tuple[bytes | int, ...]
+    rate: float
+    seed: int
+
+    def flags(self, read: Read) -> Iterator[np.ndarray]:
+        random = np.random.default_rng(self.seed % 2**64)
+        # A row with no label is left for training to skip or to refuse.
+        field = dataclasses.replace(self.label, optional=True)
+        for records in read([field]):
+            with comparing.values_of(records, field) as labels:
+                classes = pc.index_in(labels, pa.array(self.classes).cast(labels.type))
+                if classes.null_count > labels.null_count:
+                    row = int(buffers.flags(pc.and_(classes.is_null(), labels.is_valid())).argmax())
+                    raise BadValue(row, self._why_not(labels[row].as_py()))
+            yield (buffers.numbers(classes, 1) == 1) | (random.random(records.size) < self.rate)
+
+    def _why_not(self, label: object) -> str:
+        negative, positive = map(show, self.classes)
+        return (
+            f"is {show(label)}, but `negative_sample_rate` needs {negative} or {positive}. "
+            "Use `label_map` or `label_threshold`."
+        )

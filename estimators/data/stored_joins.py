@@ -1,0 +1,91 @@
+"""The joins that a model remembers, as JSON: where each side table lies, or the table itself.
+
+A table that is carried is one Arrow stream in base64. It has the key, and a column for each way in
+which the model reads a field, so that the values are the very ones that training saw.
+"""
+
+import base64
+import functools
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import pyarrow as pa
+
+from estimators.data import joins
+from estimators.data.convert import Style, convert
+from estimators.data.dataset import Dataset, join_to
+from estimators.data.fragments import matching_names
+from estimators.data.joins import Join, Lookup, SideTable
+from estimators.data.records import Field, Records
+from estimators.errors import CheckpointError
+
+_VERSION = 1
+
+
+def to_json(join: Join) -> dict[str, Any]:
+    return {
+        "version": _VERSION,
+        "key": join.key,
+        "fields": list(join.fields),
+        **(join.stored or {}),
+    }
+
+
+def from_json(stored: Mapping[str, Any]) -> Join:
+    """Returns a join, which reads its table only when that is needed."""
+    key = stored["key"]
+    if stored["version"] > _VERSION:
+        raise CheckpointError(
+            f"The side table for {key!r} has format version {stored['version']}, and this release "
+            f"reads up to version {_VERSION}. Upgrade jax-estimators to open it."
+        )
+    if "table" not in stored:
+        side = Dataset.from_options(stored["source"], stored["options"])
+        return join_to(side, key, stored["fields"])
+    return Join(key, stored["fields"], functools.cache(lambda: _unpack(stored)), stored)
+
+
+def carried(join: Join, fields: Sequence[Field]) -> Join | None:
+    """Returns a join that holds its own copy of those of `fields` that it adds, if it adds any."""
+    added = {f: f.key for f in fields if not f.label and joins.find([join], f.key)}
+    if not added:
+        return None
+    lookup = Lookup(join, added)
+    columns = [*lookup.table.columns([lookup.key]), *lookup.columns.values()]
+    names = [_name(join.key, field) for field in [lookup.key, *lookup.columns]]
+    batch = pa.record_batch(columns, names)
+    sink = pa.BufferOutputStream()
+    options = pa.ipc.IpcWriteOptions(compression="zstd")
+    with pa.ipc.new_stream(sink, batch.schema, options=options) as writer:
+        writer.write_batch(batch)
+    table = base64.b64encode(sink.getvalue()).decode()
+    return from_json({"version": _VERSION, "key": join.key, "fields": lookup.names, "table": table})
+
+
+def _name(key: str, field: Field) -> str:
+    """Names a column by its field, and by all that decides how that is read."""
+    reading = [field.kind, *["verbatim"] * field.verbatim, *sorted(field.words)]
+    return "\0".join([joins.own_name(key, field.key), *reading])
+
+
+def _unpack(stored: Mapping[str, Any]) -> SideTable:
+    key = stored["key"]
+    batch = pa.ipc.open_stream(base64.b64decode(stored["table"])).read_next_batch()
+    columns = dict(zip(batch.schema.names, batch.columns, strict=True))
+    by_field = {name.partition("\0")[0]: column for name, column in columns.items()}
+    name = "the model's side table"
+
+    def where(row: int) -> str:
+        return f"{name}, row {row}"
+
+    def column(field: Field) -> pa.Array:
+        if (exact := _name(key, field)) in columns:
+            return columns[exact]
+        return convert(
+            by_field[matching_names(field.key, list(by_field))[0]], field, Style(plain=True), where
+        )
+
+    def read(fields: Sequence[Field]) -> Iterator[Records]:
+        yield Records({field: column(field) for field in fields}, len(batch), where)
+
+    return SideTable(name, key, read)
