@@ -40,8 +40,9 @@ def from_json(value: Any, *, need_code: bool = True) -> Any:
         return value
     fields = dict(value)
     kind = find_stored("column", fields.pop("kind"))
-    if isinstance(fields.get("initializer"), dict):  # Only a new model needs it.
-        fields["initializer"] = None
+    for name in ("initializer", "pretrained"):  # Only new rows need these.
+        if isinstance(fields.get(name), dict):
+            fields[name] = None
     if isinstance(fields.get("normalizer_fn"), dict):
         if need_code:
             raise CheckpointError(

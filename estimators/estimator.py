@@ -13,6 +13,7 @@ from estimators.data import Input, as_input
 from estimators.distributed import hosts
 from estimators.errors import ConfigError, suggest
 from estimators.feature_column import Column
+from estimators.feature_column.vectors import row_words
 from estimators.heads import ModeKeys
 from estimators.inference import as_list, examples
 from estimators.migration import bind_input_fn, without
@@ -231,6 +232,11 @@ class Estimator:
     def get_variable_value(self, variable: VariableKey) -> np.ndarray:
         """Returns a copy of a variable, given by its name or, for a table, by its column."""
         return self._manager.read(lambda arrays: _copy(arrays[self._find(variable, arrays)]))
+
+    def get_vocabulary(self, column: Column | str) -> list[Any]:
+        """Returns a column's words in the order of their rows. Any further rows have no word."""
+        with self._manager.opened(ModeKeys.PREDICT) as loaded:
+            return row_words(loaded.steps.model.resolved, column)
 
     def get_slot_names(self, variable: VariableKey | None) -> list[str]:
         """Returns the names of a variable's slots; for `None`, of the optimizer's shared state."""

@@ -7,6 +7,7 @@ TensorFlow's, and `plan_warm_start` matches its arrays to the variables of a new
 
 from estimators.checkpoint.arrays import LazyArray, RowReader, block_rows, is_on_device, row_blocks
 from estimators.checkpoint.base import Checkpoint, DamagedCheckpointError, slot_key, split_key
+from estimators.checkpoint.moves import Move, moved
 from estimators.checkpoint.store import Store, open_checkpoint, read_checkpoint
 from estimators.checkpoint.tensorflow.translation import InputColumn, translate
 from estimators.checkpoint.vocabulary import VocabInfo

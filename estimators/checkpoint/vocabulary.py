@@ -54,7 +54,7 @@ def old_indices(name: str, info: VocabInfo, old: LazyArray, new: LazyArray) -> n
     old_words = _places(name, "old_vocab", info.old_vocab, info.old_vocab_size)
     new_words = _places(name, "new_vocab", info.new_vocab, info.new_vocab_size)
     axis, buckets = info.axis, info.num_oov_buckets
-    if not fits(old.shape, new.shape, axis):
+    if not _fits(old.shape, new.shape, axis):
         raise CheckpointError(
             f"{name!r} has the shape {list(new.shape)}, but {list(old.shape)} in the warm "
             f"start. A new vocabulary may change axis {axis} alone."
@@ -71,7 +71,7 @@ def old_indices(name: str, info: VocabInfo, old: LazyArray, new: LazyArray) -> n
     return np.concatenate([words, kept])
 
 
-def fits(old: tuple[int, ...], new: tuple[int, ...], axis: int) -> bool:
+def _fits(old: tuple[int, ...], new: tuple[int, ...], axis: int) -> bool:
     """Whether two shapes have that axis, and differ in no other."""
     others = [shape[:axis] + shape[axis + 1 :] for shape in (old, new)]
     return len(old) == len(new) > axis and others[0] == others[1]

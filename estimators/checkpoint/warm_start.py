@@ -10,8 +10,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from estimators.checkpoint import vocabulary
-from estimators.checkpoint.arrays import LazyArray, RowReader, cast, take
+from estimators.checkpoint.arrays import LazyArray, RowReader, cast
 from estimators.checkpoint.base import slot_key, split_key
+from estimators.checkpoint.moves import Move, moved
 from estimators.checkpoint.store import open_checkpoint
 from estimators.checkpoint.tensorflow.names import ATTRIBUTE, is_setting, matches, our_name, scoped
 from estimators.checkpoint.tensorflow.translation import InputColumn, translate
@@ -149,17 +150,18 @@ def _step(arrays: Mapping[str, LazyArray]) -> int | None:
 
 
 class _Origin(NamedTuple):
-    """A variable's name in the source and, if its vocabulary changed, its rows there."""
+    """A variable's name in the source and how its parts have moved since."""
 
     name: str
     info: VocabInfo | None
-    indices: np.ndarray | None
+    moves: Sequence[Move]
 
 
 def plan_warm_start(
     source: WarmStartSource,
     fresh: Mapping[str, LazyArray],
     input_widths: Sequence[InputColumn] = (),
+    moves: Mapping[str, Sequence[Move]] | None = None,
 ) -> dict[str, LazyArray]:
     """Returns the arrays to overwrite in a new model, in its dtypes. No table is read yet.
 
@@ -167,10 +169,11 @@ def plan_warm_start(
         source: A path, `WarmStartSettings`, or a dict from names to arrays.
         fresh: The new model's initial variables and slots.
         input_widths: Its dense inputs, in order; needed for `tf.contrib.learn`.
+        moves: How the parts of variables have moved. A `VocabInfo` overrides that for its axis.
     """
     opened = _Source(source, fresh, input_widths)
     variables = [key for key in fresh if split_key(key)[1] is None and key != _STEP]
-    origins, lacking = _origins(opened, fresh, variables)
+    origins, lacking = _origins(opened, fresh, variables, moves or {})
     unused = _check_names(source, opened, fresh, origins) if isinstance(source, Mapping) else []
     if not origins:
         raise CheckpointError(
@@ -239,7 +242,10 @@ def _by_variable(source: _Source, field: str, variables: list[str]) -> dict[str,
 
 
 def _origins(
-    source: _Source, fresh: Mapping[str, LazyArray], variables: list[str]
+    source: _Source,
+    fresh: Mapping[str, LazyArray],
+    variables: list[str],
+    moves: Mapping[str, Sequence[Move]],
 ) -> tuple[dict[str, _Origin], list[str]]:
     """Returns where each chosen variable comes from, and those that the source lacks."""
     for pattern in source.patterns:
@@ -256,8 +262,11 @@ def _origins(
         name = source.find(wanted)
         if name is not None:
             old = source.arrays[name]
-            indices = vocabulary.old_indices(variable, info, old, fresh[variable]) if info else None
-            origins[variable] = _Origin(name, info, indices)
+            by_axis = {move.axis: move for move in moves.get(variable, ())}
+            if info:
+                sources = vocabulary.old_indices(variable, info, old, fresh[variable])
+                by_axis[info.axis] = Move(info.axis, sources, old.shape[info.axis])
+            origins[variable] = _Origin(name, info, list(by_axis.values()))
         elif _EVERYTHING in source.patterns and not info and variable not in renames:
             lacking.append(variable)
         else:
@@ -290,10 +299,8 @@ def _check_names(
 
 def _variable(name: str, origin: _Origin, source: _Source, fresh: LazyArray) -> LazyArray:
     old = source.arrays[origin.name]
-    if origin.info is None or origin.indices is None:
-        return _unmapped(name, old, source, fresh)
-    fill = vocabulary.backup(name, origin.info, fresh)
-    return take(old, origin.indices, fill, origin.info.axis)
+    fill = vocabulary.backup(name, origin.info, fresh) if origin.info else fresh
+    return moved(old, fill, origin.moves) or _unmapped(name, old, source, fresh)
 
 
 def _unmapped(key: str, old: LazyArray, source: _Source, fresh: LazyArray) -> LazyArray:
@@ -321,8 +328,8 @@ def _slots(
         old = (
             source.arrays.get(slot_key(origin.name, slot)) if origin else _shared_slot(slot, source)
         )
-        if old is not None and origin and (moved := _remapped_slot(old, new, origin, source)):
-            arrays[key] = moved
+        if old is not None and origin and (own := moved(old, new, origin.moves, is_slot=True)):
+            arrays[key] = own
         elif old is not None and (strict or old.shape == new.shape):
             arrays[key] = _unmapped(key, old, source, new)
         else:
@@ -341,19 +348,6 @@ def _shared_slot(slot: str, source: _Source) -> LazyArray | None:
         return None  # Moments that start afresh need the bias correction of a first step.
     step = None if source.step is None else np.asarray(source.step)
     return source.arrays.get(slot_key(None, "count"), step)
-
-
-def _remapped_slot(
-    old: LazyArray, new: LazyArray, origin: _Origin, source: _Source
-) -> LazyArray | None:
-    """Returns a slot remapped like its variable, if it has a value for each word."""
-    if origin.info is None or origin.indices is None:
-        return None
-    axis = origin.info.axis
-    sizes = (source.arrays[origin.name].shape[axis], len(origin.indices))
-    if vocabulary.fits(old.shape, new.shape, axis) and (old.shape[axis], new.shape[axis]) == sizes:
-        return take(old, origin.indices, new, axis)
-    return None
 
 
 def _describe(key: str) -> str:

@@ -15,6 +15,7 @@ import typer
 import estimators
 from estimators.cli.commands import drift, evaluate, export, init, predict, schema, serve, train
 from estimators.cli.console import clean_logs
+from estimators.cli.embeddings import embeddings
 from estimators.cli.inspect import inspect
 from estimators.errors import EstimatorsError
 from estimators.files import as_path
@@ -79,7 +80,7 @@ def _discard_output() -> None:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
-for _command in (init, train, evaluate, predict, drift, inspect, export, serve, schema):
+for _command in (init, train, evaluate, predict, drift, inspect, embeddings, export, serve, schema):
     app.command()(_guarded(_command))
 
 

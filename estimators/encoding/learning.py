@@ -58,16 +58,17 @@ def learn_all(
     if source is not None:
         learned[spelling.KEY] = _learn_spellings(columns, learned, source)
     if from_data := {key: own for key, own in learners.items() if own.fields}:
-        learned |= _learn(from_data, source, batches, learned.get(spelling.KEY, {}))
+        learned |= run_learners(from_data, source, batches, learned.get(spelling.KEY, {}))
     return learned if source is None else learned | learn_types(columns, learned, source)
 
 
-def _learn(
+def run_learners(
     learners: Mapping[str, Learner],
     source: Input | None,
     batches: int | None,
     spellings: Mapping[str, Any],
 ) -> dict[str, Any]:
+    """Returns each learner's result, after one pass over the data in its learned spellings."""
     wanted = f"The {next(iter(learners))} must be learned from data"
     if source is None:
         raise ConfigError(f"{wanted}. Train first, or at the pure level pass `learn_from=`.")

@@ -79,6 +79,7 @@ class WordCounts:
     def __init__(self) -> None:
         self._tables: list[pa.Table] = []
         self._merged = self._pending = 0
+        self._total = 0
 
     def add(self, words: pa.Array) -> None:
         counted = pc.value_counts(words)
@@ -87,6 +88,7 @@ class WordCounts:
             distinct = distinct.cast(pa.large_binary())
         self._tables.append(pa.table({"word": distinct, "count": counted.field("counts")}))
         self._pending += len(counted)
+        self._total += len(words)
         if self._pending > max(self._merged, 1_000_000):
             self._merge()
 
@@ -96,8 +98,9 @@ class WordCounts:
         self._tables, self._merged, self._pending = [table], len(table), 0
         return table
 
-    def most_frequent(self, limit: int | None, min_count: int) -> list[bytes] | list[int]:
-        """Returns words by falling count, and ties in their own order."""
+    def most_frequent(self, limit: int | None, min_count: int) -> tuple[pa.ChunkedArray, float]:
+        """Returns words by falling count, and the share of all occurrences that is left out."""
         table = self._merge().filter(pc.field("count") >= min_count)
-        table = table.sort_by([("count", "descending"), ("word", "ascending")])
-        return table["word"][:limit].to_pylist()
+        table = table.sort_by([("count", "descending"), ("word", "ascending")])[:limit]
+        left_out = self._total - (pc.sum(table["count"]).as_py() or 0)
+        return table["word"], left_out / max(self._total, 1)

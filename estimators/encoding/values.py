@@ -30,6 +30,13 @@ def as_arrow(words: Iterable[Any], dtype: str) -> pa.Array:
     return pa.array(words, pa.int64())
 
 
+def to_words(words: pa.Array) -> list[Any]:
+    """Undoes `as_arrow`."""
+    if pa.types.is_integer(words.type):
+        return words.to_pylist()
+    return [word.decode("utf-8", "surrogateescape") for word in words.to_pylist()]
+
+
 def hash_buckets(words: pa.Array, sizes: Any) -> np.ndarray:
     """Returns each word's id among `sizes` buckets: one `uint64`, or one for each word."""
     hashes, missing = hash_words(words)

@@ -136,7 +136,7 @@ class Examples:
     def _vocabulary_list(self, column: VocabularyListColumn, values: tf.Tensor) -> tf.Tensor:
         other = np.int64(column.default_value)
         if column.num_oov_buckets:
-            other = len(column.vocabulary_list) + _hash(values, column.num_oov_buckets)
+            other = column.first_oov_bucket + _hash(values, column.num_oov_buckets)
         if column not in self._schema.tables:
             return other
         found = self._schema.tables[column].lookup(values)

@@ -23,6 +23,7 @@ from estimators.errors import CheckpointError
 from estimators.export import graphs, versions
 from estimators.export.predictor import Predictor
 from estimators.feature_column import Column
+from estimators.feature_column.vectors import row_words
 from estimators.feeding.encoded_input import EncodedInput, raw_text
 from estimators.feeding.training_data import TrainingData
 from estimators.files import AnyPath
@@ -105,6 +106,10 @@ class ExportedModel:
         forking.check_not_forked()
         name = find_variable(variable, self._variables, self.feature_columns, "The call")
         return np.array(self._variables[name])
+
+    def get_vocabulary(self, column: Column | str) -> list[Any]:
+        """Returns a column's words in the order of their rows. Any further rows have no word."""
+        return row_words(self._model.resolved, column)
 
     def _batches(self, reading: EncodedInput, keys: Any) -> Iterator[Predictions]:
         encoded = reading.rows(Pass())

@@ -10,6 +10,7 @@ from estimators.encoding.column import COMBINERS, CategoricalColumn, ColumnInput
 from estimators.errors import ConfigError
 from estimators.feature_column import checks as check
 from estimators.feature_column.composite import Decorated, undecorated
+from estimators.feature_column.vectors import GivenVectors, Pretrained, check_pretrained
 from estimators.feature_column.vocabulary import LearnedVocabularyColumn
 from estimators.registry import register
 
@@ -42,6 +43,7 @@ class EmbeddingColumn(WrapperColumn):
     trainable: bool = dataclasses.field(default=True, compare=False)
     ckpt_to_load_from: str | None = dataclasses.field(default=None, compare=False)
     tensor_name_in_ckpt: str | None = dataclasses.field(default=None, compare=False)
+    pretrained: str | GivenVectors | None = dataclasses.field(default=None, compare=False)
 
     @property
     def name(self) -> str:
@@ -77,6 +79,8 @@ def embedding_column(
     max_norm: float | None = None,
     trainable: bool = True,
     use_safe_embedding_lookup: bool = True,
+    *,
+    pretrained: Pretrained | None = None,
 ) -> EmbeddingColumn:
     """Gives each id a trained vector, and combines the vectors of an example's ids.
 
@@ -92,6 +96,8 @@ def embedding_column(
         max_norm: Shortens each vector to this length before it is combined.
         trainable: Whether the vectors change.
         use_safe_embedding_lookup: Has no effect: empty bags and unknown words are always safe.
+        pretrained: A Parquet file of `word` and `vector`, or `(words, vectors)`. The rows of these
+            words start from them, and the others from `initializer`.
 
     >>> from estimators import feature_column as fc
     >>> embedding_column(fc.categorical_column_with_hash_bucket("user", 1000), 8).name
@@ -108,15 +114,24 @@ def embedding_column(
             f"Column {name!r}: `ckpt_to_load_from` and `tensor_name_in_ckpt` go together.",
             argument="tensor_name_in_ckpt" if tensor_name_in_ckpt else "ckpt_to_load_from",
         )
+    if pretrained is not None and ckpt_to_load_from is not None:
+        raise ConfigError(
+            f"Column {name!r}: `pretrained` and `ckpt_to_load_from` both say where the vectors "
+            "start. Give one of them.",
+            argument="pretrained",
+        )
+    dimension = check.integer(name, "dimension", dimension)
+    vectors = None if pretrained is None else check_pretrained(name, ids, dimension, pretrained)
     return EmbeddingColumn(
         ids,
-        check.integer(name, "dimension", dimension),
+        dimension,
         check.choice(name, "combiner", combiner, COMBINERS),
         max_norm=None if max_norm is None else float(max_norm),
         initializer=float(initializer) if isinstance(initializer, numbers.Real) else initializer,
         trainable=bool(trainable),
         ckpt_to_load_from=None if ckpt_to_load_from is None else os.fspath(ckpt_to_load_from),
         tensor_name_in_ckpt=tensor_name_in_ckpt,
+        pretrained=vectors,
     )
 
 
@@ -132,6 +147,8 @@ def shared_embeddings(
     max_norm: float | None = None,
     trainable: bool = True,
     use_safe_embedding_lookup: bool = True,
+    *,
+    pretrained: Pretrained | None = None,
 ) -> list[EmbeddingColumn]:
     """Returns an `embedding_column` for each categorical column, all over one table.
 
@@ -151,7 +168,8 @@ def shared_embeddings(
     options = (combiner, initializer, ckpt_to_load_from, tensor_name_in_ckpt, max_norm, trainable)
     return [
         dataclasses.replace(
-            embedding_column(_counting(c, keys), dimension, *options), shared_name=shared_name
+            embedding_column(_counting(c, keys), dimension, *options, pretrained=pretrained),
+            shared_name=shared_name,
         )
         for c in columns
     ]

@@ -21,6 +21,7 @@ from estimators.encoding.statistics import WordCounts
 from estimators.encoding.values import MISSING, as_arrow, kind_of
 from estimators.errors import ConfigError, DataError
 from estimators.feature_column import checks as check
+from estimators.feature_column.growing import GrowingLearner
 from estimators.files import as_path
 from estimators.registry import register
 
@@ -36,8 +37,12 @@ class VocabularyListColumn(CategoricalColumn):
     num_oov_buckets: int = 0
 
     @property
+    def first_oov_bucket(self) -> int:
+        return len(self.vocabulary_list)
+
+    @property
     def num_buckets(self) -> int:
-        return len(self.vocabulary_list) + self.num_oov_buckets
+        return self.first_oov_bucket + self.num_oov_buckets
 
     @functools.cached_property
     def fields(self) -> Sequence[Field]:
@@ -83,10 +88,27 @@ class VocabularyListColumn(CategoricalColumn):
         if self.num_oov_buckets:
             hashes = codes if values.is_text(given) else values.hash_words(given)[0]
             buckets = (hashes % np.uint64(self.num_oov_buckets)).view(np.int64)
-            other = len(self.vocabulary_list) + buckets
+            other = self.first_oov_bucket + buckets
         ids = self._search(codes, other)
         ids[missing] = MISSING
         return ids
+
+
+class LearnedListColumn(VocabularyListColumn):
+    """What a `LearnedVocabularyColumn` resolves to.
+
+    Attributes:
+        capacity: How many ids are set aside for words. Those past the last word are spare.
+        unknown_share: For a frozen vocabulary, the share of its training data that it left out.
+    """
+
+    kind = "vocabulary_list"
+    capacity: int = 0
+    unknown_share: float | None = dataclasses.field(default=None, compare=False)
+
+    @property
+    def first_oov_bucket(self) -> int:
+        return self.capacity
 
 
 @register("column", "vocabulary_file")
@@ -115,12 +137,19 @@ class VocabularyFileColumn(CategoricalColumn):
         return _FileLearner(self.vocabulary_file, self)
 
     def with_learned(self, learned: Learned) -> Column:
-        return _listed(self, learned, self.default_value)
+        words = tuple(learned.get(self.learned_key, _stand_in(self.dtype)))
+        return VocabularyListColumn(
+            self.key, words, self.dtype, self.default_value, self.num_oov_buckets
+        )
 
 
 @register("column", "vocabulary")
 class LearnedVocabularyColumn(CategoricalColumn):
-    """`counted_keys` are the fields whose words count: several, under a shared embedding."""
+    """`counted_keys` are the fields whose words count: several, under a shared embedding.
+
+    It learns a list of words. If there is more to say, it is a dict of those `words` and either the
+    `capacity` of a vocabulary that has grown, or the `unknown_share` of one that left words out.
+    """
 
     key: str
     counted_keys: tuple[str, ...]
@@ -128,6 +157,7 @@ class LearnedVocabularyColumn(CategoricalColumn):
     min_count: int = 1
     num_oov_buckets: int = 1
     dtype: str = "string"
+    grow: bool = False
 
     @property
     def num_buckets(self) -> None:
@@ -143,10 +173,22 @@ class LearnedVocabularyColumn(CategoricalColumn):
         return f"vocabulary of {', '.join(self.counted_keys)} ({limits})"
 
     def learner(self) -> Learner:
-        return _VocabularyLearner(self)
+        return GrowingLearner(self) if self.grow else _VocabularyLearner(self)
 
-    def with_learned(self, learned: Learned) -> Column:
-        return _listed(self, learned)
+    def with_learned(self, learned: Learned) -> LearnedListColumn:
+        stored = learned.get(self.learned_key, _stand_in(self.dtype))
+        if not isinstance(stored, dict):
+            # Earlier releases stored a plain list even if they had left words out.
+            is_complete = self.min_count == 1 and len(stored) != self.max_size
+            stored = {"words": stored, "unknown_share": 0.0 if is_complete else None}
+        return LearnedListColumn(
+            self.key,
+            tuple(stored["words"]),
+            self.dtype,
+            num_oov_buckets=self.num_oov_buckets,
+            capacity=stored.get("capacity", len(stored["words"])),
+            unknown_share=None if self.grow else stored.get("unknown_share"),
+        )
 
 
 @register("column")
@@ -218,6 +260,8 @@ def categorical_column_with_vocabulary(
     min_count: int = 1,
     num_oov_buckets: int = 1,
     dtype: Any = "string",
+    *,
+    grow: bool = False,
 ) -> LearnedVocabularyColumn:
     """Learns a vocabulary from the training data, the most frequent word first.
 
@@ -227,8 +271,12 @@ def categorical_column_with_vocabulary(
         min_count: Keeps only the words that occur this often.
         num_oov_buckets: Hashes other words to this many further ids. With 0 they add nothing.
         dtype: With `"int64"`, `7`, `07` and `7.0` are the same word.
+        grow: Whether later training admits new words, once they have occurred `min_count` times.
+            At `max_size`, those unseen for longest make room.
     """
     key = check.key(key)
+    if not isinstance(grow, bool | np.bool_):
+        raise check.refuse(key, "grow", "true or false", grow)
     return LearnedVocabularyColumn(
         key,
         (key,),
@@ -236,6 +284,7 @@ def categorical_column_with_vocabulary(
         check.integer(key, "min_count", min_count),
         check.integer(key, "num_oov_buckets", num_oov_buckets, 0),
         check.dtype(key, dtype, check.ID_TYPES),
+        bool(grow),
     )
 
 
@@ -298,22 +347,23 @@ class _VocabularyLearner:
             words, _ = values.flatten(records.columns[field])
             self._counts.add(words.filter(~values.codes(words)[1]))
 
-    def result(self) -> list[Any]:
+    def result(self) -> Any:
         column = self._column
-        words = self._counts.most_frequent(column.max_size, column.min_count)
+        kept, unknown_share = self._counts.most_frequent(column.max_size, column.min_count)
+        words = values.to_words(kept)
         if not words and not column.num_oov_buckets:
             raise DataError(
                 f"No value of {column.key!r} occurs {column.min_count} times in the training "
                 "data, so its vocabulary is empty. Lower `min_count`, or drop the column."
             )
-        return [w.decode("utf-8", "surrogateescape") if isinstance(w, bytes) else w for w in words]
+        if column.min_count == 1 and len(words) != column.max_size:
+            return words
+        return {"words": words, "unknown_share": unknown_share}
 
 
-def _listed(column: Any, learned: Learned, default_value: int = -1) -> VocabularyListColumn:
-    words = learned.get(column.learned_key, ["?" if column.dtype == "string" else 0])
-    return VocabularyListColumn(
-        column.key, tuple(words), column.dtype, default_value, column.num_oov_buckets
-    )
+def _stand_in(dtype: str) -> list[Any]:
+    """Returns the words with which a model is traced before it has learned any."""
+    return ["?" if dtype == "string" else 0]
 
 
 def read_words(path: str | os.PathLike[str], file_format: str | None = None) -> list[str]:

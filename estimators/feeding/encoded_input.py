@@ -12,6 +12,7 @@ from estimators.data.input import Encoded
 from estimators.distributed import hosts
 from estimators.encoding import learning, spelling
 from estimators.encoding.batch import Batch
+from estimators.encoding.column import Learner
 from estimators.encoding.packer import Packer
 from estimators.encoding.values import flatten
 from estimators.errors import DataError
@@ -20,6 +21,7 @@ from estimators.feeding.audit import Audit
 from estimators.feeding.field_sample import FieldSample
 from estimators.feeding.labels import LabelReader
 from estimators.feeding.training_data import TrainingData
+from estimators.feeding.unknown_words import UnknownWords
 from estimators.step.model import Model
 
 _HANDFUL = 10
@@ -27,13 +29,26 @@ RAW = "raw/"
 """Rows whose names start so hold a field's text, for slices or to go out with predictions."""
 
 
-def learn(model: Model, source: Input, batches: int | None = None) -> dict[str, Any]:
-    """Returns what the model has learned, with all else that it needs from the training data."""
-    others = LabelReader(model.head, source.label_shapes()).learners()
+def learn(
+    model: Model,
+    source: Input,
+    batches: int | None = None,
+    learners: Mapping[str, Learner] | None = None,
+) -> dict[str, Any]:
+    """Returns what the model has learned, with all else that it needs from the training data.
+
+    `learners` take the place of those that the columns would make.
+    """
+    others = {**LabelReader(model.head, source.label_shapes()).learners(), **(learners or {})}
     columns = model.definition.columns
-    if not source.dataset and hosts.count() > 1:
-        source = shares.PooledPairs(source)
-    return learning.learn_all(columns, model.learned, source, others=others, batches=batches)
+    return learning.learn_all(
+        columns, model.learned, whole_input(source), others=others, batches=batches
+    )
+
+
+def whole_input(source: Input) -> Input:
+    """Returns an input from which every process of a cluster learns the same."""
+    return shares.PooledPairs(source) if not source.dataset and hosts.count() > 1 else source
 
 
 class EncodedInput:
@@ -64,6 +79,7 @@ class EncodedInput:
         self.labelled, self.raw_keys = labelled, tuple(raw_keys)
         self._raw = [Field(key, "string", verbatim=not labelled) for key in raw_keys]
         self._audit = Audit(model.encoder)
+        self._unknown_words = UnknownWords(model.encoder)
         self.fields = model.encoder.fields
         if labelled:
             if not (shapes := source.label_shapes()):
@@ -95,6 +111,7 @@ class EncodedInput:
         # In a handful of rows to predict on, a word that is missing or unknown is no surprise.
         if self.labelled or not self.source.single or records.size >= _HANDFUL:
             self._audit.see(records)
+            self._unknown_words.see(rows)
         if self._field_sample:
             self._field_sample.add(records)
         return rows | {RAW + field.key: _as_text(field, records) for field in self._raw}
@@ -114,6 +131,7 @@ class EncodedInput:
     def report(self, *, finished: bool = False) -> None:
         """Warns, on the calling thread, of features that have told the model nothing so far."""
         self._audit.report(finished=finished)
+        self._unknown_words.report(finished=finished)
 
 
 def raw_text(rows: Rows) -> Mapping[str, np.ndarray]:

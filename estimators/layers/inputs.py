@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -18,6 +18,9 @@ from estimators.layers.lookups import Term, by_device, clip_rows, combine, pool
 from estimators.layers.product import product
 from estimators.tables.rows import take
 from estimators.tables.variables import Variable
+
+Watcher = Callable[[Sequence[Column], jax.Array], jax.Array]
+"""Is shown the columns and the result of each input layer, and returns that result."""
 
 
 class UndeclaredFeatureError(ConfigError, KeyError):
@@ -80,7 +83,9 @@ class Inputs:
         batch: Batch,
         variable: Callable[[Variable], Any],
         dtype: Any = jnp.float32,
+        watch: Watcher | None = None,
     ) -> None:
+        self.watch = watch or (lambda columns, x: x)
         self.encoder, self.resolved, self.batch = encoder, resolved, batch
         self.variable, self.dtype = variable, dtype
         self.sequence_groups: set[tuple[tuple[str, int], ...]] = set()
@@ -181,14 +186,15 @@ def input_with_product(
     """Returns `input_layer`, and the quickest function that multiplies it by a kernel."""
     inputs = inputs_of(features)
     terms = _Terms(inputs)
-    for column in inputs.columns(feature_columns, "input_layer"):
+    columns = inputs.columns(feature_columns, "input_layer")
+    for column in columns:
         _refuse_sequence(column, "input_layer")
         if isinstance(column, EmbeddingColumn):
             terms.add_lookup(column, inputs.table(column), column.combiner, column.max_norm)
         else:
             terms.add_dense(column.apply(inputs))
         terms.advance()
-    x = terms.combined().astype(inputs.dtype)
+    x = inputs.watch(columns, terms.combined().astype(inputs.dtype))
     return x, lambda kernel: x @ kernel if (quick := terms.times(kernel)) is None else quick
 
 
@@ -259,7 +265,8 @@ def sequence_input_layer(
     for values in padded[1:]:
         steps = jax.core.max_dim(steps, values.shape[1])
     outputs = [_padded(inputs, column, steps) for column in columns]
-    return jnp.concatenate(outputs, axis=2).astype(inputs.dtype), jnp.asarray(lengths[0])
+    x = inputs.watch(columns, jnp.concatenate(outputs, axis=2).astype(inputs.dtype))
+    return x, jnp.asarray(lengths[0])
 
 
 class _Terms:

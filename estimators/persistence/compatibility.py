@@ -18,7 +18,9 @@ from estimators.step.model import Model
 
 _ADVICE = "Restore that setting, or use a new `model_dir` and `warm_start_from` this one."
 _MAY_CHANGE = {
+    "grow",
     "initializer",
+    "pretrained",
     "trainable",
     "ckpt_to_load_from",
     "tensor_name_in_ckpt",

@@ -18,7 +18,7 @@ from estimators.feeding.feed import Feeder
 from estimators.feeding.field_sample import FieldSample
 from estimators.feeding.training_data import TrainingData
 from estimators.heads import ModeKeys
-from estimators.persistence import compatibility, state_arrays, training_settings
+from estimators.persistence import compatibility, growth, state_arrays, training_settings
 from estimators.persistence.notes import Notes
 from estimators.step.definition import ModelDefinition
 from estimators.step.model import Model
@@ -109,6 +109,7 @@ class LoadedModel:
         metadata = {
             **compatibility.declaration(model),
             "learned": model.learned,
+            "input_layers": self.steps.structure.input_layers,
             "notes": dataclasses.replace(self.notes, data=self.training_data()).to_json(),
             "estimator": {"class": class_name, "arguments": arguments, "run": run},
         }
@@ -121,11 +122,10 @@ class LoadedModel:
 
 
 class Compiled(NamedTuple):
-    """Steps, the feeder of their batches, and the batch that they were traced with."""
+    """Steps, and the feeder of their batches."""
 
     steps: Steps
     feeder: Feeder
-    sample: Batch
 
 
 class StepsCache:
@@ -148,7 +148,7 @@ class StepsCache:
         if source is not None:
             learned |= learning.learn_types(definition.columns, learned, source)
         if learned != self.model.learned:
-            self.model, self._last = Model(definition, learned, self._config.precision), None
+            self._change_model(Model(definition, learned, self._config.precision))
         self.model.check_learned()
         if not (self._last and self._last.steps.serves(mode)):
             if source is None:
@@ -158,8 +158,17 @@ class StepsCache:
                     self.model, source, data, labelled=mode != ModeKeys.PREDICT
                 ).sample()
             steps = Steps(self.model, self._config, sample, mode)
-            self._last = Compiled(steps, Feeder(steps), sample)
+            self._last = Compiled(steps, Feeder(steps))
         return self._last
+
+    def _change_model(self, model: Model) -> None:
+        """Keeps the compiled steps if words have only been admitted to rows that were there."""
+        last, self._last = self._last, None
+        if last and growth.without_words(model) == growth.without_words(self.model):
+            model.head = self.model.head  # Finding it again may take a trace.
+            steps = last.steps.with_model(model)
+            self._last = Compiled(steps, Feeder(steps))
+        self.model = model
 
     def describe_size(self) -> str:
         return self._last.steps.describe_size() if self._last else "Its tables were not yet made"

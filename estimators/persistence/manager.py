@@ -27,7 +27,8 @@ from estimators.feeding.encoded_input import learn
 from estimators.feeding.training_data import TrainingData
 from estimators.files import as_path
 from estimators.heads import ModeKeys
-from estimators.persistence import compatibility, state_arrays, warm_start
+from estimators.persistence import compatibility, matching, state_arrays, warm_start
+from estimators.persistence.growth import Growth
 from estimators.persistence.loaded import IN_MEMORY, LoadedModel, StepsCache
 from estimators.persistence.notes import Notes
 from estimators.pickling import WithCode
@@ -68,7 +69,7 @@ class StateManager:
         self._lock = threading.RLock()
         self._loaded: LoadedModel | None = None
         self._training = False
-        self._best: Mapping[str, Any] = {}
+        self._best: Checkpoint | None = None
         # The newest step in the folder that the state in memory is known to include.
         self._saved_step: int | None = None
 
@@ -79,12 +80,24 @@ class StateManager:
 
     @contextlib.contextmanager
     def opened(
-        self, mode: ModeKeys, source: Input | None = None, batches: int | None = None
+        self,
+        mode: ModeKeys,
+        source: Input | None = None,
+        batches: int | None = None,
+        max_steps: int | None = None,
     ) -> Iterator[LoadedModel]:
-        """Gives a model that serves `mode`. `batches` bounds what it learns from `source`."""
+        """Gives a model that serves `mode`. `batches` bounds what it learns from `source`.
+
+        For training its vocabularies grow, unless it has already taken `max_steps` steps.
+        """
         with self.running():
             with self._lock:
-                loaded = self._current(mode) or self._load(mode, source, batches)
+                if not (self._current(mode) or self._load(mode, source)):
+                    self._loaded = self._create(mode, source, batches)
+                elif mode == ModeKeys.TRAIN and source is not None:
+                    self._grow(source, batches, max_steps)
+                loaded = self._loaded
+            assert loaded
             if hosts.count() > 1:
                 _check_processes_agree(loaded, self.config, mode, source)
             if source and source.dataset and mode != ModeKeys.PREDICT:
@@ -173,12 +186,20 @@ class StateManager:
         if self.store:
             self.store.keep_as(loaded.step, _BEST)
         else:
-            self._best = _copied(loaded.arrays())
+            self._best = _in_memory(loaded.as_checkpoint(self._class_name, self.config))
 
     def restore_best(self, loaded: LoadedModel) -> None:
-        best = open_checkpoint(self.model_dir / _BEST).arrays if self.model_dir else self._best
-        arrays = {name: array for name, array in best.items() if name != state_arrays.STEP}
-        loaded.state, _ = state_arrays.overwrite(loaded.steps, loaded.state, arrays)
+        """Goes back to the kept state. Words that were admitted since then start afresh."""
+        best = open_checkpoint(self.model_dir / _BEST) if self.model_dir else self._best
+        if best is None:
+            return
+        steps, learned = loaded.steps, best.metadata["learned"]
+        arrays = {name: own for name, own in best.arrays.items() if name != state_arrays.STEP}
+        if learned != steps.model.learned:
+            state = warm_start.go_on(steps, jax.random.key(self.config.seed), arrays, learned)
+            arrays = {**arrays, **state_arrays.to_arrays(steps, state)}
+            del arrays[state_arrays.STEP]
+        loaded.state, _ = state_arrays.overwrite(steps, loaded.state, arrays)
 
     def __getstate__(self) -> tuple[Any, ...]:
         """A copy has the whole state, so that it works where `model_dir` cannot be seen."""
@@ -221,13 +242,39 @@ class StateManager:
         found = self.store.restore(use) if self.store else None
         return found or (use(origin) if origin else None)
 
-    def _load(self, mode: ModeKeys, source: Input | None, batches: int | None) -> LoadedModel:
+    def _load(self, mode: ModeKeys, source: Input | None) -> LoadedModel | None:
         self._loaded = None  # Its memory is needed for the next.
-        loaded = self._newest(lambda checkpoint: self._restore(checkpoint, mode, source))
+        self._loaded = self._newest(lambda checkpoint: self._restore(checkpoint, mode, source))
         if mode == ModeKeys.TRAIN and self.origin and self.origin.path == IN_MEMORY:
             self.origin = None  # The model now has all of it.
-        self._loaded = loaded or self._create(mode, source, batches)
         return self._loaded
+
+    def _grow(self, source: Input, batches: int | None, max_steps: int | None) -> None:
+        """Admits the new words of `source`. The model is replaced if that changes its rows."""
+        loaded = self._loaded
+        assert loaded
+        before, notes = loaded.steps.model.learned, loaded.notes
+        growth = Growth(self.definition.columns, before, notes.vocabularies, source)
+        if not growth.learners or (max_steps is not None and max_steps <= loaded.step):
+            return
+        learned = growth.count(before, source.spelled(notes.data.spelling), batches)
+        notes = dataclasses.replace(notes, vocabularies=growth.histories())
+        if learned == before:
+            loaded.notes = notes
+            return
+        steps, feeder = self._steps.get(learned, ModeKeys.TRAIN, source, notes.data)
+        matching.check_indicators_can_grow(steps)
+        compiled = loaded.has_trained and steps.train is loaded.steps.train
+        if steps.structure.shapes != loaded.steps.structure.shapes:
+            notes.data = dataclasses.replace(notes.data, layout=None)  # Row buffers fit anew.
+        arrays: Mapping[str, LazyArray] = loaded.arrays()
+        if self.store and self._saved_steps()[-1:] == [self._saved_step] == [loaded.step]:
+            # Reading the old rows from the disk spares the devices a second copy of the model.
+            saved = self.store.open(loaded.step)
+            arrays, before = saved.arrays, saved.metadata["learned"]
+            self._loaded = loaded = None
+        state = warm_start.go_on(steps, jax.random.key(self.config.seed), arrays, before)
+        self._loaded = LoadedModel(steps, state, notes, feeder, self._lock, has_trained=compiled)
 
     def _create(self, mode: ModeKeys, source: Input | None, batches: int | None) -> LoadedModel:
         if mode != ModeKeys.TRAIN and self._warm_start_from is None:
@@ -248,13 +295,17 @@ class StateManager:
         source: Input | None,
         batches: int | None,
     ) -> LoadedModel:
-        learned = warm_start.inherited(self.definition, start)
+        learned, histories = warm_start.inherited(self.definition, start)
         if mode == ModeKeys.TRAIN and source is not None:
-            learned = learn(Model(self.definition, learned, self.config.precision), source, batches)
-        steps, feeder, sample = self._steps.get(learned, mode, source, TrainingData())
-        key = jax.random.key(self.config.seed)
-        state = warm_start.start(steps, key, sample, start)
-        return LoadedModel(steps, state, Notes(), feeder, self._lock)
+            growth = Growth(self.definition.columns, learned, histories, source)
+            settled = {key: own for key, own in learned.items() if key not in growth.learners}
+            model = Model(self.definition, settled, self.config.precision)
+            learned = learn(model, source, batches, growth.learners)
+            histories = growth.histories()
+        steps, feeder = self._steps.get(learned, mode, source, TrainingData())
+        matching.check_indicators_can_grow(steps)
+        state = warm_start.start(steps, jax.random.key(self.config.seed), start)
+        return LoadedModel(steps, state, Notes(vocabularies=histories), feeder, self._lock)
 
     def _restore(self, checkpoint: Checkpoint, mode: ModeKeys, source: Input | None) -> LoadedModel:
         if checkpoint.format != "estimators":
@@ -264,7 +315,7 @@ class StateManager:
         metadata, training = checkpoint.metadata, mode == ModeKeys.TRAIN
         compatibility.check(self._steps.model, metadata, checkpoint.path)
         notes = Notes.from_metadata(metadata)
-        steps, feeder, _ = self._steps.get(metadata.get("learned", {}), mode, source, notes.data)
+        steps, feeder = self._steps.get(metadata.get("learned", {}), mode, source, notes.data)
         key = jax.random.key(self.config.seed)
         state = state_arrays.restore(steps, checkpoint, key, training=training)
         if checkpoint.path != IN_MEMORY:
@@ -289,9 +340,6 @@ def _check_processes_agree(
     )
 
 
-def _copied(arrays: Mapping[str, LazyArray]) -> dict[str, Any]:
-    return {name: array[...] for name, array in arrays.items()}
-
-
 def _in_memory(checkpoint: Checkpoint) -> Checkpoint:
-    return dataclasses.replace(checkpoint, arrays=_copied(checkpoint.arrays), path=IN_MEMORY)
+    arrays = {name: array[...] for name, array in checkpoint.arrays.items()}
+    return dataclasses.replace(checkpoint, arrays=arrays, path=IN_MEMORY)

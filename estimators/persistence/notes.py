@@ -69,6 +69,7 @@ class Notes:
         resume: Where training stands in that data.
         settings: The settings, such as the optimizer, with which the last call took its steps.
         hooks: The JSON behind `Run.notes`.
+        vocabularies: By its `learned_key`, what each growing vocabulary has counted.
         eval_data: The `source` and `options` of the rows that a config evaluates on.
     """
 
@@ -76,6 +77,7 @@ class Notes:
     resume: ResumePoint = dataclasses.field(default_factory=ResumePoint)
     settings: dict[str, Any] = dataclasses.field(default_factory=dict)
     hooks: dict[str, Any] = dataclasses.field(default_factory=dict)
+    vocabularies: dict[str, Any] = dataclasses.field(default_factory=dict)
     eval_data: dict[str, Any] | None = None
 
     @classmethod
@@ -87,9 +89,11 @@ class Notes:
             ResumePoint.from_json(stored.get("place", {})),
             stored.get("settings") or training_settings.of_arguments(arguments),
             stored.get("hooks", {}),
+            stored.get("vocabularies", {}),
             stored.get("eval"),
         )
 
     def to_json(self) -> dict[str, Any]:
         own = {"place": self.resume.to_json(), "hooks": self.hooks, "eval": self.eval_data}
+        own |= {"vocabularies": self.vocabularies} if self.vocabularies else {}
         return copy.deepcopy(self.data.to_json() | own | {"settings": self.settings})

@@ -1,34 +1,36 @@
 """Starts a new model from another's variables, and from what its columns learned."""
 
+import contextlib
 import dataclasses
 import functools
+import math
 import re
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
 import jax
 
 from estimators import checkpoint
-from estimators.checkpoint import InputColumn, VocabInfo, WarmStartSettings, WarmStartSource
+from estimators.checkpoint import InputColumn, LazyArray, WarmStartSettings, WarmStartSource
 from estimators.checkpoint.warm_start import as_settings, resolve_name
 from estimators.declarations import from_json
 from estimators.encoding import learning
-from estimators.encoding.batch import Batch
-from estimators.encoding.column import (
-    Column,
-    ids_of,
-)
-from estimators.feature_column.composite import undecorated
+from estimators.encoding.column import Column, Learned, ids_of
 from estimators.feature_column.dense import EmbeddingColumn
-from estimators.feature_column.vocabulary import LearnedVocabularyColumn, VocabularyListColumn
+from estimators.feature_column.vocabulary import LearnedListColumn, LearnedVocabularyColumn
 from estimators.files import AnyPath
 from estimators.persistence import state_arrays
+from estimators.persistence.growth import growing_columns
+from estimators.persistence.matching import ModelInputs, Moves, find_moves
+from estimators.persistence.notes import Notes
 from estimators.step.definition import ModelDefinition, variable_name
 from estimators.step.model import Model
 from estimators.step.steps import Steps, TrainState
-from estimators.tables.stack import Stacked
 
+Arrays = Mapping[str, LazyArray]
+Plan = Callable[[Arrays], Arrays]
+"""Takes the arrays of a new state, and returns some to write over them."""
 _Result = TypeVar("_Result")
 _CONTRIB_KINDS = ("crossed", "identity", "vocabulary_list", "vocabulary_file", "weighted")
 
@@ -47,54 +49,107 @@ def from_sound_checkpoint(
     return checkpoint.read_checkpoint(path, start_from)
 
 
-def inherited(definition: ModelDefinition, source: WarmStartSource | None) -> dict[str, Any]:
-    """Returns what the source learned from data, except for tables that start afresh.
+def inherited(
+    definition: ModelDefinition, source: WarmStartSource | None
+) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Returns what the source learned from data, and what its growing vocabularies have counted.
 
-    Vocabulary files are read anew, and the rows of their words are moved to their new places.
+    Tables that start afresh learn afresh. Vocabulary files are read anew, and the rows of their
+    words are moved to their new places.
     """
-    learned = {} if source is None else checkpoint.source_metadata(source).get("learned", {})
-    if source is None or not learned:
-        return {}
+    metadata = {} if source is None else checkpoint.source_metadata(source)
+    if source is None or not metadata.get("learned"):
+        return {}, {}
+    learned = dict(metadata["learned"])
+    histories = Notes.from_metadata(metadata).vocabularies
+    for key, old_key in _with_other_limits(definition, metadata).items():
+        learned[key] = learned[old_key]
+        histories[key] = histories.get(old_key)
     settings = as_settings(source)
     tables = [column for column in definition.columns if ids_of(column)]
     brought = [c for c in tables if checkpoint.selects(settings, variable_name(c))]
     fresh = [c for c in tables if isinstance(c, EmbeddingColumn) and c not in brought]
     dropped = learning.learning_columns(fresh).keys() - learning.learning_columns(brought).keys()
+    dropped |= {key for key in learned if key.startswith("vocabulary file")}
+    dropped |= histories.keys() - learning.learning_columns(definition.columns).keys()
+    return (
+        {key: value for key, value in learned.items() if key not in dropped},
+        {key: value for key, value in histories.items() if key not in dropped and value},
+    )
+
+
+def _with_other_limits(definition: ModelDefinition, metadata: Mapping[str, Any]) -> dict[str, str]:
+    """Finds the earlier key of each growing vocabulary whose `max_size` or `min_count` changed."""
+    growing, learned = growing_columns(definition.columns), metadata["learned"]
+    stored = from_json(metadata.get("columns", []) if growing else [], need_code=False)
     return {
-        key: value
-        for key, value in learned.items()
-        if key not in dropped and not key.startswith("vocabulary file")
+        key: old.learned_key
+        for key, new in growing.items()
+        for old in learning.learning_columns(stored).values()
+        if key not in learned
+        and isinstance(old, LearnedVocabularyColumn)
+        and (old.counted_keys, old.dtype) == (new.counted_keys, new.dtype)
+        and len(old.with_learned(learned).vocabulary_list) <= (new.max_size or math.inf)
     }
 
 
-def start(
-    steps: Steps, key: jax.Array, sample: Batch, source: WarmStartSource | None
-) -> TrainState:
+def start(steps: Steps, key: jax.Array, source: WarmStartSource | None) -> TrainState:
     """Returns a new state, with the tables that columns name and then `source` written over it."""
-    state = steps.init(key, sample)
-    for settings in _sources(steps.model, source):
+    tables = _checkpoints_of_columns(steps.model)
+    plans: list[Plan] = [functools.partial(checkpoint.plan_warm_start, table) for table in tables]
+    if source is not None:
+        plans.append(functools.partial(_plan, steps, source))
+    return _overwritten(steps, key, plans)
+
+
+def go_on(steps: Steps, key: jax.Array, arrays: Arrays, learned: Learned) -> TrainState:
+    """Returns the whole state that the same model had as `arrays`, with other `learned` words."""
+    moves = find_moves(steps, ModelInputs.of_steps(steps, learned), {})
+
+    def plan(fresh: Arrays) -> Arrays:
+        planned = dict(arrays)
+        for name in arrays.keys() & fresh.keys():
+            variable, slot = checkpoint.split_key(name)
+            own = moves.get(variable or "", ())
+            moved = checkpoint.moved(arrays[name], fresh[name], own, is_slot=slot is not None)
+            planned[name] = moved or arrays[name]
+        state_arrays.check_shapes(steps.structure.shapes, planned)
+        return planned
+
+    return _overwritten(steps, key, [plan])
+
+
+def _overwritten(steps: Steps, key: jax.Array, plans: Sequence[Plan]) -> TrainState:
+    """Returns a new state with the arrays of each plan written over it in turn.
+
+    Variables are written in place, and then the slots, which start from those variables.
+    """
+    state = steps.init(key, steps.sample)
+    for plan in plans:
         stored = state_arrays.stored_of(steps, state)
         state = state._replace(variables={}, slots=())  # So that what is replaced is freed.
-        state = _overwrite(steps, state, stored, settings)
+        fresh = state_arrays.to_arrays(steps, state, stored)
+        del fresh[state_arrays.KEY]
+        arrays = dict(plan(fresh))
+        stored.arrays = {k: own for k, own in stored.arrays.items() if not state_arrays.is_slot(k)}
+        for name, like in steps.structure.shapes.items():
+            if name in arrays:
+                steps.tables.load(stored, name, like, arrays.pop(name))
+        stored.arrays |= steps.storage.create_slots(stored.arrays)
+        state = state_arrays.load(steps, state, stored, arrays)[0]
     return state
 
 
-def _overwrite(
-    steps: Steps, state: TrainState, stored: Stacked, source: WarmStartSource
-) -> TrainState:
-    """Writes the source over the variables in place, and then over slots that start from those."""
-    fresh = state_arrays.to_arrays(steps, state, stored)
-    del fresh[state_arrays.KEY]
-    arrays = checkpoint.plan_warm_start(source, fresh, _dense_inputs(steps.model))
-    stored.arrays = {k: array for k, array in stored.arrays.items() if not state_arrays.is_slot(k)}
-    for name, like in steps.structure.shapes.items():
-        if name in arrays:
-            steps.tables.load(stored, name, like, arrays.pop(name))
-    stored.arrays |= steps.storage.create_slots(stored.arrays)  # Some optimizers copy variables.
-    return state_arrays.load(steps, state, stored, arrays)[0]
+def _plan(steps: Steps, source: WarmStartSource, fresh: Arrays) -> Arrays:
+    """One of our own checkpoints says which words and columns it had, so its weights follow."""
+    moves: Moves = {}
+    if not isinstance(source, Mapping):
+        source = _with_learned_words(steps, as_settings(source))
+        moves = _moves_since(steps, source)
+    return checkpoint.plan_warm_start(source, fresh, _dense_inputs(steps.model), moves)
 
 
-def _sources(model: Model, source: WarmStartSource | None) -> Iterator[WarmStartSource]:
+def _checkpoints_of_columns(model: Model) -> Iterator[WarmStartSettings]:
     tables = {
         c.table_name: c
         for c in model.definition.columns
@@ -105,10 +160,6 @@ def _sources(model: Model, source: WarmStartSource | None) -> Iterator[WarmStart
         verify = functools.partial(_verified_path, variable=renamed[name])
         path = checkpoint.read_checkpoint(str(column.ckpt_to_load_from), verify)
         yield WarmStartSettings(path, [re.escape(name) + "$"], None, renamed)
-    if isinstance(source, Mapping):
-        yield source
-    elif source is not None:
-        yield _with_vocabulary_changes(model, as_settings(source))
 
 
 def _verified_path(found: checkpoint.Checkpoint, variable: str) -> AnyPath:
@@ -119,38 +170,51 @@ def _verified_path(found: checkpoint.Checkpoint, variable: str) -> AnyPath:
     return found.path
 
 
-def _with_vocabulary_changes(model: Model, settings: WarmStartSettings) -> WarmStartSettings:
-    """One of our own checkpoints says which words it had, so no `VocabInfo` need be given."""
+def _with_learned_words(steps: Steps, settings: WarmStartSettings) -> WarmStartSettings:
+    """Puts a learned vocabulary into its `VocabInfo`, since the user cannot know its order."""
+    infos = dict(settings.var_name_to_vocab_info or {})
+    for key, info in infos.items():
+        table = resolve_name(key, steps.structure.spaces)
+        new = ModelInputs.of_steps(steps).vocabulary_of_table(table) if table else None
+        if isinstance(new, LearnedListColumn) and info.axis == 0:
+            spare = [f"\0spare {row}" for row in range(len(new.vocabulary_list), new.capacity)]
+            infos[key] = dataclasses.replace(
+                info,
+                new_vocab=[*new.vocabulary_list, *spare],
+                new_vocab_size=-1,
+                num_oov_buckets=new.num_oov_buckets,
+            )
+    return dataclasses.replace(settings, var_name_to_vocab_info=infos or None)
+
+
+def _moves_since(steps: Steps, settings: WarmStartSettings) -> Moves:
     metadata = checkpoint.source_metadata(settings)
-    stored = from_json(metadata.get("columns", []), need_code=False)
-    resolved = learning.resolve(stored, metadata.get("learned", {}))
-    _warn_of_unmapped_weights(model, resolved, metadata.get("head", {}))
-    old = _vocabularies(resolved)
-    given = dict(settings.var_name_to_vocab_info or {})
-    renames = settings.var_name_to_prev_var_name or {}
-    learned = {
-        variable_name(column)
-        for column in model.definition.columns
-        if any(isinstance(part, LearnedVocabularyColumn) for part in column.walk())
+    if "columns" not in metadata:
+        return {}
+    columns = from_json(metadata["columns"], need_code=False)
+    layers = metadata.get("input_layers")
+    if layers is None:
+        layers = _one_input_layer(columns, metadata)
+    old = ModelInputs.of(columns, metadata.get("learned", {}), layers)
+    _warn_of_unmapped_weights(steps.model, old.columns, metadata.get("head", {}))
+    old_names = {
+        table: resolve_name(previous, list(map(variable_name, columns))) or previous
+        for name, previous in (settings.var_name_to_prev_var_name or {}).items()
+        if (table := resolve_name(name, steps.structure.spaces))
     }
-    for name, new in _vocabularies(model.resolved).items():
-        if keys := [key for key in given if resolve_name(key, [name])]:
-            if name in learned and given[keys[0]].axis == 0:  # The user cannot know its order.
-                words: Any = {
-                    "new_vocab": new.vocabulary_list,
-                    "num_oov_buckets": new.num_oov_buckets,
-                }
-                given[keys[0]] = dataclasses.replace(given[keys[0]], new_vocab_size=-1, **words)
-            continue
-        previous = next((renames[key] for key in renames if resolve_name(key, [name])), name)
-        found = resolve_name(previous, old)
-        if found and old[found] != new and checkpoint.selects(settings, name):
-            old_words = old[found].vocabulary_list
-            given[name] = VocabInfo(new.vocabulary_list, -1, new.num_oov_buckets, old_words)
-    return dataclasses.replace(settings, var_name_to_vocab_info=given or None)
+    return find_moves(steps, old, old_names)
 
 
-def _warn_of_unmapped_weights(model: Model, old: Mapping[Any, Column], head: Any) -> None:
+def _one_input_layer(columns: Sequence[Column], metadata: Mapping[str, Any]) -> list[Any]:
+    """Earlier releases stored no input layers. A kernel that does not fit this one is not moved."""
+    params = metadata.get("estimator", {}).get("arguments", {}).get("params", {}).get("dict", {})
+    listed = params.get("dnn_feature_columns", params.get("feature_columns"))
+    with contextlib.suppress(TypeError, KeyError):  # The user's own `params` may hold anything.
+        columns = [columns[item["column"]] for item in listed]
+    return [[(column.kind, column.name) for column in sorted(columns, key=lambda c: c.name)]]
+
+
+def _warn_of_unmapped_weights(model: Model, old: Iterable[Column], head: Any) -> None:
     """Warns where a vocabulary changed, but weights cannot be moved to their words' new ids."""
 
     def words(columns: Iterable[Column]) -> dict[str, list[Any]]:
@@ -159,29 +223,19 @@ def _warn_of_unmapped_weights(model: Model, old: Mapping[Any, Column], head: Any
                 getattr(p, "vocabulary_list", ()) for p in column.walk()
             ]
             for column in columns
-            if any(part.kind in ("crossed", "indicator") for part in column.walk())
+            if any(part.kind == "crossed" for part in column.walk())
         }
 
-    before, after = words(old.values()), words(model.resolved.values())
+    before, after = words(old), words(model.resolved.values())
     if head.get("label_vocabulary") and (labels := getattr(model.head, "label_vocabulary", None)):
         before["the label"], after["the label"] = head["label_vocabulary"], list(labels)
     if changed := [name for name in after if before.get(name, after[name]) != after[name]]:
         warnings.warn(
             f"The vocabulary of {', '.join(changed)} differs from the warm start's. Weights of "
-            "crosses and of dense layers do not follow their words: leave them out with "
+            "crosses and of the logits do not follow their words: leave them out with "
             "`vars_to_warm_start`.",
             stacklevel=2,
         )
-
-
-def _vocabularies(resolved: Mapping[Any, Column]) -> dict[str, VocabularyListColumn]:
-    """Returns the vocabulary that orders the rows of each table, by the table's name."""
-    found = {}
-    for column in sorted(resolved.values(), key=lambda column: column.name):
-        ids = undecorated(ids_of(column))
-        if isinstance(ids, VocabularyListColumn):
-            found[variable_name(column)] = ids
-    return found
 
 
 def _dense_inputs(model: Model) -> list[InputColumn]:

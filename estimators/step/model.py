@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import flax.linen as nn
@@ -15,11 +15,12 @@ from flax import traverse_util
 
 from estimators.encoding import learning
 from estimators.encoding.batch import Batch, Layout, Place
+from estimators.encoding.column import Column
 from estimators.encoding.encoder import Encoder
 from estimators.encoding.packer import Packer, places
 from estimators.errors import ConfigError
 from estimators.heads import EstimatorSpec, Head, ModeKeys, MultiHead, label_moments_key
-from estimators.layers.inputs import Features, Inputs
+from estimators.layers.inputs import Features, Inputs, Watcher
 from estimators.step.definition import ModelDefinition
 from estimators.tables.variables import Variable
 
@@ -36,7 +37,8 @@ class Structure:
         paths: Where linen keeps each other variable: its collection, modules and name.
         shapes: The shape and type of every variable.
         sequence_groups: The sequences that are used side by side.
-        labelled: Whether the modes that need labels were traced.
+        mode: The mode that was traced first. Unless it is `PREDICT`, the others were too.
+        input_layers: The kind and name of the columns of each input layer, in that mode.
         create_linen: Returns the initial values of linen's variables, for a key and a batch.
     """
 
@@ -44,13 +46,18 @@ class Structure:
     paths: dict[str, tuple[str, ...]] = dataclasses.field(default_factory=dict)
     shapes: dict[str, jax.ShapeDtypeStruct] = dataclasses.field(default_factory=dict)
     sequence_groups: set[Any] = dataclasses.field(default_factory=set)
-    labelled: bool = False
+    mode: ModeKeys = ModeKeys.PREDICT
+    input_layers: list[list[tuple[str, str]]] = dataclasses.field(default_factory=list)
     create_linen: Callable[[jax.Array, Batch], Variables] = lambda key, batch: {}
 
     @functools.cached_property
     def spaces(self) -> dict[str, int]:
         """The id space of each table."""
         return {name: v.space for name, v in sorted(self.owned.items()) if v.space is not None}
+
+    @property
+    def labelled(self) -> bool:
+        return self.mode != ModeKeys.PREDICT
 
     @property
     def tables(self) -> list[Variable]:
@@ -123,7 +130,7 @@ class Model:
         With labels it traces every mode, since each may have variables of its own. It uses only
         the shapes of `batch`, and keeps none of its arrays.
         """
-        structure = Structure(labelled=mode != ModeKeys.PREDICT)
+        structure = Structure(mode=mode)
         others = [other for other in ModeKeys if other != mode and structure.labelled]
 
         def create(key: jax.Array, batch: Batch) -> Variables:
@@ -146,7 +153,13 @@ class Model:
         return structure
 
     def apply(
-        self, structure: Structure, variables: Variables, batch: Batch, mode: ModeKeys, key: Any
+        self,
+        structure: Structure,
+        variables: Variables,
+        batch: Batch,
+        mode: ModeKeys,
+        key: Any,
+        watch: Watcher | None = None,
     ) -> tuple[EstimatorSpec, Variables]:
         """Returns the spec, and the variables that the `model_fn` changed, such as statistics.
 
@@ -164,7 +177,8 @@ class Model:
             {path: cast(path, variables[name]) for name, path in structure.paths.items()}
         )
         mutable = [c for c in nested if c != "params" and mode == ModeKeys.TRAIN]
-        call = self._call(Inputs(self.encoder, self.resolved, batch, find, self._dtype), mode)
+        inputs = Inputs(self.encoder, self.resolved, batch, find, self._dtype, watch)
+        call = self._call(inputs, mode)
         spec, changed = _Scope().apply(nested, call, rngs={"params": key}, mutable=mutable)
         flat = traverse_util.flatten_dict(changed, sep=None)
         return spec, {
@@ -187,9 +201,17 @@ class Model:
                 shape = (capacities[variable.space], *shape[1:])
             return jnp.zeros(shape, jnp.float32)
 
-        inputs = Inputs(self.encoder, self.resolved, batch, record)
+        layers = []
+
+        def watch(columns: Sequence[Column], x: jax.Array) -> jax.Array:
+            layers.append([(column.kind, column.name) for column in columns])
+            return x
+
+        inputs = Inputs(self.encoder, self.resolved, batch, record, watch=watch)
         spec, nested = _Scope().init_with_output(key, self._call(inputs, mode))
         structure.sequence_groups |= inputs.sequence_groups
+        if mode == structure.mode:
+            structure.input_layers = layers
         variables = {}
         for path, value in traverse_util.flatten_dict(nn.unbox(nested)).items():
             if not isinstance(value, tuple):  # `sow` collects tuples, which are no variables.

@@ -1,5 +1,7 @@
 """`TrainState`, and the pure steps that train, evaluate and predict."""
 
+import copy
+import dataclasses
 import functools
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
@@ -13,6 +15,7 @@ from estimators import metrics
 from estimators.encoding.batch import Batch, Layout
 from estimators.encoding.packer import Packer
 from estimators.errors import ConfigError
+from estimators.feature_column.dense import EmbeddingColumn
 from estimators.heads import EstimatorSpec, ModeKeys
 from estimators.optimizers.gradients import current_scale, last_step_finite
 from estimators.step.independence import treats_examples_independently
@@ -81,11 +84,22 @@ class Steps:
     def __init__(self, model: Model, config: RunConfig, sample: Batch, mode: ModeKeys) -> None:
         self.model, self.tables = model, choose_tables(config)
         self.structure = model.trace_structure(sample, mode)
-        self._layout = sample.layout
+        self.sample = sample
         self.compiler_options = compiler_options(config)
         jit = functools.partial(jax.jit, compiler_options=self.compiler_options)
         self.train = jit(self.train_step, donate_argnums=0)
         self.evaluate, self.predict = jit(self.eval_step), jit(self.predict_step)
+
+    def with_model(self, model: Model) -> "Steps":
+        """Returns steps that share what these compiled, for a model that differs only in words."""
+        owned = dict(self.structure.owned)
+        for column in model.resolved.values():
+            if isinstance(column, EmbeddingColumn) and (table := owned.get(column.table_name)):
+                owned[table.name] = table.of_embedding(column, table.space)
+        other = copy.copy(self)
+        other.model = model
+        other.structure = dataclasses.replace(self.structure, owned=owned)
+        return other
 
     def serves(self, mode: ModeKeys) -> bool:
         return self.structure.labelled or mode == ModeKeys.PREDICT
@@ -195,7 +209,7 @@ class Steps:
     @functools.cached_property
     def examples_are_independent(self) -> bool:
         """Whether a prediction is known not to depend on the other examples in its batch."""
-        return treats_examples_independently(self.model, self.structure, self._layout)
+        return treats_examples_independently(self.model, self.structure, self.sample.layout)
 
     @functools.cached_property
     def updates(self) -> Updates:

@@ -13,6 +13,7 @@ import numpy as np
 
 from estimators.errors import ConfigError
 from estimators.feature_column.dense import EmbeddingColumn
+from estimators.feature_column.vectors import pretrained_rows
 
 _WITHIN_TWO_DEVIATIONS = math.erf(math.sqrt(2))
 
@@ -36,9 +37,12 @@ class Variable:
     trainable: bool = True
 
     @classmethod
-    def of_embedding(cls, column: EmbeddingColumn, space: int) -> "Variable":
+    def of_embedding(cls, column: EmbeddingColumn, space: int | None) -> "Variable":
         shape = (column.categorical_column.num_buckets or 0, column.dimension)
-        return cls(column.table_name, shape, space, column.initializer, column.trainable)
+        initializer = column.initializer
+        if column.pretrained:
+            initializer = functools.partial(_pretrained_value, column)
+        return cls(column.table_name, shape, space, initializer, column.trainable)
 
     def seed(self) -> int:
         """Returns what to fold into a model's key, so that no variable depends on the others."""
@@ -66,6 +70,13 @@ def initial_value(initializer: Any, shape: tuple[int, ...], key: jax.Array) -> j
     if value.shape != shape:
         raise ConfigError(f"An `initializer` was asked for shape {shape} but gave {value.shape}.")
     return value
+
+
+def _pretrained_value(
+    column: EmbeddingColumn, key: jax.Array, shape: tuple[int, ...], _: Any
+) -> jax.Array:
+    found, vectors = pretrained_rows(column)
+    return jnp.where(found[:, None], vectors, initial_value(column.initializer, shape, key))
 
 
 def default_rows(key: jax.Array, rows: jax.Array, width: int) -> jax.Array:

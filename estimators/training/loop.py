@@ -45,7 +45,7 @@ def train(
     with (
         contextlib.ExitStack() as signals,
         manager.training(),
-        manager.opened(ModeKeys.TRAIN, source, given) as loaded,
+        manager.opened(ModeKeys.TRAIN, source, given, max_steps) as loaded,
     ):
         devices.announce(loaded.steps.tables)
         run = TrainingRun(manager, loaded, hooks)

@@ -340,11 +340,12 @@ def test_a_warm_start_leaves_a_shared_table_as_it_is_when_its_columns_swap_place
 def test_a_warm_start_warns_of_weights_that_cannot_follow_their_words(tmp_path):
     def model(words, **options):
         ids = fc.categorical_column_with_vocabulary_list("w", list(words))
-        return classifier(columns=[fc.indicator_column(ids)], **options)
+        cross = fc.crossed_column([ids, "w"], 10)
+        return classifier(columns=[fc.indicator_column(cross)], **options)
 
     model("abc", model_dir=tmp_path).train(WORDS)
 
-    with pytest.warns(UserWarning, match="vocabulary of the column 'w_indicator' differs"):
+    with pytest.warns(UserWarning, match="vocabulary of the column 'w_X_w_indicator' differs"):
         model("cab", warm_start_from=tmp_path).get_variable_names()
 
 

@@ -1,0 +1,58 @@
+"""`estimators embeddings`."""
+
+from typing import Annotated
+
+import typer
+
+from estimators.errors import ConfigError, suggest
+
+
+def embeddings(
+    model: Annotated[
+        str, typer.Argument(metavar="MODEL", help="A model folder, checkpoint or export.")
+    ],
+    column: Annotated[
+        str, typer.Argument(metavar="COLUMN", help="The name of an embedding column, or its field.")
+    ],
+    output: Annotated[
+        str | None,
+        typer.Option(
+            "--output",
+            "-o",
+            metavar="FILE",
+            help="A .parquet or .csv file. Left out, CSV is printed.",
+        ),
+    ] = None,
+) -> None:
+    """Write each word of a column with its vector."""
+    import numpy as np
+
+    from estimators.cli.prediction_files import write_predictions
+    from estimators.config.loading import load
+    from estimators.feature_column import vectors
+    from estimators.feature_column.dense import EmbeddingColumn
+    from estimators.files import as_path
+
+    loaded = load(model)
+    embedded = [own for own in loaded.feature_columns if isinstance(own, EmbeddingColumn)]
+    tables = {own.table_name: own for own in embedded if column in vectors.names_of(own)}
+    if not tables:
+        hint = suggest(column, [own.name for own in embedded])
+        raise ConfigError(f"The model has no embedding of {column!r}. {hint}")
+    if len(tables) > 1:
+        raise ConfigError(f"{column!r} has several tables. Name one: {', '.join(tables)}.")
+    (found,) = tables.values()
+    words = loaded.get_vocabulary(found)
+    if not words:
+        raise ConfigError(f"The vocabulary of {column!r} is empty, so there is nothing to write.")
+    rows = {
+        vectors.WORD: np.array(words, object if isinstance(words[0], str) else np.int64),
+        vectors.VECTOR: loaded.get_variable_value(found)[: len(words)],
+    }
+    try:
+        write_predictions([rows], as_path(output) if output else None)
+    except UnicodeEncodeError as error:
+        raise ConfigError(
+            f"The word {error.object!r} is not UTF-8, so it cannot be written. In Python, "
+            "`get_vocabulary` and `get_variable_value` give the words and the vectors."
+        ) from None
