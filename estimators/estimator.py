@@ -200,18 +200,20 @@ class Estimator:
         batches = inference.predict(manager, source, keys, as_list(keep))
         return examples(batches) if yield_single_examples else batches
 
-    def export(self, path: Path, format: str = "estimators") -> str:
+    def export(self, path: Path, format: str = "estimators", *, delta: bool = False) -> str:
         """Writes a new numbered folder under `path` that predicts from raw features. Returns it.
 
-        `format="saved_model"` writes one for TensorFlow Serving, and needs TensorFlow.
+        Args:
+            format: `"saved_model"` writes one for TensorFlow Serving, and needs TensorFlow.
+            delta: Whether to write only what has changed since the newest version under `path`.
+                The first version there is a full one.
         """
-        from estimators.export.writing import check_format, export_model
+        from estimators.export.writing import check_format, export_delta, export_model
 
-        check_format(format)
-        with self._manager.opened(ModeKeys.PREDICT) as loaded, loaded.lock:
-            arrays = loaded.arrays()
-            variables = {name: arrays[name] for name in _variable_names(arrays)}
-            return export_model(loaded.steps.model, variables, loaded.training_data(), path, format)
+        check_format(format, delta=delta)
+        if delta:
+            return self._manager.read_snapshot(lambda own: export_delta(own, path))
+        return self._manager.read_snapshot(lambda own: export_model(own, path, format))
 
     def set_optimizer(self, optimizer: Any) -> Self:
         """Trains with another optimizer from now on. It takes over the slots that still apply."""
@@ -280,7 +282,7 @@ def open_input(estimator: Estimator, input_fn: Any, mode: ModeKeys) -> Input:
 
 
 def _variable_names(arrays: Mapping[str, Any]) -> list[str]:
-    return sorted(name for name in arrays if not state_arrays.is_slot(name))
+    return list(state_arrays.variables_among(arrays))
 
 
 def _copy(array: LazyArray) -> np.ndarray:

@@ -35,7 +35,8 @@ class RowReader:
 
     The function is never asked for an empty range, and a scalar counts as one row. In a cluster,
     a read `on_device` is a collective operation: all processes must read at once, either the
-    same rows or up to one block each.
+    same rows or up to one block each. `take`, if there is one, returns the rows at some indices
+    without reading the others.
 
     >>> squares = RowReader((9,), np.dtype(int), lambda start, stop: np.arange(start, stop) ** 2)
     >>> squares[-2:]
@@ -46,6 +47,7 @@ class RowReader:
     dtype: np.dtype
     read: Callable[[int, int], np.ndarray] = dataclasses.field(repr=False)
     on_device: bool = dataclasses.field(default=False, kw_only=True)
+    take: Callable[[np.ndarray], np.ndarray] | None = dataclasses.field(default=None, kw_only=True)
 
     def __getitem__(self, rows: Any, /) -> np.ndarray:
         if rows is Ellipsis:
@@ -141,7 +143,7 @@ def take(array: LazyArray, indices: np.ndarray, fill: LazyArray, axis: int = 0) 
         if len(ahead.get(start, ())) < stop - start:
             ahead.clear()  # Frees them before more are read.
             end = max(stop, start + _BLOCKS_PER_PASS * block_rows(array))
-            ahead[start] = _gather(array, indices[start:end])
+            ahead[start] = _gather_blocks(array, indices[start:end])
         rows, rest = np.split(ahead.pop(start), [stop - start])
         if len(rest):
             ahead[stop] = rest
@@ -160,7 +162,14 @@ def take(array: LazyArray, indices: np.ndarray, fill: LazyArray, axis: int = 0) 
     return RowReader(fill.shape, fill.dtype, read, on_device=is_on_device(array, fill))
 
 
-def _gather(array: LazyArray, indices: np.ndarray) -> np.ndarray:
+def gather(array: LazyArray, indices: np.ndarray) -> np.ndarray:
+    """Returns `array[indices]`, in the quickest way that the array allows."""
+    if isinstance(array, RowReader) and array.take:
+        return array.take(indices)
+    return _gather_blocks(array, indices)
+
+
+def _gather_blocks(array: LazyArray, indices: np.ndarray) -> np.ndarray:
     """Returns `array[indices]`, with zeros for -1. It reads each block at most once."""
     rows = np.zeros((len(indices), *array.shape[1:]), array.dtype)
     size = block_rows(array)

@@ -14,6 +14,8 @@ from estimators.files import AnyPath
 
 # A variable's name may end in any text, so the mark of a slot has to come first.
 _SLOT_PREFIX = ".slots/"
+EXTRA_PREFIX = _SLOT_PREFIX + ".extra/"
+"""Begins the stored name of an extra. The first release takes it for a slot that it can ignore."""
 
 
 class DamagedCheckpointError(CheckpointError):
@@ -34,6 +36,7 @@ class Checkpoint:
         step: The number of training steps taken.
         path: The checkpoint's folder, or TensorFlow's prefix.
         format: Who wrote it.
+        extras: Arrays that describe the others, and are no part of the model.
     """
 
     arrays: Mapping[str, LazyArray] = dataclasses.field(repr=False)
@@ -41,6 +44,7 @@ class Checkpoint:
     step: int
     path: AnyPath
     format: Literal["estimators", "tensorflow"] = "estimators"
+    extras: Mapping[str, LazyArray] = dataclasses.field(default_factory=dict, repr=False)
 
 
 def damaged(file: AnyPath, problem: str) -> DamagedCheckpointError:

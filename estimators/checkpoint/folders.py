@@ -25,6 +25,7 @@ import numpy as np
 from estimators import files
 from estimators.checkpoint.arrays import RowReader, as_bytes, dtype_named
 from estimators.checkpoint.base import (
+    EXTRA_PREFIX,
     Checkpoint,
     DamagedCheckpointError,
     VanishedCheckpointError,
@@ -135,11 +136,17 @@ def read_folder(folder: AnyPath) -> Checkpoint:
     """Opens a checkpoint folder, reading nothing but its manifest."""
     folder = folder.absolute()
     contents = read_manifest(folder)
-    arrays = {}
+    arrays: dict[str, RowReader] = {}
+    extras: dict[str, RowReader] = {}
     for name, entry in contents.arrays.items():
         read = functools.partial(_read_rows, folder / contents.data, name, entry)
-        arrays[name] = RowReader(entry.shape, dtype_named(entry.dtype), read)
-    return Checkpoint(types.MappingProxyType(arrays), contents.metadata, contents.step, folder)
+        group = extras if name.startswith(EXTRA_PREFIX) else arrays
+        group[name.removeprefix(EXTRA_PREFIX)] = RowReader(
+            entry.shape, dtype_named(entry.dtype), read
+        )
+    return Checkpoint(
+        types.MappingProxyType(arrays), contents.metadata, contents.step, folder, extras=extras
+    )
 
 
 def _read_rows(data: AnyPath, name: str, entry: Entry, start: int, stop: int) -> np.ndarray:

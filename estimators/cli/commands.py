@@ -304,6 +304,9 @@ def export(
         ExportFormat,
         typer.Option(help="`saved_model` is for TensorFlow Serving, and needs TensorFlow."),
     ] = ExportFormat.ESTIMATORS,
+    delta: Annotated[
+        bool, typer.Option("--delta", help="Write only what changed since the last version.")
+    ] = False,
 ) -> None:
     """Write a model for inference, without its optimizer, and print where it is."""
     import estimators as es
@@ -311,7 +314,7 @@ def export(
 
     if is_export(model_dir):
         raise es.ConfigError(f"{model_dir} is an export. Give the folder that it was trained in.")
-    typer.echo(es.load(model_dir).export(out, format.value))
+    typer.echo(es.load(model_dir).export(out, format.value, delta=delta))
 
 
 def serve(

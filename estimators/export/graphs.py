@@ -2,7 +2,9 @@
 
 import contextlib
 import dataclasses
+import functools
 import itertools
+import json
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -20,6 +22,7 @@ from estimators.export.outputs import plain_head
 from estimators.feature_column.numeric import BucketizedColumn, NumericColumn
 from estimators.feeding.training_data import TrainingData
 from estimators.jax_internals import thread_local_option
+from estimators.persistence import state_arrays
 from estimators.step.model import Model
 from estimators.step.run_config import RunConfig
 from estimators.step.steps import Steps
@@ -80,6 +83,11 @@ class Graphs:
     sequence_groups: Sequence[Any]
     independent: bool
 
+    @functools.cached_property
+    def calls(self) -> list[Callable[..., Any]]:
+        """The graphs, jitted. Versions that share these compile once."""
+        return [jax.jit(graph.call) for graph in self.exported]
+
 
 def operands(batch: Batch) -> dict[str, Any]:
     """Returns a batch's arrays under the names that the format fixes."""
@@ -100,7 +108,7 @@ def trace(model: Model, data: TrainingData, *, general_only: bool = False) -> Gr
         general_only: Whether to make only the graph that takes any batch.
     """
     size = data.options.get("batch_size", _DEFAULT_SIZE)
-    usual = _usual_shapes(model, data.layout, size)
+    usual = usual_shapes(model, data)
     usual = dataclasses.replace(usual, bags=usual.bags[-1:]) if general_only else usual
     choices = itertools.product([False, True] if usual.steps else [False], [None, size])
     *attempts, last = (dataclasses.replace(usual, fixed_steps=s, fixed_size=n) for s, n in choices)
@@ -141,7 +149,27 @@ def deserialize(data: np.ndarray) -> jax.export.Exported:
     return graph
 
 
-def _usual_shapes(model: Model, seen: Layout | None, size: int) -> Shapes:
+def check_variables(traced: Graphs, arrays: Mapping[str, Any], where: object) -> None:
+    """Refuses arrays that the graphs cannot take."""
+    graph = traced.exported[0]
+    (shapes, _), _ = jax.tree.unflatten(graph.in_tree, graph.in_avals)
+    state_arrays.check_shapes(shapes, arrays)
+    if lacking := sorted(shapes.keys() - arrays.keys()):
+        raise CheckpointError(
+            f"{where} lacks the variables {lacking}. Pass the `model_fn` that it was written with."
+        )
+
+
+def holds_no_code(declaration: Mapping[str, Any]) -> bool:
+    """Whether an export's declaration says all that its graphs do."""
+    parts = [declaration[name] for name in ("model_fn", "params", "columns")]
+    return '{"python": ' not in json.dumps(parts)
+
+
+def usual_shapes(model: Model, data: TrainingData) -> Shapes:
+    """Returns the shapes of batches like those of training."""
+    seen = data.layout
+    size = data.options.get("batch_size", _DEFAULT_SIZE)
     encoder, blank = model.encoder, model.blank_batch().layout
     pooled = sorted(set(range(len(encoder.lookups))) - set(sequence_lookups(encoder)))
     bags = list(dict.fromkeys([(seen or blank).bags, tuple(pooled)]))

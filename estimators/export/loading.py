@@ -6,7 +6,6 @@ It runs the export's graphs, or if this JAX cannot run those, is rebuilt from it
 import contextlib
 import dataclasses
 import functools
-import json
 import logging
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -16,11 +15,11 @@ import jax
 import numpy as np
 
 from estimators import declarations, forking
-from estimators.checkpoint import Checkpoint, open_checkpoint
+from estimators.checkpoint import Checkpoint
 from estimators.data import Pass, as_input
 from estimators.data.threads import prefetch
 from estimators.errors import CheckpointError
-from estimators.export import graphs, versions
+from estimators.export import chain, graphs, versions
 from estimators.export.predictor import Predictor
 from estimators.feature_column import Column
 from estimators.feature_column.vectors import row_words
@@ -38,6 +37,7 @@ from estimators.tables.cpu.tables import HostTables
 from estimators.tables.stack import Stacked
 
 _logger = logging.getLogger(__name__)
+_Code = tuple[Any, Mapping[str, Any], Any]
 
 
 class Export(NamedTuple):
@@ -49,7 +49,7 @@ class Export(NamedTuple):
 
     model: Model
     predictor: Predictor
-    variables: Mapping[str, Any]
+    variables: dict[str, Any]
     data: TrainingData
     reopen: Callable[[Mapping[str, Any]], "Export"]
 
@@ -148,41 +148,68 @@ def open_export(
     folder = versions.newest(path)
     if folder is None:
         raise CheckpointError(f"{path} holds no export. Write one with `estimators export`.")
-    written_by = _check_manifest(folder)
-    weights, stored = (open_checkpoint(folder / own) for own in (versions.WEIGHTS, versions.GRAPHS))
-    serialized = {name: array[...] for name, array in stored.arrays.items()}
-    return _open(
-        dataclasses.replace(weights, arrays={}),
-        dataclasses.replace(stored, arrays=serialized),
-        written_by,
-        (model_fn, params or {}, None if columns is None else list(columns)),
-        weights.arrays,
-    )
+    code = (model_fn, params or {}, None if columns is None else list(columns))
+    return load_version(chain.open_version(folder), code)
+
+
+def load_version(
+    version: chain.Version,
+    code: _Code = (None, {}, None),
+    *,
+    kept: Mapping[str, jax.Array] | None = None,
+    compiled: Export | None = None,
+) -> Export:
+    """Reads a version into memory.
+
+    Args:
+        code: The `model_fn`, `params` and `feature_columns` of `load_export`.
+        kept: Arrays to take in place of the stored ones.
+        compiled: An export that has the same graphs, which then need not compile again.
+    """
+    version.verify_replaced_arrays()
+    weights = Checkpoint({}, version.declaration, 0, version.folder / versions.WEIGHTS)
+    serialized = {} if compiled else {name: own[...] for name, own in version.graphs.arrays.items()}
+    stored = dataclasses.replace(version.graphs, arrays=serialized)
+    arrays = {name: own.reader() for name, own in version.variables.items()} | dict(kept or {})
+    return _open(weights, stored, version.manifest["jax"], code, arrays, compiled)
 
 
 def _open(
     weights: Checkpoint,
     stored: Checkpoint,
     written_by: str,
-    code: tuple[Any, Mapping[str, Any], Any],
+    code: _Code,
     arrays: Mapping[str, Any],
+    compiled: Export | None = None,
 ) -> Export:
     """Builds an export from its parts, of which only `arrays`, the weights, are large."""
     forking.check_not_forked()
     data = TrainingData.from_json(weights.metadata["notes"])
+    if compiled:
+        model, traced = compiled.model, compiled.predictor.graphs
+        if model.learned != weights.metadata["learned"]:
+            model = _model(model.definition, weights.metadata)
+    else:
+        described = dataclasses.replace(weights, arrays=arrays)
+        model, traced = _model_and_graphs(described, stored, written_by, code, data)
+    variables = {name: _load(name, array) for name, array in arrays.items()}
+    reopen = functools.partial(_open, weights, stored, written_by, code)
+    return Export(model, Predictor(model.encoder, traced, variables), variables, data, reopen)
+
+
+def _model_and_graphs(
+    weights: Checkpoint, stored: Checkpoint, written_by: str, code: _Code, data: TrainingData
+) -> tuple[Model, graphs.Graphs]:
     try:
         exported = {name: graphs.deserialize(own[...]) for name, own in stored.arrays.items()}
     except Exception as error:  # What JAX raises for a graph that it does not take varies.
         problem = _why_refused(error, weights.path.parent, written_by)
         model = _rebuild(weights, *code, problem)
         traced = graphs.trace(model, data)
-        _check_variables(traced, dataclasses.replace(weights, arrays=arrays))
+        graphs.check_variables(traced, weights.arrays, weights.path.parent)
         _logger.warning("%s. The model was rebuilt from its declaration.", problem)
-    else:
-        model, traced = _from_graphs(exported, stored.metadata, weights.metadata)
-    variables = {name: _load(name, array) for name, array in arrays.items()}
-    reopen = functools.partial(_open, weights, stored, written_by, code)
-    return Export(model, Predictor(model.encoder, traced, variables), variables, data, reopen)
+        return model, traced
+    return _from_graphs(exported, stored.metadata, weights.metadata)
 
 
 def _why_refused(error: Exception, folder: AnyPath, written_by: str) -> str:
@@ -195,21 +222,6 @@ def _why_refused(error: Exception, folder: AnyPath, written_by: str) -> str:
     return (
         f"JAX {jax.__version__} does not take the graphs that JAX {written_by} wrote to {folder} "
         f"({str(error)[:200]})"
-    )
-
-
-def _check_manifest(folder: AnyPath) -> str:
-    """Returns the version of JAX that wrote the folder."""
-    file = folder / versions.MANIFEST
-    try:
-        manifest = json.loads(file.read_bytes())
-        if manifest["format_version"] <= versions.FORMAT_VERSION:
-            return manifest["jax"]
-    except (OSError, ValueError, KeyError, TypeError) as error:
-        raise CheckpointError(f"{file} is damaged ({error!r}). Export the model again.") from error
-    raise CheckpointError(
-        f"{folder} has format version {manifest['format_version']}, and this release reads up to "
-        f"version {versions.FORMAT_VERSION}. Upgrade jax-estimators to open it."
     )
 
 
@@ -226,15 +238,10 @@ def _from_graphs(
         [tuple(key) if isinstance(key, list) else key for key in interface["keys"]],
         declarations.rebuild(interface["head"], (), _absent),
         interface["sequence_groups"],
-        interface.get("independent", _holds_no_code(declaration)),
+        # For exports that do not say: the ready-made models treat examples independently.
+        interface.get("independent", graphs.holds_no_code(declaration)),
     )
     return _model(ModelDefinition.of(_absent, columns), declaration), traced
-
-
-def _holds_no_code(declaration: Mapping[str, Any]) -> bool:
-    """For exports that do not say: the ready-made models treat examples independently."""
-    parts = [declaration[name] for name in ("model_fn", "params", "columns")]
-    return '{"python": ' not in json.dumps(parts)
 
 
 def _rebuild(
@@ -256,17 +263,9 @@ def _model(definition: ModelDefinition, declaration: Mapping[str, Any]) -> Model
     return Model(definition, declaration["learned"], declaration["precision"])
 
 
-def _check_variables(traced: graphs.Graphs, weights: Checkpoint) -> None:
-    graph = traced.exported[0]
-    (shapes, _), _ = jax.tree.unflatten(graph.in_tree, graph.in_avals)
-    state_arrays.check_shapes(shapes, weights.arrays)
-    if lacking := sorted(shapes.keys() - weights.arrays.keys()):
-        raise CheckpointError(
-            f"{weights.path} lacks the variables {lacking}. Pass the `model_fn` that was exported."
-        )
-
-
 def _load(name: str, array: Any) -> Any:
+    if isinstance(array, jax.Array):
+        return array
     if name == state_arrays.STEP:
         return array[...]
     stored = Stacked({})

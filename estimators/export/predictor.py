@@ -24,8 +24,7 @@ class Predictor:
 
     def __init__(self, encoder: Encoder, graphs: Graphs, variables: Mapping[str, Any]) -> None:
         self.encoder, self.graphs, self._shapes = encoder, graphs, graphs.shapes
-        self._variables = {name: variables[name] for name in graphs.variables}
-        self._calls = [jax.jit(graph.call) for graph in graphs.exported]
+        self._variables = variables
 
     def __call__(self, encoded: Rows) -> Predictions:
         forking.check_not_forked()
@@ -37,8 +36,13 @@ class Predictor:
         counts = range(1, largest + 1) if self.graphs.independent else [1]
         for size in sorted(set(map(self._padded_size, counts))):
             blank = rows.take(self.encoder.blank(), np.zeros(size, np.int64))
-            for graph, call in enumerate(self._calls):
-                jax.block_until_ready(call(self._variables, operands(self._pack(blank, graph))))
+            for graph in range(len(self.graphs.exported)):
+                jax.block_until_ready(self._apply(graph, self._pack(blank, graph)))
+
+    def _apply(self, graph: int, batch: Batch) -> Any:
+        # The arrays are looked up each time, since a delta replaces them.
+        variables = {name: self._variables[name] for name in self.graphs.variables}
+        return self.graphs.calls[graph](variables, operands(batch))
 
     def _padded_size(self, count: int) -> int:
         if not self.graphs.independent:
@@ -79,7 +83,7 @@ class Predictor:
         if batch.layout.bags != tuple(self._shapes.bags[0]):
             graph, batch = -1, self._pack(encoded, -1)
         self._check(batch)
-        results = self._calls[graph](self._variables, operands(batch))
+        results = self._apply(graph, batch)
         return {k: np.asarray(v)[:count] for k, v in zip(self.graphs.keys, results, strict=True)}
 
     def _is_too_long(self, encoded: Rows, size: int) -> bool:

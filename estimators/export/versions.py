@@ -9,8 +9,10 @@ from estimators import files
 from estimators.errors import CheckpointError
 from estimators.files import AnyPath, RemotePath, as_path
 
+# A full version keeps the first format, so that every release can open it.
 FORMAT_VERSION = 1
-MANIFEST, WEIGHTS, GRAPHS = "export.json", "weights", "graphs"
+DELTA_FORMAT_VERSION = 2
+MANIFEST, WEIGHTS, GRAPHS, DELTA = "export.json", "weights", "graphs", "delta"
 
 
 def is_export(path: str | os.PathLike[str]) -> bool:

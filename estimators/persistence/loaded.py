@@ -2,13 +2,14 @@
 
 import dataclasses
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 import jax
 
-from estimators.checkpoint import Checkpoint
+from estimators.checkpoint import Checkpoint, LazyArray
+from estimators.checkpoint.row_log import RowLog
 from estimators.data import Input
 from estimators.encoding import learning
 from estimators.encoding.batch import Batch
@@ -43,6 +44,15 @@ class Sampling(NamedTuple):
     least_rows: int
 
 
+class Snapshot(NamedTuple):
+    """What an export is written from. In memory, it is valid until the next train step."""
+
+    model: Model
+    variables: Mapping[str, LazyArray]
+    data: TrainingData
+    row_log: RowLog
+
+
 @dataclasses.dataclass(eq=False)
 class LoadedModel:
     """Compiled steps, and the state that they run on.
@@ -60,6 +70,8 @@ class LoadedModel:
     slots_on_disk: Checkpoint | None = None
     has_trained: bool = False
     sampling: Sampling | None = None
+    _row_log: RowLog | None = None
+    _logged_variables: Any = None
 
     @property
     def step(self) -> int:
@@ -88,6 +100,23 @@ class LoadedModel:
                     summarized_rows=own.sample.seen,
                 )
             return self.notes.data
+
+    @property
+    def row_log(self) -> RowLog:
+        """The log of changed rows. It starts afresh if anything but `train` replaced variables."""
+        if self._row_log is None or self._logged_variables is not self.state.variables:
+            self.row_log = log = RowLog({})
+            return log
+        return self._row_log
+
+    @row_log.setter
+    def row_log(self, log: RowLog) -> None:
+        self._row_log = log
+        self._logged_variables = self.state.variables
+
+    def snapshot(self) -> Snapshot:
+        variables = state_arrays.variables_among(self.arrays())
+        return Snapshot(self.steps.model, variables, self.training_data(), self.row_log)
 
     def train(self, batch: Batch) -> jax.Array:
         """Starts a train step, and returns its loss without waiting for it."""

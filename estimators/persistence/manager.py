@@ -20,6 +20,7 @@ from estimators.checkpoint import (
     WarmStartSource,
     open_checkpoint,
 )
+from estimators.checkpoint.row_log import RowLog, with_recent_rows
 from estimators.data import Input
 from estimators.distributed import hosts, watchdog
 from estimators.errors import CheckpointError
@@ -29,7 +30,7 @@ from estimators.files import as_path
 from estimators.heads import ModeKeys
 from estimators.persistence import compatibility, matching, state_arrays, warm_start
 from estimators.persistence.growth import Growth
-from estimators.persistence.loaded import IN_MEMORY, LoadedModel, StepsCache
+from estimators.persistence.loaded import IN_MEMORY, LoadedModel, Snapshot, StepsCache
 from estimators.persistence.notes import Notes
 from estimators.pickling import WithCode
 from estimators.step.definition import ModelDefinition
@@ -150,6 +151,24 @@ class StateManager:
                     raise
                 return found[0]
 
+    def read_snapshot(self, use: Callable[[Snapshot], _Result]) -> _Result:
+        """Returns `use` of the model. One that is not in memory is read from its checkpoint."""
+
+        def from_disk(checkpoint: Checkpoint) -> list[_Result]:
+            metadata = checkpoint.metadata
+            compatibility.check(self._steps.model, metadata, checkpoint.path)
+            model = Model(self.definition, metadata.get("learned", {}), self.config.precision)
+            variables = state_arrays.variables_among(with_recent_rows(checkpoint))
+            data = Notes.from_metadata(metadata).data
+            return [use(Snapshot(model, variables, data, RowLog.of_checkpoint(checkpoint)))]
+
+        forking.check_not_forked()
+        with self._lock:
+            if not self._current(ModeKeys.PREDICT) and (found := self._newest(from_disk)):
+                return found[0]
+            with self.opened(ModeKeys.PREDICT) as loaded:
+                return use(loaded.snapshot())
+
     def at(self, path: str | os.PathLike[str]) -> "StateManager":
         """Returns a manager of another checkpoint, which reuses the compiled steps if it can."""
         checkpoint = open_checkpoint(path)
@@ -178,7 +197,9 @@ class StateManager:
     def save(self, loaded: LoadedModel) -> None:
         if self.store:
             saved = loaded.as_checkpoint(self._class_name, self.config)
-            self.store.save(saved.step, saved.arrays, saved.metadata)
+            with self._lock:
+                row_log = loaded.row_log.to_arrays(saved.arrays)
+            self.store.save(saved.step, {**saved.arrays, **row_log}, saved.metadata)
             self._saved_step = saved.step
 
     def keep_best(self, loaded: LoadedModel) -> None:
@@ -267,6 +288,10 @@ class StateManager:
         compiled = loaded.has_trained and steps.train is loaded.steps.train
         if steps.structure.shapes != loaded.steps.structure.shapes:
             notes.data = dataclasses.replace(notes.data, layout=None)  # Row buffers fit anew.
+        row_log = loaded.row_log
+        if row_log.places:
+            old_inputs = matching.ModelInputs.of_steps(steps, before)
+            row_log = row_log.after(matching.find_moves(steps, old_inputs, {}))
         arrays: Mapping[str, LazyArray] = loaded.arrays()
         if self.store and self._saved_steps()[-1:] == [self._saved_step] == [loaded.step]:
             # Reading the old rows from the disk spares the devices a second copy of the model.
@@ -275,6 +300,7 @@ class StateManager:
             self._loaded = loaded = None
         state = warm_start.go_on(steps, jax.random.key(self.config.seed), arrays, before)
         self._loaded = LoadedModel(steps, state, notes, feeder, self._lock, has_trained=compiled)
+        self._loaded.row_log = row_log
 
     def _create(self, mode: ModeKeys, source: Input | None, batches: int | None) -> LoadedModel:
         if mode != ModeKeys.TRAIN and self._warm_start_from is None:
@@ -320,9 +346,11 @@ class StateManager:
         state = state_arrays.restore(steps, checkpoint, key, training=training)
         if checkpoint.path != IN_MEMORY:
             self._saved_step = checkpoint.step
-        return LoadedModel(
+        loaded = LoadedModel(
             steps, state, notes, feeder, self._lock, None if training else checkpoint
         )
+        loaded.row_log = RowLog.of_checkpoint(checkpoint)
+        return loaded
 
 
 def _check_processes_agree(

@@ -53,6 +53,11 @@ def is_slot(key: str) -> bool:
     return split_key(key)[1] is not None
 
 
+def variables_among(arrays: Mapping[str, LazyArray]) -> dict[str, LazyArray]:
+    """Returns the arrays that are not slots, in order of name."""
+    return {name: arrays[name] for name in sorted(arrays) if not is_slot(name)}
+
+
 def stored_of(steps: Steps, state: TrainState) -> Stacked:
     """Returns the variables, and any slots, by key. Changing the result leaves `state` as it is."""
     if state.slots is None:

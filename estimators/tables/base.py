@@ -119,7 +119,16 @@ class Tables(abc.ABC):
     def reader(self, stored: Stacked, name: str, like: Any) -> LazyArray:
         """Returns copies of an array's rows on demand. A view would defeat donation."""
         read = functools.partial(self._read, stored, name)
-        return RowReader(like.shape, np.dtype(like.dtype), read, on_device=True)
+        take = functools.partial(self._take, stored, name) if len(self.devices) == 1 else None
+        return RowReader(like.shape, np.dtype(like.dtype), read, on_device=True, take=take)
+
+    def _take(self, stored: Stacked, name: str, ids: np.ndarray) -> np.ndarray:
+        array = stored.arrays[stored.stored_name(name)]
+        ids = ids + (stack.starts[name] if (stack := stored.stack_of(name)) else 0)
+        if jax.default_backend() == "cpu":
+            return np.asarray(array).take(ids, axis=0)
+        # Each number of ids compiles, so they are padded to a power of two.
+        return np.asarray(array[np.resize(ids, 1 << len(ids).bit_length())])[: len(ids)]
 
     def _read(self, stored: Stacked, name: str, start: int, stop: int) -> np.ndarray:
         array = stored.arrays[stored.stored_name(name)]
