@@ -7,7 +7,7 @@ from collections.abc import Callable, Generator
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
-_PIECE_BYTES = 4 << 20
+_PIECE_BYTES = 8 << 20
 _PIECES_AHEAD = 4
 
 

@@ -90,8 +90,8 @@ class _Lease:
         if not 0 <= time.time() - self._written_at < self._seconds / 2:
             try:
                 self.write(self._seconds)
-            except ChangedError:
-                problem = "this run's lease ran out, and another run has taken the folder"
+            except (ChangedError, FileNotFoundError):
+                problem = "this run's lease ran out or was deleted, so another may be writing there"
                 raise RemoteError(errno.ENOLCK, problem, str(self._file.parent)) from None
 
     def write(self, seconds: float) -> None:

@@ -11,8 +11,8 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from estimators.errors import ConfigError
+from estimators.files.drafts import draft_in
 from estimators.files.remote import RemotePath
-from estimators.local_files import draft_in
 
 AnyPath = Path | RemotePath
 

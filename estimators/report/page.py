@@ -4,7 +4,6 @@ import importlib.resources
 import math
 import os
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 import jinja2
@@ -15,10 +14,10 @@ from estimators.estimator import Estimator, manager_of, open_input
 from estimators.explanation.black_box import Runner
 from estimators.explanation.permutation import SHUFFLES
 from estimators.feeding.encoded_input import EncodedInput
+from estimators.files import AnyPath, as_path
 from estimators.heads import BinaryClassHead, ModeKeys, MultiClassHead, MultiLabelHead
 from estimators.heads.single_head import SingleHead, metric_key
 from estimators.inference import as_list
-from estimators.local_files import local_path
 from estimators.metrics import Tally
 from estimators.report import figures, measurements, reasons
 from estimators.report.regression import with_regression_errors
@@ -53,7 +52,7 @@ def write_report(
     """
     manager = manager_of(estimator)
     source = open_input(estimator, dataset, ModeKeys.EVAL)
-    path = local_path(path)
+    path = as_path(path)
     if not source.reiterable:
         raise DataError(
             "A report reads its input at least twice, and an iterator cannot be. Pass a `Dataset`, "
@@ -71,13 +70,15 @@ def write_report(
     numbers = {k: v for k, v in sorted(shown.items()) if k not in ("slices", "global_step")}
     page = _template().render(
         model=type(estimator).__name__,
-        folder=estimator.model_dir and Path(estimator.model_dir).name,
+        folder=estimator.model_dir and as_path(estimator.model_dir).name,
         step=metrics["global_step"],
         count=overview.size,
         sampled=_sampled(overview),
         metrics=numbers,
         headlines=[k for start in _HEADLINES for k in numbers if f"{k}/".startswith(f"{start}/")],
-        training=figures.training_curves(Path(estimator.model_dir)) if estimator.model_dir else [],
+        training=figures.training_curves(as_path(estimator.model_dir))
+        if estimator.model_dir
+        else [],
         heads=_head_figures(runner, reading, overview, tally, metrics),
         slices=shown.get("slices", {}),
         drift=drift,
@@ -163,7 +164,7 @@ def _count(value: float) -> str:
     return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
 
 
-def _write(path: Path, page: str) -> None:
+def _write(path: AnyPath, page: str) -> None:
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_text(page, "utf-8", "backslashreplace")

@@ -1,4 +1,4 @@
-"""Every reader passes over a damaged checkpoint, and no writer leaves a draft or takes a URL."""
+"""Every reader passes over a damaged checkpoint, and no writer leaves a draft or misreads a URL."""
 
 import os
 import pickle
@@ -13,7 +13,7 @@ from typer.testing import CliRunner
 import estimators as es
 from estimators import feature_column as fc
 from estimators.cli.app import app
-from estimators.local_files import draft_in
+from estimators.files.drafts import draft_in
 
 BATCH = {"id": [0, 1]}, [5.0, 9.0]
 IDS = fc.categorical_column_with_identity("id", 2)

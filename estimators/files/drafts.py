@@ -1,4 +1,4 @@
-"""The paths that the library writes to: they are local, and what is written appears whole."""
+"""Hidden local files and folders that are filled, and then renamed to appear whole."""
 
 import contextlib
 import os
@@ -8,21 +8,7 @@ import shutil
 from collections.abc import Iterator
 from pathlib import Path
 
-from estimators.errors import ConfigError
-
-# `Path` turns the two slashes of a URL into one. A single letter is a Windows drive.
-_URL = re.compile(r"[A-Za-z][A-Za-z0-9+.-]+:/")
 _DRAFT, _LOCK = ".draft-", ".lock"
-
-
-def local_path(path: str | os.PathLike[str]) -> Path:
-    """Returns a path, and refuses a URL, which the system would take for a folder's name."""
-    if _URL.match(os.fspath(path)):
-        raise ConfigError(
-            f"{os.fspath(path)} is a URL, and only local paths work here. Copy or mount it.",
-            value=os.fspath(path),
-        )
-    return Path(path)
 
 
 @contextlib.contextmanager
