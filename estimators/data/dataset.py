@@ -22,7 +22,7 @@ from estimators.data.reader import Reader
 from estimators.data.records import Field, Records
 from estimators.data.rows import Rows
 from estimators.data.source import MemoryTable, OpenedSource, open_files
-from estimators.errors import ConfigError, DataError
+from estimators.errors import ConfigError, DataError, suggest
 
 _logger = logging.getLogger(__name__)
 
@@ -320,6 +320,7 @@ class Dataset:
     def _reader(self, fields: Sequence[Field], share: tuple[int, int] = (0, 1)) -> Reader:
         source = self._open()
         selection = self._selection(source).shared(source.fragments, *share)
+        self._side_tables()  # A repeated key is an error even if no joined field is read.
         return Reader(source, fields, value_options(self), selection, self._joins())
 
     def _selection(self, source: OpenedSource) -> Selection:
@@ -345,8 +346,7 @@ class Dataset:
 
     def _flags(self, source: OpenedSource, selection: Selection, rule: filters.Filter) -> Flags:
         """Applies a filter to the selected rows, unless some dataset has done so already."""
-        tables = tuple(join.open() for join in self._joins()) if self.join else self._inherited
-        key = (selection, rule, repr(value_options(self)), tables)
+        key = (selection, rule, repr(value_options(self)), self._side_tables(), self._inherited)
         if key not in source.derived:
             flags = rule.flags(functools.partial(self._read, source, selection))
             source.derived.setdefault(key, Flags(np.concatenate([np.zeros(0, bool), *flags])))
@@ -372,10 +372,15 @@ class Dataset:
         names = joins.names({key: side.keys() for key, side in sides.items()})
         return [join_to(side, key, names[key]) for key, side in sides.items()]
 
+    def _side_tables(self) -> tuple[SideTable, ...]:
+        return tuple(join.open() for join in self._joins()) if self.join else ()
+
     def _reading_alike(self, key: str, side: "Dataset") -> "Dataset":
         """Returns a side table whose labels, lists and missing values are read as they are here."""
         values = value_options(self)
         keys = side.keys()
+        if not matching_names(key, keys):
+            raise DataError(f"The side table for {key!r} has no such field. {suggest(key, keys)}")
 
         def among(by_name: Mapping[str, Any]) -> dict[str, Any]:
             renamed = {joins.own_name(key, name): own for name, own in by_name.items()}

@@ -23,12 +23,8 @@ _VERSION = 1
 
 
 def to_json(join: Join) -> dict[str, Any]:
-    return {
-        "version": _VERSION,
-        "key": join.key,
-        "fields": list(join.fields),
-        **(join.stored or {}),
-    }
+    own = {"version": _VERSION, "key": join.key, "fields": list(join.fields)}
+    return {**(join.stored or {}), **own}
 
 
 def from_json(stored: Mapping[str, Any]) -> Join:
@@ -39,10 +35,11 @@ def from_json(stored: Mapping[str, Any]) -> Join:
             f"The side table for {key!r} has format version {stored['version']}, and this release "
             f"reads up to version {_VERSION}. Upgrade jax-estimators to open it."
         )
-    if "table" not in stored:
-        side = Dataset.from_options(stored["source"], stored["options"])
-        return join_to(side, key, stored["fields"])
-    return Join(key, stored["fields"], functools.cache(lambda: _unpack(stored)), stored)
+    fields = stored["fields"]
+    if "table" in stored:
+        return Join(key, fields, functools.cache(lambda: _unpack(stored)), stored)
+    side = functools.cache(lambda: Dataset.from_options(stored["source"], stored["options"]))
+    return Join(key, fields, lambda: join_to(side(), key, fields).open(), stored)
 
 
 def carried(join: Join, fields: Sequence[Field]) -> Join | None:

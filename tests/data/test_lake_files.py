@@ -160,6 +160,7 @@ def test_json_lines_as_people_save_them():
 
     for encoding in ("utf-8", "utf-8-sig", "utf-16"):
         assert read(saved(text.encode(encoding), f"{encoding}.jsonl"), ID) == [1, 2]
+    assert read(saved(f"```jsonl\n{text}\n```\n", skip_rows=1, skip_footer=1), ID) == [1, 2]
 
 
 @pytest.mark.parametrize(

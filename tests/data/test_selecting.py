@@ -215,7 +215,9 @@ def test_a_repeated_key_is_an_error_that_names_both_lines(log, tmp_path):
     (tmp_path / "items.csv").write_text("item,price\n1,2\n,0\n,0\n3,4\n1.0,5\n")
 
     with pytest.raises(DataError, match=r"line 6: the key 'item' is '1', as in items.csv, line 2"):
-        read(Dataset(log, join={"item": "items.csv"}), PRICE)
+        read(Dataset(log, join={"item": "items.csv"}), ID)
+    with pytest.raises(DataError, match="The side table for 'user' has no such field"):
+        read(Dataset(log, join={"user": "items.csv"}), ID)
 
 
 def test_a_field_of_two_side_tables_needs_its_key():

@@ -6,6 +6,7 @@ a block that has either is parsed by Python instead. So is one with an error, to
 
 import codecs
 import contextlib
+import dataclasses
 import json
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -43,10 +44,17 @@ class JsonLines(IndexedFormat):
         self, stream: Stream, options: FileOptions, store: TempStore
     ) -> list["JsonLinesFile"]:
         stream = csv_dialect.detect_encoding(stream, options.encoding)
+        stream = dataclasses.replace(stream, footer=options.skip_footer)
         head, whole = stream.head(HEAD_BYTES)
-        if whole and not head.removeprefix(codecs.BOM_UTF8).strip():
+        parts = head.removeprefix(codecs.BOM_UTF8).split(b"\n", options.skip_rows)
+        rest = b"".join(parts[options.skip_rows :])
+        if not (whole or rest):
+            raise DataError(
+                f"{stream.name}: `skip_rows` reaches only {HEAD_BYTES >> 10} kB into it."
+            )
+        if whole and not rest.strip():
             return []
-        return [JsonLinesFile(stream, options, store, head, whole)]
+        return [JsonLinesFile(stream, options, store, len(head) - len(rest), head, whole)]
 
 
 class JsonLinesFile(RecordFile):
@@ -55,9 +63,14 @@ class JsonLinesFile(RecordFile):
     open_ended = True
 
     def __init__(
-        self, stream: Stream, options: FileOptions, store: TempStore, head: bytes, whole: bool
+        self,
+        stream: Stream,
+        options: FileOptions,
+        store: TempStore,
+        start: int,
+        head: bytes,
+        whole: bool,
     ) -> None:
-        start = len(codecs.BOM_UTF8) if head.startswith(codecs.BOM_UTF8) else 0
         super().__init__(stream, options, store, start)
         self._measure(head, whole)
         ends, _ = self._record_ends(head[start:], whole)
@@ -97,7 +110,7 @@ class JsonLinesFile(RecordFile):
         return ends[is_row], None
 
     def where(self, row: int) -> str:
-        line = 1
+        line = 1 + self.options.skip_rows
         for rows, load, problem in self._find_chunks():
             data = bytes(load())
             if row < rows or problem:
