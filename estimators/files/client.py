@@ -36,24 +36,29 @@ class ChangedError(RemoteError):
     """An object is no longer the version that a request was meant for."""
 
 
-def request(root: str, key: str, send: Callable[[Any], T]) -> T:
-    """Returns `send` of the client for a bucket. It must be safe to call `send` again."""
+def request(root: str, key: str, send: Callable[[Any], T], *, writes: bool = False) -> T:
+    """Returns `send` of the client for a bucket. It must be safe to call `send` again.
+
+    If it `writes`, then "not found" is a failure like any other. That is the answer when an upload
+    in parts is completed twice, because the first answer was lost.
+    """
+    _check_not_forked(root)
     url = f"{root}/{key}"
     settings = frozenset((k, os.environ[k]) for k in os.environ if k.startswith(_SETTINGS))
-    client = _client(root, settings, os.getpid())
+    client = _client(root, settings)
     from obstore import exceptions
 
     for _ in range(_ATTEMPTS):
         try:
             return send(client)
-        except FileNotFoundError:
-            raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), url) from None
         except (exceptions.PreconditionError, exceptions.AlreadyExistsError):
             raise ChangedError(errno.ESTALE, "it was changed while it was in use", url) from None
         except (exceptions.PermissionDeniedError, exceptions.UnauthenticatedError) as error:
             problem = f"the store refuses these credentials ({_summary(error)})"
             raise RemoteError(errno.EACCES, problem, url) from None
-        except exceptions.BaseError as error:
+        except (exceptions.BaseError, FileNotFoundError) as error:
+            if isinstance(error, FileNotFoundError) and not writes:
+                raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), url) from None
             problem = f"the request to the store failed ({_summary(error)})"
     raise RemoteError(errno.EIO, problem, url)
 
@@ -64,9 +69,23 @@ def in_parallel(function: Callable[[T], R], items: Iterable[T]) -> list[R]:
         return list(pool.map(function, items))
 
 
+def _check_not_forked(root: str) -> None:
+    """A fork shares obstore's event loop with its parent, and using it can hang or crash both."""
+    if _first_process() != os.getpid():
+        raise ConfigError(
+            f"Cannot open {root}: this process was forked from one that had already used an object "
+            "store. Start workers with `multiprocessing.get_context('spawn')`."
+        )
+
+
+@functools.cache
+def _first_process() -> int:
+    return os.getpid()
+
+
 @functools.lru_cache(maxsize=32)
-def _client(root: str, settings: frozenset[tuple[str, str]], process: int) -> Any:
-    """obstore reads the settings from the environment. A change, or a fork, needs a new client."""
+def _client(root: str, settings: frozenset[tuple[str, str]]) -> Any:
+    """obstore reads the settings from the environment. A change in them needs a new client."""
     try:
         from obstore import exceptions, store
     except ImportError:

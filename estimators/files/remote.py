@@ -25,6 +25,8 @@ T = TypeVar("T")
 _UNFINISHED = "~unfinished"
 # Finding out a file's format reads its start several times over.
 _HEAD_BYTES = 1 << 18
+# A larger file is uploaded in parts. The chunk of a checkpoint takes one request.
+_PART_BYTES = 32 << 20
 
 write_guards: dict["RemotePath", Callable[[], None]] = {}
 """For each folder that this process has leased, what raises once it may no longer write there."""
@@ -229,7 +231,7 @@ class RemotePath:
             if isinstance(file, RemotePath):
                 self._change(lambda store: store.copy(file.key, key))
             else:
-                self._change(lambda store: store.put(key, file, chunk_size=32 << 20))
+                self._change(lambda store: store.put(key, file, chunk_size=_PART_BYTES))
 
         found = [source] if source.is_file() else source.rglob("*")
         for level in reversed(_by_depth(file for file in found if file.is_file())):
@@ -245,8 +247,12 @@ class RemotePath:
 
     def unlink(self) -> None:
         """Deletes the file, if it exists."""
-        with contextlib.suppress(FileNotFoundError):
-            self._change(lambda store: store.delete(self.key))
+
+        def delete(store: Any) -> None:
+            with contextlib.suppress(FileNotFoundError):
+                store.delete(self.key)
+
+        self._change(delete)
 
     def clear(self) -> None:
         """Deletes the files of a folder, a manifest before what it describes."""
@@ -300,7 +306,7 @@ class RemotePath:
                     guard()
             send(store)
 
-        self._request(guarded)
+        client.request(self.root, self.key, guarded, writes=True)
 
 
 def _by_depth(files: Iterable[Any]) -> list[list[Any]]:

@@ -18,6 +18,7 @@ import pytest
 from pyarrow import csv, parquet
 
 import estimators as es
+from estimators import files
 from estimators.checkpoint import Store
 from estimators.export import versions
 from tests.stores import server, writer
@@ -212,6 +213,31 @@ def test_dropped_connections_lose_nothing(url, port, bucket, monkeypatch, fault)
         assert visible_versions(f"{url}/export") == (1, 2)
         assert ids_in(f"{url}/data") == [*range(100_000)] * 2
     assert {"GET", "HEAD", "PUT"} <= set(dropped)
+
+
+def test_an_upload_in_parts_survives_the_loss_of_its_last_answer(url, port, bucket, monkeypatch):
+    monkeypatch.setattr("estimators.files.remote._PART_BYTES", 5 << 20)
+    content = random.Random(0).randbytes(6 << 20)
+    Path("large").write_bytes(content)
+    faults = ["answer"]
+
+    def drop(method, target):
+        return faults.pop() if faults and method == "POST" and "uploadId" in target else None
+
+    with proxy(port, drop) as through:
+        monkeypatch.setenv("AWS_ENDPOINT_URL", f"http://127.0.0.1:{through}")
+        files.publish(Path("large"), files.as_path(f"{url}/large"))
+
+    assert not faults
+    assert bucket.get("large").bytes() == content
+
+
+def test_a_fork_is_refused_before_it_touches_its_parents_connections(url, monkeypatch):
+    save(url, 1)
+    monkeypatch.setattr(os, "getpid", lambda: -1)
+
+    with pytest.raises(es.ConfigError, match=r"was forked .*spawn"):
+        visible_steps(url)
 
 
 def test_a_store_that_is_down_is_not_taken_for_damage(url, port, bucket, monkeypatch):
