@@ -89,6 +89,8 @@ class Experiment:
         train_data: The rows to train on, less any that are held out.
         eval_data: The rows that the final metrics are taken on, if there are any.
         validation_data: The training rows that `train.validation` holds out, if it does.
+        root: The config as it was read, with its overrides.
+        relative_paths: The paths in it that depend on where it is saved, and where they lead.
     """
 
     estimator: Estimator
@@ -96,7 +98,8 @@ class Experiment:
     eval_data: Dataset | None
     validation_data: Dataset | None
     _train: dict[str, Any] = dataclasses.field(repr=False)
-    _root: Node = dataclasses.field(repr=False)
+    root: Node = dataclasses.field(repr=False)
+    relative_paths: dict[Node, str] = dataclasses.field(repr=False)
 
     @property
     def final_data(self) -> Dataset:
@@ -110,7 +113,7 @@ class Experiment:
         Without that they are those on `validation_data`, or else on the training rows.
         """
         self._open_data()
-        root = self._root
+        root = self.root
         try:
             return self._run(list(hooks))
         except ConfigError as error:
@@ -124,7 +127,7 @@ class Experiment:
         """Finds a mistake in the evaluation files before training, rather than after it."""
         for side, dataset in (("train", self.train_data), ("eval", self.eval_data)):
             if dataset is not None:
-                with located(self._root.value["data"].value[side], DataError):
+                with located(self.root.value["data"].value[side], DataError):
                     dataset.keys()
 
     def _run(self, hooks: list[Hook]) -> dict[str, Any]:
@@ -188,7 +191,8 @@ def from_config(
         config=_RUN.read(given["run"], scope),
         model_dir=model_dir or _MODEL_DIR.read(given["model_dir"], scope),
     )
-    return Experiment(estimator, train_data, eval_data, validation_data, train, root)
+    datasets = (train_data, eval_data, validation_data)
+    return Experiment(estimator, *datasets, train, root, scope.relative_paths)
 
 
 def schema() -> Schema:

@@ -148,7 +148,25 @@ def node_of(error: Exception, within: Node) -> Node | None:
     return value or argument
 
 
+def settings_in(node: Node, prefix: str = "") -> dict[str, Node]:
+    """Returns every part below a node, by the key that `--set` takes for it.
+
+    >>> list(settings_in(Node.of({"model": {"hidden_units": [8]}}, "")))
+    ['model', 'model.hidden_units', 'model.hidden_units.0']
+    """
+    keys = node.value if isinstance(node.value, dict) else range(len(node.children()))
+    found = {}
+    for key, child in zip(keys, node.children(), strict=True):
+        found[f"{prefix}{key}"] = child
+        found |= settings_in(child, f"{prefix}{key}.")
+    return found
+
+
 def read_file(path: str | os.PathLike[str]) -> Node:
+    return _Parser(os.fspath(path), numbered=True).document(read_text(path))
+
+
+def read_text(path: str | os.PathLike[str]) -> str:
     name = os.fspath(path)
     try:
         with as_path(path).open("rb") as file:
@@ -165,7 +183,7 @@ def read_file(path: str | os.PathLike[str]) -> Node:
             f"{name} is larger than a config may be ({MAX_BYTES >> 20} MB). If it is a config, "
             "move long vocabularies into files, with `vocabulary_file`."
         )
-    return _Parser(name, numbered=True).document(_decode(content, name))
+    return _decode(content, name)
 
 
 def override(root: Node, setting: str) -> Node:

@@ -22,11 +22,13 @@ class Scope:
         folder: What paths are relative to.
         entries: The named columns, as `Entries`.
         key: The field that a column reads unless it names one.
+        relative_paths: Collects the paths that were written as relative ones, with where they lead.
     """
 
     folder: str = ""
     entries: Any = None
     key: str | None = None
+    relative_paths: dict[Node, str] = dataclasses.field(default_factory=dict, compare=False)
 
 
 class Shape:
@@ -88,7 +90,9 @@ def _path(node: Node, scope: Scope) -> str:
         beside = os.path.join(glob.escape(scope.folder), path)
     # A path in `--set` may be relative to the shell's folder, as tab completion makes it.
     if node.where.startswith(OVERRIDE) and not _exists(beside) and _exists(path):
-        return os.path.abspath(path)
+        beside = os.path.abspath(path)
+    if not os.path.isabs(path):
+        scope.relative_paths[node] = beside
     return beside
 
 

@@ -239,12 +239,18 @@ def _bursts(items: Iterable[_Item], size: int) -> Iterator[list[_Item]]:
 
 
 class Feeder:
-    """Keeps the last layouts, to compile less, and encoded rows, to parse less."""
+    """Keeps the last layouts, to compile less, and encoded rows, to parse less.
+
+    Attributes:
+        lent_caches: For training and for evaluation, a cache that is shared with other models,
+            which must encode rows as this one does.
+    """
 
     def __init__(self, steps: Steps) -> None:
         self._steps = steps
         self._packers: dict[tuple[bool, bool], Packer] = {}
         self._caches: dict[bool, tuple[Any, Cache]] = {}
+        self.lent_caches: dict[bool, Cache] = {}
 
     @property
     def training_dataset(self) -> Dataset | None:
@@ -276,6 +282,8 @@ class Feeder:
         """
         if not (encoded.labelled and (dataset := encoded.given.dataset)):
             return how
+        if self.lent_caches:
+            return dataclasses.replace(how, cache=self.lent_caches[how.training])
         key = (dataset, encoded.fields, encoded.raw_keys)
         last_key, cache = self._caches.get(how.training, (None, None))
         if last_key != key:

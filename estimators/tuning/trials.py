@@ -1,0 +1,86 @@
+"""Trains and scores one candidate after another, on data that is encoded once."""
+
+import dataclasses
+import os
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from estimators.config.experiment import Experiment, from_config
+from estimators.config.nodes import settings_in
+from estimators.data import Cache
+from estimators.encoding.column import Learned
+from estimators.estimator import manager_of
+from estimators.metrics.names import is_higher_better, metric_value
+from estimators.training.hooks import Hook
+from estimators.training.run import Run, TrainingRun
+
+_VALIDATION = 0.2
+
+
+class Trials:
+    """Runs variants of one config. None of them saves anything, or is given the `data.eval` rows.
+
+    Args:
+        path: The config.
+        settings: Overrides for all trials.
+        metric: What to score by. Left out, it is what early stopping watches, or `average_loss`.
+
+    Attributes:
+        start: The config as it stands.
+    """
+
+    def __init__(
+        self, path: str | os.PathLike[str], settings: Sequence[str], metric: str | None
+    ) -> None:
+        self._path = path
+        self._settings = list(settings)
+        self.start = self.declared([])
+        stated = {key: node.plain() for key, node in settings_in(self.start.root).items()}
+        watched = stated.get("train.early_stopping.metric", "average_loss")
+        self.metric = metric or watched
+        higher = stated.get("train.early_stopping.higher_is_better")
+        use_stated = higher is not None and self.metric == watched
+        self.higher_is_better = higher if use_stated else is_higher_better(self.metric)
+        self._for_trials = _settings_for_trials(stated)
+        self._reuse = _Reuse(self.start.train_data.cache_bytes)
+
+    def declared(self, overrides: Iterable[str]) -> Experiment:
+        """Returns the config with some overrides, as `estimators train` would run it."""
+        return from_config(self._path, [*self._settings, *overrides])
+
+    def score(self, overrides: Iterable[str], hook: Hook) -> float:
+        """Trains a variant, and returns its metric on the validation rows."""
+        experiment = self.declared([*overrides, *self._for_trials])
+        experiment = dataclasses.replace(experiment, eval_data=None)
+        manager_of(experiment.estimator).learned_before = self._reuse.learned
+        return metric_value(experiment.run([self._reuse, hook]), self.metric)
+
+
+def _settings_for_trials(stated: dict[str, Any]) -> list[str]:
+    settings = ["model_dir=null", "run.model_dir=null"]
+    if stated.get("train.validation") is None:
+        settings.append(f"train.validation={_VALIDATION}")
+    if not (stated.get("train.eval_every_steps") or stated.get("train.eval_every_epochs")):
+        settings.append("train.eval_every_epochs=1")
+    return settings
+
+
+class _Reuse(Hook):
+    """Hands what one trial's columns learned and encoded on to the next trial."""
+
+    def __init__(self, cache_bytes: int) -> None:
+        self.learned: Learned = {}
+        self._cache_bytes = cache_bytes
+        self._encoding: Any = None
+        self._caches: dict[bool, Cache] = {}
+
+    def begin(self, run: Run) -> None:
+        loaded = TrainingRun.of(run).loaded
+        model = loaded.steps.model
+        self.learned = model.learned
+        encoder = model.encoder
+        encoding = (list(encoder.numbers), encoder.number_sequences, encoder.streams)
+        if encoding != self._encoding:
+            self._encoding = encoding
+            self._caches = {training: Cache(self._cache_bytes) for training in (True, False)}
+        loaded.feeder.lent_caches = self._caches
