@@ -8,7 +8,8 @@ from typing import Any
 from estimators.config.experiment import Experiment, from_config
 from estimators.config.nodes import settings_in
 from estimators.data import Cache
-from estimators.encoding.column import Learned
+from estimators.encoding.column import Column, Learned
+from estimators.encoding.encoder import Encoder
 from estimators.estimator import manager_of
 from estimators.metrics.names import is_higher_better, metric_value
 from estimators.training.hooks import Hook
@@ -78,9 +79,22 @@ class _Reuse(Hook):
         loaded = TrainingRun.of(run).loaded
         model = loaded.steps.model
         self.learned = model.learned
-        encoder = model.encoder
-        encoding = (list(encoder.numbers), encoder.number_sequences, encoder.streams)
+        encoding = _describe_encoding(model.encoder)
         if encoding != self._encoding:
             self._encoding = encoding
             self._caches = {training: Cache(self._cache_bytes) for training in (True, False)}
         loaded.feeder.lent_caches = self._caches
+
+
+def _describe_encoding(encoder: Encoder) -> Any:
+    """Returns a value that is equal for encoders that give the same rows.
+
+    A column's `dimension` is that of its trained vector, and plays no part before the device.
+    """
+
+    def declared(column: Column) -> dict[str, Any]:
+        names = {field.name for field in dataclasses.fields(column) if field.compare}
+        return {name: getattr(column, name) for name in names - {"dimension"}}
+
+    numbers = [(own.kind, declared(own), place) for own, place in encoder.numbers.items()]
+    return numbers, encoder.number_sequences, encoder.streams
