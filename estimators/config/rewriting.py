@@ -42,7 +42,7 @@ def rewritten(text: str, experiment: Experiment, folder: str | os.PathLike[str] 
     moved = {node: path for node, path in paths.items() if path != node.value}
     result = io.StringIO()
     yaml.dump(_updated(yaml.load(text), experiment.root, moved), result)
-    return result.getvalue()
+    return re.sub(r", \n", ",\n", result.getvalue())  # It leaves a space where it wraps a list.
 
 
 def _seen_from(folder: str | os.PathLike[str] | None, path: str) -> str:

@@ -5,6 +5,7 @@ import dataclasses
 import hashlib
 import logging
 import math
+import random
 import time
 import warnings
 from collections.abc import Callable, Iterator, Mapping
@@ -26,6 +27,9 @@ _logger = logging.getLogger(__name__)
 _STUDY_VERSION = 1
 # A budget of minutes allows few trials, so the sampler must start to learn from them early.
 _RANDOM_TRIALS = 4
+# A trial changes so many of the best trial's settings. If it changed all, one would spoil the rest.
+_VARIED = 3
+_ATTEMPTS = 30
 # No trial is pruned before it has had this share of the first trial's evaluations.
 _GRACE = 1 / 3
 
@@ -67,7 +71,10 @@ def search(
             left = seconds - sum(trial.user_attrs["seconds"] for trial in ended)
             if ended and (left <= 0 or len(ended) >= most_trials):
                 return
-            _run_trial(study, trials, space, left, show)
+            if not (trial := _propose(study, space)):
+                _logger.info("The space seems to hold nothing more to try.")
+                return
+            _run_trial(trial, trials, left, show)
             ended = _ended(study)
             _logger.info("%s", _describe(study, trials.metric, seconds))
             yield _outcome(study)
@@ -92,12 +99,10 @@ def _opened(path: Path, trials: Trials, space: Space) -> Iterator[optuna.Study]:
             pruner=optuna.pruners.MedianPruner(n_startup_trials=1),
             load_if_exists=True,
         )
+        for _ in study.get_trials(states=[TrialState.WAITING]):
+            study.ask()
         for killed in study.get_trials(states=[TrialState.RUNNING]):
             study.tell(killed.number, state=TrialState.FAIL)
-        # A resumed search must not draw the same candidates again.
-        study.sampler = optuna.samplers.TPESampler(
-            n_startup_trials=_RANDOM_TRIALS, seed=len(study.trials)
-        )
         yield study
 
 
@@ -119,27 +124,49 @@ def _ended(study: optuna.Study) -> list[FrozenTrial]:
     return [trial for trial in finished if "seconds" in trial.user_attrs]
 
 
+def _propose(study: optuna.Study, space: Space) -> optuna.Trial | None:
+    """Starts a trial with `overrides` that are new. Returns `None` if it finds no such."""
+    distributions = {name: own.distribution for name, own in space.items()}
+    tried = [trial.user_attrs["overrides"] for trial in _ended(study)]
+    if not tried:
+        present = {name: own.present for name, own in space.items() if own.present is not None}
+        return _ask(study, space, present, {name: distributions[name] for name in present})
+    for attempt in range(_ATTEMPTS):
+        # Seeding by the count keeps a resumed search from drawing the same candidates again.
+        seed = len(study.trials)
+        varied = random.Random(seed).sample(list(space), min(_VARIED + attempt, len(space)))
+        kept = {name: value for name, value in study.best_params.items() if name not in varied}
+        # Among few choices, TPE would go on proposing the best.
+        study.sampler = optuna.samplers.RandomSampler(seed)
+        if not attempt:
+            study.sampler = optuna.samplers.TPESampler(n_startup_trials=_RANDOM_TRIALS, seed=seed)
+        trial = _ask(study, space, kept, distributions)
+        if trial.user_attrs["overrides"] not in tried:
+            return trial
+        study.tell(trial, state=TrialState.FAIL)
+    return None
+
+
+def _ask(
+    study: optuna.Study, space: Space, fixed: dict[str, Any], distributions: dict[str, Any]
+) -> optuna.Trial:
+    study.enqueue_trial(fixed)
+    trial = study.ask(distributions)
+    trial.set_user_attr("overrides", overrides(space, trial.params))
+    return trial
+
+
 def _run_trial(
-    study: optuna.Study, trials: Trials, space: Space, seconds: float, show: Callable[[str], None]
+    trial: optuna.Trial, trials: Trials, seconds: float, show: Callable[[str], None]
 ) -> None:
     began = time.monotonic()
-    ended = _ended(study)
-    if ended:
-        trial = study.ask({name: own.distribution for name, own in space.items()})
-        chosen = overrides(space, trial.params)
-        grace = _GRACE * len(ended[0].intermediate_values)
-        watcher = _Watcher(trial, trials.metric, show, grace, began + seconds)
-    else:
-        present = {name: own.present for name, own in space.items() if own.present is not None}
-        study.enqueue_trial(present)
-        trial = study.ask({name: space[name].distribution for name in present})
-        chosen = []
-        watcher = _Watcher(trial, trials.metric, show, math.inf, math.inf)
-    trial.set_user_attr("overrides", chosen)
+    ended = _ended(trial.study)
+    grace = _GRACE * len(ended[0].intermediate_values) if ended else math.inf
+    watcher = _Watcher(trial, trials.metric, show, grace, began + seconds if ended else math.inf)
     value = None
     try:
         with _quietly(warn=not ended):
-            value = _finite(trials.score(chosen, watcher), trials.metric)
+            value = _finite(trials.score(trial.user_attrs["overrides"], watcher), trials.metric)
         state = TrialState.COMPLETE
     except optuna.TrialPruned as reason:
         trial.set_user_attr("reason", str(reason))
@@ -150,7 +177,7 @@ def _run_trial(
         trial.set_user_attr("reason", f"failed ({error})")
         state = TrialState.FAIL
     trial.set_user_attr("seconds", time.monotonic() - began)
-    study.tell(trial, value, state)
+    trial.study.tell(trial, value, state)
 
 
 def _finite(value: float, metric: str) -> float:

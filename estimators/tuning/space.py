@@ -189,9 +189,10 @@ def _ends(distribution: Any) -> Sequence[Any]:
 
 
 def overrides(space: Space, chosen: Mapping[str, Any]) -> list[str]:
-    """Returns the chosen values as `--set` takes them. Three digits are all that a rate needs."""
+    """Returns the values that differ from the config's as `--set` takes them, to three digits."""
     return [
         f"{key}={value:.3g}" if isinstance(value, float) else f"{key}={value}"
         for name, value in chosen.items()
         for key in space[name].keys
+        if value != space[name].present
     ]

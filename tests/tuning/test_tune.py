@@ -149,6 +149,15 @@ def test_bad_trials_are_pruned_or_fail_and_the_search_goes_on(tmp_path):
         )
 
 
+def test_a_list_of_choices_is_tried_once_and_then_the_search_ends(tmp_path):
+    (tmp_path / "space.yaml").write_text("model.optimizer.learning_rate: [0.001, 0.01, 0.1]")
+
+    result = run("tune", write_sales(tmp_path), "--space", tmp_path / "space.yaml")
+
+    assert "In 3 trials" in result.stderr
+    assert "learning_rate: 0.1}" in result.stdout
+
+
 def test_when_the_minutes_are_spent_only_the_first_trial_has_run(tmp_path):
     run("tune", write_sales(tmp_path), "--minutes", 0)
 
