@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from estimators.errors import ConfigError
-from estimators.local_files import draft_in, local_path
+from estimators.files import as_path, draft_for, publish
 
 if TYPE_CHECKING:
     from estimators.tuning.search import Outcome
@@ -61,15 +61,18 @@ def tune(
     from estimators.tuning.space import choose_space
     from estimators.tuning.trials import Trials
 
-    trials = Trials(local_path(config), settings or (), metric)
+    study = study or config.with_suffix(".study")
+    for path in filter(None, (config, study, output)):
+        if not isinstance(as_path(path), Path):
+            raise ConfigError(f"{as_path(path)} is a URL, and `tune` needs a local file there.")
+    trials = Trials(config, settings or (), metric)
     original = read_text(config)
     if output:
-        _check_replaceable(local_path(output), config)
+        _check_replaceable(output, config)
     space = choose_space(trials, space_path)
     _logger.info("Searching over %s.", ", ".join(key for own in space.values() for key in own.keys))
     if minutes is None:
         minutes = math.inf if most_trials else _DEFAULT_MINUTES
-    study = local_path(study or config.with_suffix(".study"))
     with _status() as show:
         for outcome in search(trials, space, study, 60 * minutes, most_trials or math.inf, show):
             tuned = _tuned_config(original, trials, outcome, output and output.parent)
@@ -123,6 +126,6 @@ def _tuned_config(original: str, trials: "Trials", outcome: "Outcome", folder: P
 
 def _write(path: Path, text: str) -> None:
     """Replaces the file in one step, so that a kill leaves a whole config."""
-    with draft_in(path.parent) as draft:
+    with draft_for(path.parent) as draft:
         draft.write_text(text, encoding="utf-8")
-        draft.replace(path)
+        publish(draft, path)
