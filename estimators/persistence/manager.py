@@ -52,6 +52,9 @@ class StateManager:
     Args:
         class_name: The name of the estimator's class, which checkpoints record for `load`.
         origin: A checkpoint to go on from while `model_dir` has none.
+
+    Attributes:
+        learned_before: What other models have learned from the same data. A new one reuses it.
     """
 
     def __init__(
@@ -70,6 +73,7 @@ class StateManager:
         self._lock = threading.RLock()
         self._loaded: LoadedModel | None = None
         self._training = False
+        self.learned_before: Mapping[str, Any] = {}
         self._best: Checkpoint | None = None
         # The newest step in the folder that the state in memory is known to include.
         self._saved_step: int | None = None
@@ -324,7 +328,8 @@ class StateManager:
         learned, histories = warm_start.inherited(self.definition, start)
         if mode == ModeKeys.TRAIN and source is not None:
             growth = Growth(self.definition.columns, learned, histories, source)
-            settled = {key: own for key, own in learned.items() if key not in growth.learners}
+            known = {**self.learned_before, **learned}
+            settled = {key: own for key, own in known.items() if key not in growth.learners}
             model = Model(self.definition, settled, self.config.precision)
             learned = learn(model, source, batches, growth.learners)
             histories = growth.histories()
