@@ -3,6 +3,7 @@
 import io
 import os
 import re
+from os.path import realpath
 from typing import Any
 
 from ruamel.yaml import YAML
@@ -38,16 +39,20 @@ def rewritten(text: str, experiment: Experiment, folder: str | os.PathLike[str] 
     yaml.preserve_quotes = True
     yaml.width = _WIDTH
     yaml.indent(mapping=2, sequence=4, offset=2)
-    paths = {node: _seen_from(folder, path) for node, path in experiment.relative_paths.items()}
-    moved = {node: path for node, path in paths.items() if path != node.value}
+    moved = {
+        node: _seen_from(folder, path)
+        for node, path in experiment.relative_paths.items()
+        if folder is None or realpath(os.path.join(folder, node.value)) != realpath(path)
+    }
+    document = next(filter(None, yaml.load_all(text)))
     result = io.StringIO()
-    yaml.dump(_updated(yaml.load(text), experiment.root, moved), result)
+    yaml.dump(_updated(document, experiment.root, moved), result)
     return re.sub(r", \n", ",\n", result.getvalue())  # It leaves a space where it wraps a list.
 
 
 def _seen_from(folder: str | os.PathLike[str] | None, path: str) -> str:
-    path = os.path.join(os.path.realpath(os.path.dirname(path)), os.path.basename(path))
-    return path if folder is None else os.path.relpath(path, os.path.realpath(folder))
+    path = os.path.join(realpath(os.path.dirname(path)), os.path.basename(path))
+    return path if folder is None else os.path.relpath(path, realpath(folder))
 
 
 def _updated(written: Any, node: Node, moved: dict[Node, str]) -> Any:

@@ -218,6 +218,7 @@ model:
     weight_decay: 1e-4
   embedding_lr_multipliers: {user: 2, item: 0}
 run:
+---
 """
 
 
