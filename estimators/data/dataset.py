@@ -22,7 +22,7 @@ from estimators.data.reader import Reader
 from estimators.data.records import Field, Records
 from estimators.data.rows import Rows
 from estimators.data.source import MemoryTable, OpenedSource, open_files
-from estimators.errors import ConfigError, DataError, suggest
+from estimators.errors import ConfigError, DataError
 
 _logger = logging.getLogger(__name__)
 
@@ -218,7 +218,8 @@ class Dataset:
             options["join"] = {key: side.fingerprint() for key, side in self._sides().items()}
         described = json.dumps([source.digest, options, order], sort_keys=True)
         # The first release had no checksum, so what it stored is the start of this text.
-        return hashlib.sha256(described.encode()).hexdigest()[:32] + source.checksum
+        start = hashlib.sha256(described.encode()).hexdigest()[:32]
+        return start + source.checksum + source.partitions_checksum
 
     def keys(self) -> list[str]:
         """Returns the names of the fields, labels included, as the first file has them."""
@@ -325,24 +326,12 @@ class Dataset:
 
     def _selection(self, source: OpenedSource) -> Selection:
         """Returns the rows that are left by `where`, by each split, and then by sampling."""
-        stages: list[Stage] = []
-
-        def add(rule: filters.Filter, flagged: bool = True) -> None:
-            stages.append(Stage(self._flags(source, Selection(tuple(stages)), rule), flagged))
-
-        if by_row := conditions.left_for_rows(conditions.parse(self.where), source.fragments):
-            add(filters.Meeting(by_row))
-        for number, (fraction, held_out, by, group) in enumerate(self._splits):
-            if by is not None:
-                add(filters.Latest(by, fraction), held_out)
-            elif group is not None:
-                depth = sum(earlier.group == group for earlier in self._splits[:number])
-                add(filters.Groups(group, fraction, depth), held_out)
-            else:
-                stages.append(Stage(Evenly(fraction), held_out))
-        if self._sampled:
-            add(self._sampled)
-        return Selection(tuple(stages))
+        by_row = conditions.left_for_rows(conditions.parse(self.where), source.fragments)
+        selection = Selection()
+        for rule, flagged in filters.in_order(by_row, self._splits, self._sampled):
+            flags = rule if isinstance(rule, Evenly) else self._flags(source, selection, rule)
+            selection = Selection((*selection.stages, Stage(flags, flagged)))
+        return selection
 
     def _flags(self, source: OpenedSource, selection: Selection, rule: filters.Filter) -> Flags:
         """Applies a filter to the selected rows, unless some dataset has done so already."""
@@ -367,32 +356,14 @@ class Dataset:
         if self.join is None:
             return self._inherited
         sides = self._state.sides = self._state.sides or {
-            key: self._reading_alike(key, side) for key, side in self._sides().items()
+            key: joins.reading_alike(side, key, value_options(self))
+            for key, side in self._sides().items()
         }
         names = joins.names({key: side.keys() for key, side in sides.items()})
         return [join_to(side, key, names[key]) for key, side in sides.items()]
 
     def _side_tables(self) -> tuple[SideTable, ...]:
         return tuple(join.open() for join in self._joins()) if self.join else ()
-
-    def _reading_alike(self, key: str, side: "Dataset") -> "Dataset":
-        """Returns a side table whose labels, lists and missing values are read as they are here."""
-        values = value_options(self)
-        keys = side.keys()
-        if not matching_names(key, keys):
-            raise DataError(f"The side table for {key!r} has no such field. {suggest(key, keys)}")
-
-        def among(by_name: Mapping[str, Any]) -> dict[str, Any]:
-            renamed = {joins.own_name(key, name): own for name, own in by_name.items()}
-            return {name: own for name, own in renamed.items() if matching_names(name, keys)}
-
-        return side.replace(
-            label=list(among(dict.fromkeys(values.labels))),
-            label_map=among(values.label_maps) or None,
-            label_threshold=among(values.label_thresholds) or None,
-            separators=among(values.separators) | dict(side.separators or {}),
-            na_values=self.na_values if side.na_values is None else side.na_values,
-        )
 
     def _as_side_table(self, key: str) -> SideTable:
         source = self._open()

@@ -17,6 +17,7 @@ import pyarrow.compute as pc
 
 from estimators.data import buffers, comparing, conditions
 from estimators.data.conditions import Condition
+from estimators.data.plan import Evenly, HoldOut
 from estimators.data.records import Field, Records
 from estimators.data.text import BadValue, show
 from estimators.errors import DataError
@@ -149,3 +150,21 @@ class Sampled:
             f"is {show(label)}, but `negative_sample_rate` needs {negative} or {positive}. "
             "Use `label_map` or `label_threshold`."
         )
+
+
+def in_order(
+    where: tuple[Condition, ...], splits: Sequence[HoldOut], sampled: Sampled | None
+) -> Iterator[tuple[Filter | Evenly, bool]]:
+    """Yields a dataset's rules, each with whether it keeps the flagged rows or the others."""
+    if where:
+        yield Meeting(where), True
+    for number, (fraction, held_out, by, group) in enumerate(splits):
+        if by is not None:
+            yield Latest(by, fraction), held_out
+        elif group is not None:
+            depth = sum(earlier.group == group for earlier in splits[:number])
+            yield Groups(group, fraction, depth), held_out
+        else:
+            yield Evenly(fraction), held_out
+    if sampled:
+        yield sampled, True

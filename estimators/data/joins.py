@@ -11,10 +11,11 @@ import numpy as np
 import pyarrow as pa
 
 from estimators.data import buffers, comparing
+from estimators.data.arguments import ValueOptions
 from estimators.data.fragments import matching_names
 from estimators.data.records import Field, Records
 from estimators.data.text import show
-from estimators.errors import DataError
+from estimators.errors import DataError, suggest
 
 _logger = logging.getLogger(__name__)
 
@@ -156,6 +157,25 @@ def names(keys: Mapping[str, Sequence[str]]) -> dict[str, list[str]]:
 def own_name(key: str, name: str) -> str:
     """Returns what the side table for `key` calls a joined field."""
     return name.removeprefix(f"{key}.")
+
+
+def reading_alike(side: Any, key: str, values: ValueOptions) -> Any:
+    """Returns a side `Dataset` that reads labels, lists and missing values as the main one does."""
+    keys = side.keys()
+    if not matching_names(key, keys):
+        raise DataError(f"The side table for {key!r} has no such field. {suggest(key, keys)}")
+
+    def among(by_name: Mapping[str, Any]) -> dict[str, Any]:
+        renamed = {own_name(key, name): own for name, own in by_name.items()}
+        return {name: own for name, own in renamed.items() if matching_names(name, keys)}
+
+    return side.replace(
+        label=list(among(dict.fromkeys(values.labels))),
+        label_map=among(values.label_maps) or None,
+        label_threshold=among(values.label_thresholds) or None,
+        separators=among(values.separators) | dict(side.separators or {}),
+        na_values=values.na_values if side.na_values is None else side.na_values,
+    )
 
 
 def find(joins: Sequence[Join], key: str) -> Join | None:

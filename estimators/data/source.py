@@ -72,6 +72,12 @@ class OpenedSource:
                     checksum = google_crc32c.extend(checksum, data)
         return f"{checksum:08x}" if left < _CHECKSUM_BYTES else ""
 
+    @functools.cached_property
+    def partitions_checksum(self) -> str:
+        """Covers the fields in the names of folders, if there are any."""
+        found = [dict(own.partition) for own in self.fragments if own.partition]
+        return f"{google_crc32c.value(repr(found).encode()):08x}" if found else ""
+
     @property
     def name(self) -> str:
         more = f" and {len(self.files) - 1} more files" if len(self.files) > 1 else ""

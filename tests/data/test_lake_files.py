@@ -61,6 +61,9 @@ def test_a_field_in_the_file_wins_over_its_folder_and_one_in_neither_is_an_error
         (tmp_path / name).write_text(text)
 
     assert read(Dataset("k=*"), WORD) == [b"own", b"b"]
+    before = Dataset("k=*").fingerprint()
+    (tmp_path / "k=b").rename("k=c")
+    assert Dataset("k=*").fingerprint() != before
     with pytest.raises(DataError, match=r"z/t\.csv has no field 'k'"):
         read(Dataset("."), WORD)
 
