@@ -18,6 +18,7 @@ from estimators.heads import ModeKeys
 from estimators.inference import as_list, examples
 from estimators.migration import bind_input_fn, without
 from estimators.persistence import state_arrays
+from estimators.persistence.loaded import Snapshot
 from estimators.persistence.manager import StateManager
 from estimators.step.definition import (
     ModelDefinition,
@@ -200,20 +201,37 @@ class Estimator:
         batches = inference.predict(manager, source, keys, as_list(keep))
         return examples(batches) if yield_single_examples else batches
 
-    def export(self, path: Path, format: str = "estimators", *, delta: bool = False) -> str:
+    def export(
+        self,
+        path: Path,
+        format: str = "estimators",
+        *,
+        delta: bool = False,
+        side_tables: bool = True,
+    ) -> str:
         """Writes a new numbered folder under `path` that predicts from raw features. Returns it.
 
         Args:
             format: `"saved_model"` writes one for TensorFlow Serving, and needs TensorFlow.
             delta: Whether to write only what has changed since the newest version under `path`.
                 The first version there is a full one.
+            side_tables: Whether to carry the fields that `join` added, so that a request needs
+                only their key.
         """
-        from estimators.export.writing import check_format, export_delta, export_model
+        from estimators.export.writing import (
+            check_format,
+            export_delta,
+            export_model,
+            with_side_tables,
+        )
 
         check_format(format, delta=delta)
-        if delta:
-            return self._manager.read_snapshot(lambda own: export_delta(own, path))
-        return self._manager.read_snapshot(lambda own: export_model(own, path, format))
+
+        def write(snapshot: Snapshot) -> str:
+            snapshot = with_side_tables(snapshot, format, wanted=side_tables)
+            return export_delta(snapshot, path) if delta else export_model(snapshot, path, format)
+
+        return self._manager.read_snapshot(write)
 
     def set_optimizer(self, optimizer: Any) -> Self:
         """Trains with another optimizer from now on. It takes over the slots that still apply."""

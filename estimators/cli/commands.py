@@ -307,6 +307,9 @@ def export(
     delta: Annotated[
         bool, typer.Option("--delta", help="Write only what changed since the last version.")
     ] = False,
+    side_tables: Annotated[
+        bool, typer.Option(help="Carry the joined fields, so that a request needs only their key.")
+    ] = True,
 ) -> None:
     """Write a model for inference, without its optimizer, and print where it is."""
     import estimators as es
@@ -314,7 +317,7 @@ def export(
 
     if is_export(model_dir):
         raise es.ConfigError(f"{model_dir} is an export. Give the folder that it was trained in.")
-    typer.echo(es.load(model_dir).export(out, format.value, delta=delta))
+    typer.echo(es.load(model_dir).export(out, format.value, delta=delta, side_tables=side_tables))
 
 
 def serve(

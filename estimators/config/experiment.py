@@ -32,20 +32,43 @@ def _hook(kind: type[Hook]) -> Shape:
     return NULL | by_default | Call(kind)
 
 
+class _Split(Fields):
+    """The arguments of `Dataset.split`. A mapping that has none of them names files instead."""
+
+    def __init__(self) -> None:
+        fields = {"fraction": shapes.NUMBER, "by": NULL | shapes.TEXT, "group": NULL | shapes.TEXT}
+        super().__init__("A split", fields, ["fraction"])
+
+    def fits(self, node: Node) -> bool:
+        return any(map(node.get, self.fields))
+
+
+_SPLIT = _Split()
 _FILES = shapes.PATH | ListOf(shapes.PATH)
+_NOT_FOR_SIDE_TABLES = (
+    *("label", "label_map", "label_threshold", "skip_missing_labels", "negative_sample_rate"),
+    *("batch_size", "epochs", "shuffle", "seed", "shuffle_buffer", "cache_bytes", "join"),
+)
 _DATA_SHAPES = {
     "source": _FILES,
     "format": shapes.registered_name("format"),
     "na_values": shapes.TEXT | ListOf(shapes.TEXT),
     "label_map": MapOf(MapOf(shapes.ANYTHING) | shapes.ANYTHING),
 }
+_SIDE_TABLE = Call(
+    Dataset,
+    lambda name, _: _DATA_SHAPES.get(name),
+    title="A side table",
+    hidden=_NOT_FOR_SIDE_TABLES,
+)
+_DATA_SHAPES["join"] = MapOf(_FILES | _SIDE_TABLE)
 _DATASET = Call(Dataset, lambda name, _: _DATA_SHAPES.get(name), title="A source")
 DATA_OPTIONS = Call(Dataset, lambda name, _: _DATA_SHAPES.get(name), hidden=["source"])
 _DATA = Fields(
     "`data`",
     {
         "train": _FILES | _DATASET,
-        "eval": NULL | shapes.NUMBER | _FILES | _DATASET,
+        "eval": NULL | shapes.NUMBER | _SPLIT | _FILES | _DATASET,
         **DATA_OPTIONS.fields,
     },
     ["train", "label"],
@@ -61,7 +84,7 @@ _TRAIN = Fields(
         "eval_every_epochs": _COUNT,
         "early_stopping": _hook(EarlyStopping),
         "reduce_rate": _hook(ReduceRateOnPlateau),
-        "validation": NULL | shapes.NUMBER,
+        "validation": NULL | shapes.NUMBER | _SPLIT,
     },
 )
 _RUN = Call(RunConfig, lambda name, _: shapes.WORKING_PATH if name == "model_dir" else None)
@@ -230,17 +253,19 @@ def _datasets(node: Node, scope: Scope) -> tuple[Dataset, Dataset | None]:
     held_out = given.get("eval")
     if held_out is None or held_out.is_null:
         return train, None
-    if held_out.number is None:
+    if held_out.number is None and not _SPLIT.fits(held_out):
         return train, _dataset(held_out, common.without("epochs", "shuffle"), scope)
     return _split(train, held_out)
 
 
-def _split(dataset: Dataset, fraction: Node) -> tuple[Dataset, Dataset]:
+def _split(dataset: Dataset, node: Node) -> tuple[Dataset, Dataset]:
     """Holds out a fraction of the rows, to be read once and in order."""
+    arguments = _SPLIT.read(node, Scope()) if _SPLIT.fits(node) else {"fraction": node.number}
+    fraction = node.get("fraction") or node
     if fraction.number is None or not 0 < fraction.number < 1:
         raise fraction.mismatch("a fraction between 0 and 1")
-    with located(fraction, ConfigError):
-        kept, held_out = dataset.split(fraction.number)
+    with located(node, ConfigError):
+        kept, held_out = dataset.split(**arguments)
     return kept, held_out.replace(epochs="auto", shuffle=False)
 
 

@@ -19,7 +19,7 @@ import estimators
 from estimators import declarations, registry
 from estimators.checkpoint import write_checkpoint
 from estimators.encoding.learning import learning_columns
-from estimators.errors import CheckpointError, ConfigError, check_choice
+from estimators.errors import CheckpointError, ConfigError, DataError, check_choice
 from estimators.export import chain, deltas, graphs, patches, versions
 from estimators.feature_column.vocabulary import LearnedVocabularyColumn
 from estimators.persistence import compatibility
@@ -36,6 +36,19 @@ def check_format(format: str, *, delta: bool) -> None:
         raise ConfigError("A SavedModel cannot be a delta. Leave out `delta` or `format`.")
     if format == "saved_model" and not importlib.util.find_spec("tensorflow"):
         raise ConfigError("A SavedModel needs TensorFlow: pip install 'jax-estimators[tensorflow]'")
+
+
+def with_side_tables(snapshot: Snapshot, format: str, *, wanted: bool) -> Snapshot:
+    """Copies the side tables in, or forgets them. An export never reads them from their files."""
+    if wanted and format == "saved_model" and snapshot.data.joins:
+        _logger.warning("A SavedModel carries no side table, so requests must give every field.")
+    fields = snapshot.model.encoder.fields if wanted and format != "saved_model" else ()
+    try:
+        return snapshot._replace(data=snapshot.data.carrying(fields))
+    except DataError as error:
+        raise DataError(
+            f"{error} It is a side table, which `side_tables=False` leaves out."
+        ) from None
 
 
 def export_model(snapshot: Snapshot, path: str | os.PathLike[str], format: str) -> str:
