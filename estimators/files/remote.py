@@ -103,6 +103,9 @@ class RemotePath:
     def with_name(self, name: str) -> "RemotePath":
         return self.parent / name
 
+    def with_suffix(self, suffix: str) -> "RemotePath":
+        return self.with_name(self.stem + suffix)
+
     def is_relative_to(self, other: "RemotePath | Path") -> bool:
         return self.parts[: len(other.parts)] == other.parts
 
