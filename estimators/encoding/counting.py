@@ -1,8 +1,11 @@
 """A hash table that counts words by their 64-bit codes, and notes when each was last seen."""
 
 import numpy as np
+import pyarrow as pa
 
+from estimators.data import buffers
 from estimators.data.compiled import array_kernel, helper, int64
+from estimators.encoding import values
 
 CODE, COUNT, LAST_SEEN = range(3)
 """The columns of the `int64` entries that a `CountTable` takes and gives."""
@@ -43,6 +46,31 @@ class CountTable:
 
     def entries(self) -> np.ndarray:
         return self._cells[self._cells[:, COUNT] > 0]
+
+
+def occurrences(array: pa.Array) -> tuple[pa.Array, np.ndarray, np.ndarray]:
+    """Returns a field's words, each with a count and the last row that it is counted in.
+
+    A dictionary array gives each word once, which spares hashing it for every row.
+    """
+    if not isinstance(array, pa.DictionaryArray):
+        words, offsets = values.flatten(array)
+        return words, np.ones(len(words), np.int64), np.arange(len(array)).repeat(np.diff(offsets))
+    indices = buffers.numbers(array.indices.cast(pa.int64()), -1)
+    counts, last_rows = _by_index(np.array(indices), len(array.dictionary))
+    used = np.flatnonzero(counts > 0)
+    return array.dictionary.take(buffers.wrap(used)), counts[used], last_rows[used]
+
+
+@array_kernel
+def _by_index(indices: np.ndarray, size: int) -> tuple[np.ndarray, np.ndarray]:
+    counts = np.zeros(size, np.int64)
+    last_rows = np.empty(size, np.int64)
+    for row, index in enumerate(indices):
+        if index >= 0:
+            counts[index] += 1
+            last_rows[index] = row
+    return counts, last_rows
 
 
 @helper

@@ -3,7 +3,6 @@
 import base64
 import dataclasses
 import logging
-import zlib
 from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
@@ -13,7 +12,7 @@ import pyarrow.compute as pc
 
 from estimators.data import Field, Records
 from estimators.encoding import values
-from estimators.encoding.counting import CODE, COUNT, LAST_SEEN, CountTable
+from estimators.encoding.counting import CODE, COUNT, LAST_SEEN, CountTable, occurrences
 from estimators.errors import CheckpointError
 
 MAX_WAITING = 500_000
@@ -49,7 +48,7 @@ class History:
                 f"The counts of a growing vocabulary have format version {stored['version']}, and "
                 f"this release reads up to version {_FORMAT_VERSION}. Upgrade jax-estimators."
             )
-        waiting = _unpack(stored["waiting"]).reshape(3, -1).T
+        waiting = np.stack([_unpack(column) for column in stored["waiting"]], axis=1)
         return cls(stored["clock"], _unpack(stored["last_seen"]), waiting)
 
     def to_json(self) -> dict[str, Any]:
@@ -57,7 +56,7 @@ class History:
             "version": _FORMAT_VERSION,
             "clock": self.clock,
             "last_seen": _pack(self.last_seen),
-            "waiting": _pack(self.waiting.T),
+            "waiting": [_pack(column) for column in self.waiting.T],
         }
 
 
@@ -84,7 +83,10 @@ class GrowingLearner:
         capacity: int = 0,
         history: History | None = None,
     ) -> None:
-        self.fields = [Field(key, values.kind_of(column.dtype)) for key in column.counted_keys]
+        self.fields = [
+            Field(key, values.kind_of(column.dtype), coded=column.dtype == "string")
+            for key in column.counted_keys
+        ]
         self.history = history or History.blank(len(words))
         self._column = column
         self._words = words
@@ -99,14 +101,14 @@ class GrowingLearner:
 
     def add(self, records: Records) -> None:
         for field in self.fields:
-            words, offsets = values.flatten(records.columns[field])
+            words, counts, last_rows = occurrences(records.columns[field])
             codes, missing = values.codes(words)
-            times = np.arange(self._clock + 1, self._clock + records.size + 1)
-            entries = _entries(codes.view(np.int64), 1, times.repeat(np.diff(offsets)))
+            entries = _entries(codes.view(np.int64), counts, self._clock + 1 + last_rows)
             if missing.any():
                 words = words.filter(~missing)
                 entries = entries[~missing]
-            reached = self._counts.add(entries) == self._column.min_count
+            excess = self._counts.add(entries) - self._column.min_count
+            reached = (excess >= 0) & (excess < entries[:, COUNT])
             if reached.any():
                 self._candidates.append(words.filter(reached))
         self._clock += records.size
@@ -165,6 +167,8 @@ class GrowingLearner:
         entries = self._counts.entries()
         rare = entries[entries[:, COUNT] < self._column.min_count]
         waiting = np.concatenate([rare, self._below_min_count(turned_away)])
+        if len(waiting) <= MAX_WAITING:
+            return waiting
         return waiting[np.lexsort((waiting[:, CODE], waiting[:, LAST_SEEN]))[-MAX_WAITING:]]
 
     def _below_min_count(self, entries: np.ndarray) -> np.ndarray:
@@ -185,13 +189,16 @@ def _codes(words: pa.Array) -> np.ndarray:
     return values.codes(words)[0].view(np.int64)
 
 
-def _entries(codes: np.ndarray, count: int, last_seen: np.ndarray) -> np.ndarray:
+def _entries(codes: np.ndarray, count: Any, last_seen: np.ndarray) -> np.ndarray:
     return np.stack([codes, np.full(len(codes), count), last_seen], axis=1)
 
 
-def _pack(numbers: np.ndarray) -> str:
-    return base64.b64encode(zlib.compress(numbers.astype("<i8").tobytes(), level=1)).decode()
+def _pack(numbers: np.ndarray) -> dict[str, str]:
+    """Returns integers as base64, each in as few bytes as the largest needs."""
+    bits = numbers.view(np.uint64)
+    dtype = np.min_scalar_type(bits.max(initial=0)).newbyteorder("<")
+    return {"dtype": dtype.str, "base64": base64.b64encode(bits.astype(dtype).tobytes()).decode()}
 
 
-def _unpack(text: str) -> np.ndarray:
-    return np.frombuffer(zlib.decompress(base64.b64decode(text)), "<i8")
+def _unpack(packed: Mapping[str, str]) -> np.ndarray:
+    return np.frombuffer(base64.b64decode(packed["base64"]), packed["dtype"]).astype(np.int64)

@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeVar
 
 import jax
+import numpy as np
 
 from estimators import forking
 from estimators.checkpoint import (
@@ -35,6 +36,7 @@ from estimators.persistence.notes import Notes
 from estimators.pickling import WithCode
 from estimators.step.definition import ModelDefinition
 from estimators.step.model import Model
+from estimators.step.row_reset import reset_rows
 from estimators.step.run_config import RunConfig
 from estimators.step.steps import choose_tables
 from estimators.tables import devices
@@ -221,7 +223,8 @@ class StateManager:
         steps, learned = loaded.steps, best.metadata["learned"]
         arrays = {name: own for name, own in best.arrays.items() if name != state_arrays.STEP}
         if learned != steps.model.learned:
-            state = warm_start.go_on(steps, jax.random.key(self.config.seed), arrays, learned)
+            moves = matching.moves_of_words(steps, learned)
+            state = warm_start.go_on(steps, jax.random.key(self.config.seed), arrays, moves)
             arrays = {**arrays, **state_arrays.to_arrays(steps, state)}
             del arrays[state_arrays.STEP]
         loaded.state, _ = state_arrays.overwrite(steps, loaded.state, arrays)
@@ -275,7 +278,7 @@ class StateManager:
         return self._loaded
 
     def _grow(self, source: Input, batches: int | None, max_steps: int | None) -> None:
-        """Admits the new words of `source`. The model is replaced if that changes its rows."""
+        """Admits the new words of `source`. Their rows are reset in place, if that can be done."""
         loaded = self._loaded
         assert loaded
         before, notes = loaded.steps.model.learned, loaded.notes
@@ -289,9 +292,15 @@ class StateManager:
             return
         steps, feeder = self._steps.get(learned, ModeKeys.TRAIN, source, notes.data)
         matching.check_indicators_can_grow(steps)
-        compiled = loaded.has_trained and steps.train is loaded.steps.train
+        key, moves = jax.random.key(self.config.seed), matching.moves_of_words(steps, before)
         if steps.structure.shapes != loaded.steps.structure.shapes:
             notes.data = dataclasses.replace(notes.data, layout=None)  # Row buffers fit anew.
+        else:
+            admitted = {name: np.flatnonzero(own[0].sources < 0) for name, own in moves.items()}
+            if state := reset_rows(steps, loaded.state, key, admitted):
+                loaded.steps, loaded.feeder, loaded.state = steps, feeder, state
+                loaded.notes, loaded.sampling = notes, None
+                return
         row_log = loaded.row_log
         if row_log.places:
             old_inputs = matching.ModelInputs.of_steps(steps, before)
@@ -300,10 +309,10 @@ class StateManager:
         if self.store and self._saved_steps()[-1:] == [self._saved_step] == [loaded.step]:
             # Reading the old rows from the disk spares the devices a second copy of the model.
             saved = self.store.open(loaded.step)
-            arrays, before = saved.arrays, saved.metadata["learned"]
+            arrays, moves = saved.arrays, matching.moves_of_words(steps, saved.metadata["learned"])
             self._loaded = loaded = None
-        state = warm_start.go_on(steps, jax.random.key(self.config.seed), arrays, before)
-        self._loaded = LoadedModel(steps, state, notes, feeder, self._lock, has_trained=compiled)
+        state = warm_start.go_on(steps, key, arrays, moves)
+        self._loaded = LoadedModel(steps, state, notes, feeder, self._lock)
         self._loaded.row_log = row_log
 
     def _create(self, mode: ModeKeys, source: Input | None, batches: int | None) -> LoadedModel:

@@ -6,6 +6,7 @@ and the inputs of a first layer by column.
 
 import collections
 import dataclasses
+import operator
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Self
@@ -95,6 +96,11 @@ def find_moves(steps: Steps, old: ModelInputs, old_names: Mapping[str, str]) -> 
     return dict(moves)
 
 
+def moves_of_words(steps: Steps, before: Learned) -> Moves:
+    """Returns how the variables differ from those that the same model had with other words."""
+    return find_moves(steps, ModelInputs.of_steps(steps, before), {})
+
+
 def check_indicators_can_grow(steps: Steps) -> None:
     """Refuses an indicator over a growing vocabulary, if the weights of its words are not found."""
     columns = steps.model.definition.columns
@@ -125,9 +131,14 @@ def _id_sources(old: VocabularyListColumn, new: VocabularyListColumn) -> np.ndar
     old_words, new_words = old.vocabulary_list, new.vocabulary_list
     if old.dtype != new.dtype:
         old_words, new_words = tuple(map(str, old_words)), tuple(map(str, new_words))
-    ids = {word: place for place, word in enumerate(old_words)}
     sources = np.full(new.num_buckets, -1)
-    sources[: len(new_words)] = [ids.get(word, -1) for word in new_words]
+    # As a vocabulary grows, most words stay in their places and need not be looked up.
+    stayed = np.flatnonzero(np.fromiter(map(operator.eq, old_words, new_words), bool))
+    sources[stayed] = stayed
+    left = np.delete(np.arange(len(old_words)), stayed).tolist()
+    ids = {old_words[place]: place for place in left}
+    came = np.flatnonzero(sources[: len(new_words)] < 0).tolist()
+    sources[came] = [ids.get(new_words[place], -1) for place in came]
     first_spare = max(len(old_words), len(new_words))
     spare = np.arange(first_spare, min(old.first_oov_bucket, new.first_oov_bucket))
     sources[spare] = spare

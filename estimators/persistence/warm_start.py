@@ -16,7 +16,7 @@ from estimators.checkpoint import InputColumn, LazyArray, WarmStartSettings, War
 from estimators.checkpoint.warm_start import as_settings, resolve_name
 from estimators.declarations import from_json
 from estimators.encoding import learning
-from estimators.encoding.column import Column, Learned, ids_of
+from estimators.encoding.column import Column, ids_of
 from estimators.feature_column.dense import EmbeddingColumn
 from estimators.feature_column.vocabulary import LearnedListColumn, LearnedVocabularyColumn
 from estimators.files import AnyPath
@@ -102,9 +102,8 @@ def start(steps: Steps, key: jax.Array, source: WarmStartSource | None) -> Train
     return _overwritten(steps, key, plans)
 
 
-def go_on(steps: Steps, key: jax.Array, arrays: Arrays, learned: Learned) -> TrainState:
-    """Returns the whole state that the same model had as `arrays`, with other `learned` words."""
-    moves = find_moves(steps, ModelInputs.of_steps(steps, learned), {})
+def go_on(steps: Steps, key: jax.Array, arrays: Arrays, moves: Moves) -> TrainState:
+    """Returns the whole state that the same model had as `arrays`, before its words moved."""
 
     def plan(fresh: Arrays) -> Arrays:
         planned = dict(arrays)

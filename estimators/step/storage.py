@@ -33,7 +33,9 @@ class Storage:
 
     def __init__(self, tables: Tables, structure: Structure, updates: Updates) -> None:
         self._tables, self._updates = tables, updates
-        self._jitted_initial_slots = jax.jit(self._initial_slots, keep_unused=True)
+        self._jitted_initial_slots = jax.jit(
+            lambda own: self.pin(self.initial_slots(own)), keep_unused=True
+        )
         self.stacks = tables.arrange(structure.tables, updates.kinds, updates.dense)
         self._slot_keys = [slot_key(*slot) for slot in updates.slots]
         leaves, self._slot_tree = jax.tree.flatten(updates.abstract)
@@ -114,9 +116,9 @@ class Storage:
         trainable = {name: variables[name] for name in self._updates.trainable if name in variables}
         return self._jitted_initial_slots(trainable)
 
-    def _initial_slots(self, variables: Flat) -> Flat:
-        # An optimizer that works row by row can start the rows in whatever order they lie.
+    def initial_slots(self, variables: Flat) -> Flat:
+        """An optimizer that works row by row may be given any rows of a stack, in any order."""
         slots = self._updates.tx.init(self.variables_for_optimizer(variables))
         # Strong types, as a step leaves them, spare a second compile. Copies allow donation.
         slots = jax.tree.map(lambda x: jnp.array(x, jnp.result_type(x)), slots)
-        return self.pin(self.from_optimizer({}, slots))
+        return self.from_optimizer({}, slots)

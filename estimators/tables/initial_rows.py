@@ -16,7 +16,7 @@ import numpy as np
 
 from estimators.jax_internals import warn_of_change
 from estimators.optimizers import jaxprs
-from estimators.tables.variables import initial_value
+from estimators.tables.variables import default_rows, initial_value
 
 _ELEMENTWISE = {*jaxprs.ELEMENTWISE, "bitcast_convert_type"}
 
@@ -78,6 +78,16 @@ class InitialRows:
         if math.prod(shape) >= math.prod(self._shape):
             raise NeedsWholeTableError(source)
         return jnp.asarray(whole)[ids] if shape[:1] == self._shape[:1] else whole
+
+
+@functools.lru_cache(maxsize=8)
+def initial_rows(initializer: Any, shape: tuple[int, ...], key_type: Any) -> Any:
+    """Returns a function of the wanted rows. Similar tables share it, and so compile once."""
+    if callable(initializer):
+        return InitialRows(initializer, shape, key_type)
+    if initializer is None:
+        return lambda key, ids, _: default_rows(key, ids, shape[1])
+    return lambda key, ids, _: jnp.full((len(ids), *shape[1:]), initializer, jnp.float32)
 
 
 def _on_rows(eqn: Any, inputs: list[Any], ids: jax.Array, takes_rows: bool) -> Any:

@@ -19,11 +19,11 @@ from estimators.errors import CheckpointError
 from estimators.tables import exchange
 from estimators.tables.base import Places
 from estimators.tables.exchange import REPLICATED, SHARDED, on_each_device
-from estimators.tables.initial_rows import InitialRows, NeedsWholeTableError
+from estimators.tables.initial_rows import NeedsWholeTableError, initial_rows
 from estimators.tables.rows import pad_rows
 from estimators.tables.stack import Stack, Stacked
 from estimators.tables.stacked import StackedTables, StackRoute
-from estimators.tables.variables import Variable, default_rows
+from estimators.tables.variables import Variable
 
 _logger = logging.getLogger(__name__)
 _BLOCK_PARTS = 8
@@ -94,7 +94,7 @@ class ShardedTables(StackedTables):
         return stored.arrays[stack.name]
 
     def _create_in_blocks(self, stored: Stacked, stack: Stack, table: Variable, key: Any) -> None:
-        initial = _initial_rows(table.initializer, table.shape, key.dtype)
+        initial = initial_rows(table.initializer, table.shape, key.dtype)
         each, shards = stack.counts[table.name], np.arange(stack.shards)[:, None]
         like: Any = jax.ShapeDtypeStruct(table.shape, jnp.float32)
         size = min(math.ceil(block_rows(like) / _BLOCK_PARTS), each)
@@ -178,16 +178,6 @@ def _is_sharded(stack: Stack | None) -> bool:
 @functools.partial(jax.jit, static_argnums=(0, 1, 2))
 def _zeros(shape: tuple[int, ...], dtype: Any, sharding: NamedSharding) -> jax.Array:
     return jax.lax.with_sharding_constraint(jnp.zeros(shape, dtype), sharding)
-
-
-@functools.lru_cache(maxsize=8)
-def _initial_rows(initializer: Any, shape: tuple[int, ...], key_type: Any) -> Any:
-    """Returns a function of the wanted rows. Similar tables share it, and so compile once."""
-    if callable(initializer):
-        return InitialRows(initializer, shape, key_type)
-    if initializer is None:
-        return lambda key, ids, _: default_rows(key, ids, shape[1])
-    return lambda key, ids, _: jnp.full((len(ids), *shape[1:]), initializer, jnp.float32)
 
 
 def _distribute(value: Any, sharding: jax.sharding.Sharding) -> jax.Array:

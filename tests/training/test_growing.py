@@ -11,6 +11,8 @@ import flax.linen as nn
 import jax.numpy as jnp
 import numpy as np
 import optax
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 
 import estimators as es
@@ -81,12 +83,13 @@ def test_words_are_admitted_by_count_and_the_stalest_make_room(max_size, min_cou
 
 
 @pytest.mark.parametrize(("routing", "saved"), [("host", True), ("device", False)])
-@pytest.mark.parametrize("max_size", [4, None])
+@pytest.mark.parametrize(("max_size", "indicator"), [(4, False), (4, True), (None, True)])
 def test_every_kind_of_table_keeps_old_rows_and_starts_new_ones_afresh(
-    routing, saved, max_size, tmp_path
+    routing, saved, max_size, indicator, tmp_path
 ):
     ids = vocabulary(max_size=max_size)
-    deep = [fc.embedding_column(ids, 3), fc.indicator_column(ids), fc.numeric_column("x")]
+    deep = [fc.embedding_column(ids, 3), fc.numeric_column("x")]
+    deep += [fc.indicator_column(ids)] if indicator else []
 
     def make(folder):
         return es.DNNLinearCombinedClassifier(
@@ -122,7 +125,7 @@ def test_every_kind_of_table_keeps_old_rows_and_starts_new_ones_afresh(
         if name in ("embeddings/word_embedding", "linear/word"):
             assert (value[[*kept, -1]] == before[name, slot][[*kept, -1]]).all()
             assert (value[new] == fresh[name, slot][new]).all()
-        elif name == "dnn/hiddenlayer_0/kernel":
+        elif name == "dnn/hiddenlayer_0/kernel" and indicator:
             rows = [0, 1, 2, *np.add(kept, 3), -2, -1]
             assert (value[rows] == before[name, slot][rows]).all()
             assert not value[np.add(new, 3)].any()
@@ -140,6 +143,20 @@ def test_a_shared_table_grows_by_the_words_of_all_its_fields():
 
     assert model.get_vocabulary(columns[0]) == model.get_vocabulary("seen") == list("abdc")
     assert (model.get_variable_value(columns[0]) == before).all()
+
+
+def test_words_in_a_parquet_dictionary_count_as_plain_ones_do(tmp_path):
+    random = np.random.default_rng(0)
+    plain, coded = (linear(vocabulary(max_size=20, min_count=3)) for _ in range(2))
+    for number in range(3):
+        words = [None, *(15 * number + random.integers(0, 25, 60)).astype(str)]
+        table = pa.table(day(words).source)
+        pq.write_table(table, tmp_path / f"{number}.parquet", row_group_size=25)
+
+        plain.train(day(words), [Stop()])
+        coded.train(es.Dataset(tmp_path / f"{number}.parquet", "y"), [Stop()])
+
+        assert coded.get_vocabulary("word") == plain.get_vocabulary("word")
 
 
 def test_counts_add_up_over_days_and_restarts_but_the_same_data_counts_once(tmp_path):
