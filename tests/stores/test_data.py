@@ -128,6 +128,9 @@ def test_a_file_that_is_replaced_is_an_error_within_a_pass_and_other_data_after(
         [load() for _, load in fragment.walk(("other",), 1)]
     assert data.fingerprint() != before
     assert read(data, ID) == IDS[::-1]
+    bucket.delete("a.parquet")
+    with pytest.raises(es.DataError, match=r"a\.parquet: No such file"):
+        [load() for _, load in fragment.walk(("other",), 1)]
 
 
 def test_mistakes_say_what_to_do(url, bucket, monkeypatch):

@@ -19,11 +19,10 @@ import pyarrow as pa
 from estimators.data import structs
 from estimators.data.arguments import FileOptions
 from estimators.data.formats.base import IndexedFormat
-from estimators.data.formats.streams import Stream
+from estimators.data.formats.streams import UNAVAILABLE, Stream
 from estimators.data.formats.temp_store import TempStore, columns_of
 from estimators.data.fragments import Fragment, Keys, Load, Span
 from estimators.errors import DataError
-from estimators.files import RemoteError
 from estimators.registry import register
 
 # Arrow needs some three times a read's size while it decodes. Smaller reads are slower, which
@@ -72,8 +71,8 @@ def _open(stream: Stream, **options: Any) -> Iterator[Any]:
         # Spark's timestamps reach the year 9999, which a count of nanoseconds cannot.
         with parquet.ParquetFile(source, coerce_int96_timestamp_unit="us", **options) as file:
             yield file
-    except RemoteError as error:
-        raise DataError(f"{error}. Start again once it can be read.") from None
+    except UNAVAILABLE as error:
+        raise stream.unavailable(error) from None
     except (pa.ArrowException, OSError, UnicodeError) as error:
         stream.check_unchanged()
         raise DataError(f"{path}: the Parquet file is cut off or damaged ({error}).") from None

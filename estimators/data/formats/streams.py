@@ -27,6 +27,8 @@ _SIGNATURES = {
     "zstd": rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18",  # Or a skippable frame.
     "zip": rb"PK(\x03\x04|\x05\x06)",
 }
+UNAVAILABLE = (RemoteError, FileNotFoundError)
+"""The errors that say nothing about a file's content."""
 # `zipfile` raises the last two for encrypted members and for unknown methods.
 _DAMAGE = (
     *(OSError, EOFError, zlib.error, lzma.LZMAError, zipfile.BadZipFile, pa.ArrowException),
@@ -77,6 +79,10 @@ class Stream:
                 "Start again once nothing writes to it."
             )
 
+    def unavailable(self, error: OSError) -> DataError:
+        self.check_unchanged()
+        return DataError(f"{self.name}: {error.strerror}. Start again once it can be read.")
+
     def blocks(self, size: int) -> Iterator[tuple[bytes, bool, str | None]]:
         """Yields `size` bytes or more at a time, whether they end the file, and any damage.
 
@@ -98,8 +104,8 @@ class Stream:
                         yield b"".join(reads), False, None
                         reads.clear()
                         length = 0
-        except RemoteError as error:
-            raise DataError(f"{error}. Start again once it can be read.") from None
+        except UNAVAILABLE as error:
+            raise self.unavailable(error) from None
         except _DAMAGE as error:
             damage = self._describe(error)
         self.check_unchanged()
