@@ -27,7 +27,7 @@ from estimators.data.formats.csv import Csv
 from estimators.data.formats.json_lines import JsonLines
 from estimators.data.formats.parquet import Parquet
 from estimators.data.formats.streams import Stream, streams_of
-from estimators.data.formats.temp_store import TempStore, columns_of
+from estimators.data.formats.temp_store import TempStore, columns_of, simplified
 from estimators.data.formats.tfrecord import TFRecord
 from estimators.data.fragments import Fragment, Keys, Load, matching_names
 from estimators.errors import DataError
@@ -179,7 +179,7 @@ def _read(form: Format, stream: Stream) -> Iterator[pa.RecordBatch]:
                 if not isinstance(batch, pa.RecordBatch):
                     raise TypeError(f"`read` gave a {type(batch).__name__}, not a RecordBatch")
                 if len(batch):
-                    yield structs.flatten(batch)
+                    yield simplified(structs.flatten(batch))
     except Exception as error:
         raise DataError(
             f"{stream.name} cannot be read as {type(form).__name__}: {error}"
@@ -222,6 +222,13 @@ class _StoredBatches(Fragment):
         return columns_of([chunk.select(keys) for chunk in chunks])
 
 
+def _nbytes(column: Any) -> int:
+    try:
+        return getattr(column, "nbytes", 0)
+    except pa.ArrowTypeError:  # Arrow 21 cannot measure the part of a `string_view` that is in use.
+        return column.get_total_buffer_size()
+
+
 class MemoryTable(Fragment):
     """A table whose columns are converted to Arrow when they are first used."""
 
@@ -246,7 +253,7 @@ class MemoryTable(Fragment):
                 )
         if not self.rows:
             raise DataError("The table has no rows.")
-        width = sum(getattr(value, "nbytes", 0) for value in self._values.values())
+        width = sum(map(_nbytes, self._values.values()))
         self.row_bytes = max(8 * len(sizes), width / self.rows)
         self._paths = structs.paths(pa.field(key, self._struct_type(key)) for key in self._values)
         self.keys = list(self._paths)

@@ -12,6 +12,7 @@ import pytest
 from pyarrow import feather
 
 from estimators.data import Dataset, Field, from_arrays
+from estimators.data.formats.temp_store import TempStore
 from estimators.errors import DataError
 from tests.data.reading import ID, id_batches, ids, read
 
@@ -103,9 +104,9 @@ def test_an_exact_name_wins_over_a_struct_field():
         read(Dataset("t.parquet"), Field("user", "integer"))
 
 
-def _stream(table, name):
+def _stream(table, name, rows=300):
     with pa.ipc.new_stream(name, table.schema) as writer:
-        writer.write_table(table, 300)
+        writer.write_table(table, rows)
 
 
 WRITERS = {
@@ -127,6 +128,24 @@ def test_a_new_format_is_detected_split_shuffled_shared_and_resumed(name):
     assert sorted(ids(data)) == list(range(1000)) != ids(data)
     assert sorted(ids(data, share=(1, 2))) == list(range(500, 1000))
     assert id_batches(data, start=batches[6][1]) == batches[7:]
+
+
+def test_views_of_text_are_read_and_take_no_more_temporary_space_than_the_text(monkeypatch):
+    words = [f"a word too long to lie within its view: {n}" for n in range(5000)]
+    tags = pa.array([None, *([word] for word in words[1:])], pa.large_list(pa.string_view()))
+    table = pa.table({"k": pa.array(words, pa.string_view()), "tags": tags})
+    _stream(table, "t.arrow", rows=5000)
+    sizes = []
+    put = TempStore.put
+    monkeypatch.setattr(
+        TempStore, "put", lambda own, data: sizes.append(len(data)) or put(own, data)
+    )
+
+    for source in (table, "t.arrow"):
+        found = read(Dataset(source), WORD, Field("tags", "string"))
+        assert found[0] == [word.encode() for word in words]
+        assert found[1] == [None, *([word] for word in found[0][1:])]
+    assert 1 < sum(sizes) / (2 * len("".join(words))) < 1.5
 
 
 def test_a_cut_off_arrow_file_is_refused(tmp_path):

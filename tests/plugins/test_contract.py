@@ -10,6 +10,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+from pyarrow import feather
 
 import estimators as es
 from estimators import feature_column as fc
@@ -105,15 +106,17 @@ MODELS = {
 }
 
 
-def parquet_bytes():
-    pq.write_table(pa.table({"n": [1, 2], "word": ["a", "b"]}), sink := pa.BufferOutputStream())
+def written_by(write):
+    write(pa.table({"n": [1, 2], "word": ["a", "b"]}), sink := pa.BufferOutputStream())
     return sink.getvalue().to_pybytes()
 
 
 FORMATS = {
+    "arrow": written_by(feather.write_feather),
     "csv": b"n,word\n1,a\n2,b\n",
+    "jsonl": b'{"n": 1, "word": "a"}\n{"word": "b", "n": 2}\n',
     "ltsv": b"n:1\tword:a\nword:b\tn:2\n",
-    "parquet": parquet_bytes(),
+    "parquet": written_by(pq.write_table),
     "tfrecord": tfrecord(
         [example({"n": [1], "word": [b"a"]}), example({"n": [2], "word": [b"b"]})]
     ),

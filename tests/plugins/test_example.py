@@ -181,4 +181,5 @@ def test_its_format_serves_init_and_its_model_a_report(run, plugin, tmp_path):
 
     assert result.exit_code == 0, result.output
     assert es.from_config(config).train_data.keys() == ["text", "price", "stars"]
-    assert "text_tfidf" in (tmp_path / "page.html").read_text()
+    importance = (tmp_path / "page.html").read_text().partition('<table class="importance">')[2]
+    assert '<bdi title="text">' in importance.partition("</table>")[0]

@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from estimators.data.convert import simplify
+from estimators.data import buffers
+from estimators.data.convert import LIST_TYPES, simplify, unnest
 from estimators.errors import DataError
 
 _MEMORY_BYTES = 8 << 20
@@ -42,7 +43,7 @@ class TempStore:
     def put_batches(self, batches: Iterable[pa.RecordBatch], chunk_rows: int) -> np.ndarray:
         """Stores batches in chunks, and returns the offset, size and row count of each chunk."""
         places = []
-        for batch in map(_simplified, batches):
+        for batch in map(simplified, batches):
             for start in range(0, len(batch), chunk_rows):
                 chunk = batch.slice(start, chunk_rows)
                 sink = pa.BufferOutputStream()
@@ -58,10 +59,20 @@ class TempStore:
 
 def columns_of(batches: Sequence[pa.RecordBatch]) -> dict[str, pa.Array]:
     """Joins batches of one schema, and returns their columns by name."""
-    batch = pa.concat_batches(list(map(_simplified, batches))) if batches[1:] else batches[0]
+    batch = pa.concat_batches(list(map(simplified, batches))) if batches[1:] else batches[0]
     return dict(zip(batch.schema.names, batch.columns, strict=True))
 
 
-def _simplified(batch: pa.RecordBatch) -> pa.RecordBatch:
-    columns = [simplify(column) for column in batch.columns]
+def simplified(batch: pa.RecordBatch) -> pa.RecordBatch:
+    """Returns a batch without dictionaries and views, which each slice of it would store whole."""
+    columns = [_simplify_within_lists(column) for column in batch.columns]
     return pa.record_batch(columns, batch.schema.names) if columns else batch
+
+
+def _simplify_within_lists(array: pa.Array) -> pa.Array:
+    array = simplify(array)
+    if type(array.type) not in LIST_TYPES:
+        return array
+    offsets, values = unnest(array)
+    valid = buffers.flags(array.is_valid()) if array.null_count else None
+    return buffers.lists(offsets, _simplify_within_lists(values), valid)
