@@ -10,7 +10,7 @@ import jax
 
 from estimators.checkpoint import Checkpoint, LazyArray
 from estimators.checkpoint.row_log import RowLog
-from estimators.data import Input
+from estimators.data import Input, Rows
 from estimators.encoding import learning
 from estimators.encoding.batch import Batch
 from estimators.feeding import field_summary
@@ -21,6 +21,7 @@ from estimators.feeding.training_data import TrainingData
 from estimators.heads import ModeKeys
 from estimators.persistence import compatibility, growth, state_arrays, training_settings
 from estimators.persistence.notes import Notes
+from estimators.persistence.row_marking import RowMarker
 from estimators.step.definition import ModelDefinition
 from estimators.step.model import Model
 from estimators.step.run_config import RunConfig
@@ -72,6 +73,7 @@ class LoadedModel:
     sampling: Sampling | None = None
     _row_log: RowLog | None = None
     _logged_variables: Any = None
+    _marker: RowMarker | None = None
 
     @property
     def step(self) -> int:
@@ -118,10 +120,14 @@ class LoadedModel:
         variables = state_arrays.variables_among(self.arrays())
         return Snapshot(self.steps.model, variables, self.training_data(), self.row_log)
 
-    def train(self, batch: Batch) -> jax.Array:
-        """Starts a train step, and returns its loss without waiting for it."""
+    def train(self, batch: Batch, rows: Rows) -> jax.Array:
+        """Starts a train step on a batch of `rows`, and returns its loss without waiting for it."""
         with self.lock:
+            if self._marker is None or self._marker.log is not self.row_log:
+                self._marker = RowMarker(self.steps, self.row_log)
+            self._marker.mark(rows)
             self.state, info = self.steps.train(self.state, batch)
+            self.row_log = self._marker.log
         self.has_trained = True
         return info.loss
 

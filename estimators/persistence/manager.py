@@ -293,6 +293,7 @@ class StateManager:
         steps, feeder = self._steps.get(learned, ModeKeys.TRAIN, source, notes.data)
         matching.check_indicators_can_grow(steps)
         key, moves = jax.random.key(self.config.seed), matching.moves_of_words(steps, before)
+        row_log = loaded.row_log.after(moves)
         if steps.structure.shapes != loaded.steps.structure.shapes:
             notes.data = dataclasses.replace(notes.data, layout=None)  # Row buffers fit anew.
         else:
@@ -300,11 +301,8 @@ class StateManager:
             if state := reset_rows(steps, loaded.state, key, admitted):
                 loaded.steps, loaded.feeder, loaded.state = steps, feeder, state
                 loaded.notes, loaded.sampling = notes, None
+                loaded.row_log = row_log
                 return
-        row_log = loaded.row_log
-        if row_log.places:
-            old_inputs = matching.ModelInputs.of_steps(steps, before)
-            row_log = row_log.after(matching.find_moves(steps, old_inputs, {}))
         arrays: Mapping[str, LazyArray] = loaded.arrays()
         if self.store and self._saved_steps()[-1:] == [self._saved_step] == [loaded.step]:
             # Reading the old rows from the disk spares the devices a second copy of the model.

@@ -173,7 +173,7 @@ class _Loop:
             run.loaded.sampling = self._sampling
         if taken == 0 and tune_memory:
             heap.reuse()
-        run.take_step(fed.batch)
+        run.take_step(fed.batch, fed.rows)
         if taken == 0 and (dataset := self._encoded.source.dataset):
             plain = isinstance(dataset.source, Mapping)
             notes.data = dataclasses.replace(notes.data, options=dataset.options(), plain=plain)

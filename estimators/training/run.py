@@ -9,6 +9,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from estimators.data import Rows
 from estimators.encoding.batch import Batch
 from estimators.errors import ConfigError, NanLossError
 from estimators.optimizers.by_variable import schedule_free_variables
@@ -144,9 +145,9 @@ class TrainingRun(Run):
         """Waits for all steps, and raises if the loss of one was not finite."""
         self._check_losses(0)
 
-    def take_step(self, batch: Batch) -> None:
+    def take_step(self, batch: Batch, rows: Rows) -> None:
         """Starts a train step, and does not wait for it."""
-        loss = self._loaded.train(batch)
+        loss = self._loaded.train(batch, rows)
         self.step += 1
         self.examples += batch.size
         self._losses.append((self.step, loss))
