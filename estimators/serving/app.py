@@ -25,7 +25,7 @@ from estimators.export.versions import MANIFEST
 from estimators.files import as_path
 from estimators.serving import protocol
 from estimators.serving.monitoring import Monitor
-from estimators.serving.servable import Batcher, Servable
+from estimators.serving.servable import Batcher, Servable, Superseded
 from estimators.serving.watcher import Watcher
 
 _METHODS = ("predict", "classify", "regress")
@@ -100,16 +100,21 @@ class _Api:
         label = method if method in _METHODS else "other"
         self._monitor.count_request(label, response.status_code, time.perf_counter() - start)
 
-    async def _answer(self, http: Request, method: str, body: bytes) -> Response:
+    async def _answer(
+        self, http: Request, method: str, body: bytes, again: bool = False
+    ) -> Response:
         servable = self._servable(http)
         if method not in _METHODS:
             raise HTTPException(400, f"There is no method {method!r}. Choose from {_METHODS}.")
         large = len(body) > _LARGE_BYTES
         request = await _call(large, protocol.parse, body, method, servable.required)
-        if request.unknown:
+        if request.unknown and not again:
             self._monitor.count_unknown_fields(request.unknown, servable.required)
         signature = servable.signature(method, request.signature)
-        found = await self._batcher.predict(servable, request)
+        try:
+            found = await self._batcher.predict(servable, request)
+        except Superseded:
+            return await self._answer(http, method, body, again=True)
         self._monitor.count_examples(request.size)
         return await _call(
             large, lambda: _json(protocol.results(method, request.form, signature, found))

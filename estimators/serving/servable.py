@@ -2,8 +2,10 @@
 
 import asyncio
 import collections
+import contextlib
 import itertools
 import math
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -33,6 +35,10 @@ _PLAIN_TYPES: dict[str, set[type]] = {
 }
 
 
+class Superseded(Exception):
+    """A delta has changed a version's rows before a request ran. The next version can answer it."""
+
+
 class Servable:
     """A loaded version.
 
@@ -44,7 +50,11 @@ class Servable:
     """
 
     def __init__(self, number: int, export: Export, max_batch_size: int) -> None:
-        self.number, self._predictor = number, export.predictor
+        self.number = number
+        self.export = export
+        self._predictor = export.predictor
+        self._lock = threading.Lock()
+        self._superseded = False
         self._audit: Audit | None = None
         encoder = self._encoder = self._predictor.encoder
         self._lookups = joins.lookups(export.data.joins, {f: f.key for f in encoder.fields})
@@ -96,8 +106,19 @@ class Servable:
             raise DataError("This model gives several numbers for an example. Use ':predict'.")
         return fitting[name]
 
+    @contextlib.contextmanager
+    def handing_over(self) -> Iterator[None]:
+        """Lets the next version take over this one's arrays, between two batches."""
+        with self._lock:
+            yield
+            self._superseded = True
+
     def answer(self, requests: Sequence[Request]) -> list[Predictions | Exception]:
         """Returns for each request what it would get alone: its predictions, or its error."""
+        with self._lock:
+            return [Superseded() for _ in requests] if self._superseded else self._answer(requests)
+
+    def _answer(self, requests: Sequence[Request]) -> list[Predictions | Exception]:
         independent = self._predictor.graphs.independent
         if len(requests) == 1 or (independent and all(map(self._can_share_batch, requests))):
             try:
@@ -109,7 +130,7 @@ class Servable:
                 ends = itertools.accumulate((request.size for request in requests), initial=0)
                 return [dict(rows.take(found, slice(*own))) for own in itertools.pairwise(ends)]
         half = len(requests) // 2
-        return self.answer(requests[:half]) + self.answer(requests[half:])
+        return self._answer(requests[:half]) + self._answer(requests[half:])
 
     def _predict(self, records: Records) -> Predictions:
         """Refuses a number that is not finite only where it spoils a prediction.
