@@ -59,7 +59,9 @@ class Program:
 
     def _trace(self, mode: ModeKeys, batch: Batch) -> Steps:
         if mode not in self._traced:
-            self._traced[mode] = Steps(self._model, self._config, batch, mode)
+            # The steps keep their sample, and must not keep the tracers of the caller's `jit`.
+            shapes = jax.eval_shape(lambda own: own, batch)
+            self._traced[mode] = Steps(self._model, self._config, shapes, mode)
         return self._traced[mode]
 
     @property

@@ -135,8 +135,8 @@ def main(folder, name):
     found["programs"], programs[:] = list(programs), []
 
     normal = jax.nn.initializers.truncated_normal(0.1)
-    steps, _, sample = compiled(model(ROWS, initializer=normal))
-    steps.create_variables(jax.random.key(0), sample)
+    steps = compiled(model(ROWS, initializer=normal)).steps
+    steps.create_variables(jax.random.key(0), steps.sample)
     found["custom"], programs[:] = list(programs), []
 
     def dense():
