@@ -33,9 +33,7 @@ class Storage:
 
     def __init__(self, tables: Tables, structure: Structure, updates: Updates) -> None:
         self._tables, self._updates = tables, updates
-        self._jitted_initial_slots = jax.jit(
-            lambda own: self.pin(self.initial_slots(own)), keep_unused=True
-        )
+        self._jitted_initial_slots = jax.jit(self._pinned_initial_slots, keep_unused=True)
         self.stacks = tables.arrange(structure.tables, updates.kinds, updates.dense)
         self._slot_keys = [slot_key(*slot) for slot in updates.slots]
         leaves, self._slot_tree = jax.tree.flatten(updates.abstract)
@@ -115,6 +113,9 @@ class Storage:
     def create_slots(self, variables: Flat) -> Flat:
         trainable = {name: variables[name] for name in self._updates.trainable if name in variables}
         return self._jitted_initial_slots(trainable)
+
+    def _pinned_initial_slots(self, variables: Flat) -> Flat:
+        return self.pin(self.initial_slots(variables))
 
     def initial_slots(self, variables: Flat) -> Flat:
         """An optimizer that works row by row may be given any rows of a stack, in any order."""
