@@ -11,11 +11,12 @@ from collections.abc import Mapping
 from typing import Any
 
 from estimators.checkpoint import Checkpoint, LazyArray, open_checkpoint, row_blocks
+from estimators.checkpoint.base import unreadable
 from estimators.errors import CheckpointError
 from estimators.export import patches
 from estimators.export.patches import Patch, Patched
 from estimators.export.versions import DELTA, DELTA_FORMAT_VERSION, GRAPHS, MANIFEST, WEIGHTS
-from estimators.files import AnyPath
+from estimators.files import AnyPath, RemoteError
 
 WHOLE, IDS, ROWS = "whole/", "ids/", "rows/"
 """How the names of a delta's arrays begin. It holds a variable whole, as a patch, or not at all."""
@@ -121,6 +122,8 @@ def _read_manifest(folder: AnyPath) -> dict[str, Any]:
                 base = manifest["base"]
                 manifest["base"] = {"number": int(base["number"]), "id": base["id"]}
             return manifest
+    except RemoteError as error:
+        raise unreadable(file, error) from error
     except (OSError, ValueError, KeyError, TypeError) as error:
         raise CheckpointError(f"{file} is damaged ({error!r}). Export the model again.") from error
     raise CheckpointError(

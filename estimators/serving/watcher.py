@@ -12,7 +12,7 @@ from estimators.export.chain import Version, open_version
 from estimators.export.loading import load_version, open_export
 from estimators.export.updating import Update, shares_arrays
 from estimators.export.versions import MANIFEST, versions
-from estimators.files import AnyPath
+from estimators.files import AnyPath, RemoteError
 from estimators.serving.servable import Servable
 
 _logger = logging.getLogger(__name__)
@@ -62,6 +62,8 @@ class Watcher:
             except Exception as error:  # Nothing in a new version may take down the old one.
                 problems[number] = str(error) or repr(error)
                 _logger.warning("Version %d cannot be served: %s", number, error)
+                if _is_outage(error):
+                    del self._stamps[number]  # So that the next poll tries it again.
             else:
                 loaded = True
                 # It may be the link that a later delta lacked, so those are tried again.
@@ -98,6 +100,11 @@ class Watcher:
         if (path / MANIFEST).is_file():
             return {int(path.name) if path.name.isdecimal() else 1: path}
         return versions(path) or {step: path / f"step-{step}" for step in Store(path).steps()}
+
+
+def _is_outage(error: BaseException | None) -> bool:
+    """Whether an error came of a store that did not answer, and so says nothing of the files."""
+    return error is not None and (isinstance(error, RemoteError) or _is_outage(error.__cause__))
 
 
 def _stamp(folder: AnyPath) -> set[Any]:
