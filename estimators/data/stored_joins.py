@@ -17,7 +17,7 @@ from estimators.data.dataset import Dataset, join_to
 from estimators.data.fragments import matching_names
 from estimators.data.joins import Join, Lookup, SideTable
 from estimators.data.records import Field, Records
-from estimators.errors import CheckpointError
+from estimators.errors import CheckpointError, DataError
 
 _VERSION = 1
 
@@ -39,7 +39,17 @@ def from_json(stored: Mapping[str, Any]) -> Join:
     if "table" in stored:
         return Join(key, fields, functools.cache(lambda: _unpack(stored)), stored)
     side = functools.cache(lambda: Dataset.from_options(stored["source"], stored["options"]))
-    return Join(key, fields, lambda: join_to(side(), key, fields).open(), stored)
+
+    def open_files() -> SideTable:
+        try:
+            return join_to(side(), key, fields).open()
+        except DataError as error:
+            raise DataError(
+                f"{error} The model looks up {key!r} there, unless the input has the joined fields "
+                "or its own `join`."
+            ) from None
+
+    return Join(key, fields, open_files, stored)
 
 
 def carried(join: Join, fields: Sequence[Field]) -> Join | None:
