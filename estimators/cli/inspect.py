@@ -45,10 +45,10 @@ def inspect(
 def _contents(path: Path) -> dict[str, Any]:
     from estimators.checkpoint import open_checkpoint, split_key
     from estimators.checkpoint.tensorflow.names import ATTRIBUTE
-    from estimators.export import versions
+    from estimators.export import chain, versions
 
     export = versions.newest(path)
-    checkpoint = open_checkpoint(export / versions.WEIGHTS if export else path)
+    checkpoint = chain.open_version(export).weights() if export else open_checkpoint(path)
     variables, slots = {}, []
     arrays = dict(checkpoint.arrays)
     if is_theirs := checkpoint.format == "tensorflow":

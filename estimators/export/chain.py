@@ -39,6 +39,12 @@ class Version:
     graphs: Checkpoint
     links: tuple[Checkpoint, ...]
 
+    def weights(self) -> Checkpoint:
+        """Returns the checkpoint `weights` as a full version would have it."""
+        arrays = {name: own.reader() for name, own in self.variables.items()}
+        step = int(arrays["global_step"][...])
+        return Checkpoint(arrays, self.declaration, step, self.folder / WEIGHTS)
+
     def verify_replaced_arrays(self) -> None:
         """Reads what later links replaced, so that damage anywhere in the chain is refused."""
         used: list[LazyArray] = [*self.graphs.arrays.values()]

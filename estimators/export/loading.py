@@ -167,10 +167,11 @@ def load_version(
         compiled: An export that has the same graphs, which then need not compile again.
     """
     version.verify_replaced_arrays()
-    weights = Checkpoint({}, version.declaration, 0, version.folder / versions.WEIGHTS)
+    weights = version.weights()
+    arrays = {**weights.arrays, **(kept or {})}
+    weights = dataclasses.replace(weights, arrays={})  # `reopen` keeps this, and is pickled.
     serialized = {} if compiled else {name: own[...] for name, own in version.graphs.arrays.items()}
     stored = dataclasses.replace(version.graphs, arrays=serialized)
-    arrays = {name: own.reader() for name, own in version.variables.items()} | dict(kept or {})
     return _open(weights, stored, version.manifest["jax"], code, arrays, compiled)
 
 

@@ -112,6 +112,15 @@ def test_a_delta_holds_the_rows_that_changed_and_loads_as_a_full_export(chain):
     assert es.drift(exported, day(3)[0]) == es.drift(es.load(chain / "full"), day(3)[0])
 
 
+def test_a_delta_is_inspected_as_the_full_version_that_it_stands_for(chain):
+    delta, full = (
+        json.loads(run("inspect", chain / name, "--json").stdout) for name in ("deltas", "full")
+    )
+
+    assert delta == full | {"path": str(chain / "deltas" / "4")}
+    assert (delta["step"], delta["variables"][USER.table_name]["shape"]) == (4, [ROWS, WIDTH])
+
+
 @pytest.mark.parametrize("routing", ["host", "device"])
 def test_the_log_has_every_row_that_bags_sequences_and_shared_tables_change(
     routing, tmp_path, no_searching
