@@ -158,6 +158,24 @@ def test_the_server_follows_the_exports_in_a_store_and_outlasts_an_outage(url, p
     ).all()
 
 
+def test_a_vocabulary_grows_in_a_store_and_its_vectors_go_out_and_in(url):
+    def model(folder, **options):
+        words = fc.categorical_column_with_vocabulary("word", grow=True)
+        return es.DNNRegressor([], [fc.embedding_column(words, 2, **options)], folder)
+
+    first = model(f"{url}/model").train(BATCH)
+    old_rows = first.get_variable_value(TABLE)[:4]
+    later = ({"word": list(map(str, range(20)))}, np.ones(20))
+
+    grown = model(f"{url}/model").train(later)
+    run(f"embeddings {url}/model word -o {url}/vectors.parquet")
+    started = model(None, pretrained=f"{url}/vectors.parquet", trainable=False).train(BATCH)
+
+    assert set(grown.get_vocabulary("word")[4:]) == set(later[0]["word"])
+    assert (grown.get_variable_value(TABLE)[:4] == old_rows).all()
+    assert (started.get_variable_value(TABLE)[:4] == old_rows).all()
+
+
 def test_the_command_line_takes_urls(url, bucket):
     bucket.put("data/a.csv", b"city,sold\n" + b"Oslo,1\nLima,0\n" * 20)
     bucket.put("cities.txt", b"Oslo\nLima\n")
@@ -178,5 +196,6 @@ def test_the_command_line_takes_urls(url, bucket):
     predictions = bytes(bucket.get("out.csv").bytes())
     assert len(csv.read_csv(io.BytesIO(predictions))) == 40
     assert predictions.decode() == run(f"predict {url}/export {url}/data")
+    assert json.loads(run(f"drift {url}/export {url}/data --json"))["city"]["unknown"] == 0
     assert "part of the input" in refused.output
     assert "needs a local file" in CliRunner().invoke(app, f"tune {url}/config.yaml").output
