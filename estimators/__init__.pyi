@@ -15,6 +15,7 @@ from .canned.classic import DNNRegressor as DNNRegressor
 from .canned.classic import LinearClassifier as LinearClassifier
 from .canned.classic import LinearEstimator as LinearEstimator
 from .canned.classic import LinearRegressor as LinearRegressor
+from .canned.ensemble import EnsembleEstimator as EnsembleEstimator
 from .canned.ranking import DCNEstimator as DCNEstimator
 from .canned.ranking import DeepFMEstimator as DeepFMEstimator
 from .canned.ranking import DINEstimator as DINEstimator

@@ -62,6 +62,8 @@ class Estimator:
         table_optimizers: For a column, a variable's name or a prefix such as `"linear/*"`, an
             optimizer of its own.
         sparse_updates: Whether a step moves only the rows in its batch, and their slots.
+        average_steps: Makes every variable but the tables a moving average over about so many
+            steps. Training goes on from the values before averaging.
         warm_start_from: Where the variables come from while `model_dir` has no checkpoint: a
             model folder, a TensorFlow checkpoint, `WarmStartSettings`, or a dict of arrays.
     """
@@ -85,6 +87,7 @@ class Estimator:
         gradient_clip_norm: float | None = None,
         table_optimizers: Mapping[VariableKey, Any] | None = None,
         sparse_updates: bool = True,
+        average_steps: int | None = None,
         warm_start_from: WarmStartSource | None = None,
     ) -> None:
         definition = ModelDefinition.of(
@@ -97,6 +100,7 @@ class Estimator:
             gradient_multipliers=gradient_multipliers,
             gradient_clip_norm=gradient_clip_norm,
             sparse_updates=sparse_updates,
+            average_steps=average_steps,
         )
         config = RunConfig() if config is None else config
         if not isinstance(config, RunConfig):

@@ -14,6 +14,7 @@ from estimators.data.arrays import label_shapes
 from estimators.encoding import learning
 from estimators.encoding.batch import Batch
 from estimators.encoding.packer import Packer, check_equal_lengths
+from estimators.errors import ConfigError
 from estimators.feature_column import Column
 from estimators.feeding.encoded_input import learn
 from estimators.feeding.labels import LabelReader
@@ -69,13 +70,24 @@ class Program:
         """What `jax.jit` needs under that name, for the steps to follow the `RunConfig`."""
         return compiler_options(self._config)
 
-    def encode(self, features: Any, labels: Any = None) -> Batch:
-        """Returns raw features and labels as arrays, in shapes that seldom change."""
+    def encode(self, features: Any, labels: Any = None, *, training: bool | None = None) -> Batch:
+        """Returns raw features and labels as arrays, in shapes that seldom change.
+
+        A model with target statistics must be told whether a labelled batch is for `training`.
+        """
         forking.check_not_forked()
-        readers: list[Any] = [self._model.encoder]
-        readers += [] if labels is None else [LabelReader(self._model.head, label_shapes(labels))]
-        records = data.from_arrays(features, labels, [f for r in readers for f in r.fields])
-        batch = self._packer({k: v for r in readers for k, v in r.encode(records).items()})
+        encoder = self._model.encoder
+        if encoder.fold_fields and labels is not None and training is None:
+            raise ConfigError(
+                "Target statistics must hide an example's own label in training. Call `encode` "
+                "with `training=True` for `train_step`, and `training=False` for `eval_step`."
+            )
+        reader = None if labels is None else LabelReader(self._model.head, label_shapes(labels))
+        fields = [*encoder.fields, *(encoder.fold_fields if training else ())]
+        fields += reader.fields if reader else ()
+        records = data.from_arrays(features, labels, fields)
+        rows = encoder.encode(records, training=bool(training))
+        batch = self._packer({**rows, **(reader.encode(records) if reader else {})})
         if batch.sequences:
             check_equal_lengths(batch, self._steps(_mode(batch), batch).structure.sequence_groups)
         return self._tables.put_batch(batch)
@@ -150,8 +162,8 @@ def compile_model(
         config: Its `precision`, `devices`, `min_sharded_rows` and `routing` apply. For what
             `deterministic` does, pass `Program.compiler_options` to `jax.jit`.
         learn_from: Input as `Estimator.train` takes it, if a column or the head learns from data.
-        **options: `Estimator`'s multipliers, `gradient_clip_norm`, `table_optimizers` and
-            `sparse_updates`.
+        **options: `Estimator`'s multipliers, `gradient_clip_norm`, `table_optimizers`,
+            `sparse_updates` and `average_steps`.
     """
     config = config or RunConfig()
     check_device_count(config)

@@ -3,4 +3,4 @@
 Each checks its arguments, and passes them as `params` to a `model_fn` of `estimators.models`.
 """
 
-from estimators.canned import classic, ranking  # noqa: F401  Registers them.
+from estimators.canned import classic, ensemble, ranking  # noqa: F401  Registers them.

@@ -104,12 +104,13 @@ def with_params(arguments: Mapping[str, Any]) -> dict[str, Any]:
 def checked_network(params: Mapping[str, Any]) -> dict[str, Any]:
     sizes = {k: models.check_units(k, v) for k, v in params.items() if k.endswith("_units")}
     activation = params["activation_fn"]
+    batch_norm = {"batch_norm": bool(params["batch_norm"])} if "batch_norm" in params else {}
     return {
         **params,
         **sizes,
         "activation_fn": None if activation is None else models.activation(activation),
         "dropout": models.check_dropout(params["dropout"]),
-        "batch_norm": bool(params["batch_norm"]),
+        **batch_norm,
     }
 
 

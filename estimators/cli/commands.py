@@ -65,6 +65,14 @@ def init(
     ignore: Annotated[
         list[str] | None, typer.Option(metavar="KEY", help="A field to leave out. May be repeated.")
     ] = None,
+    category: Annotated[
+        list[str] | None,
+        typer.Option(metavar="KEY", help="A field whose values are names. May be repeated."),
+    ] = None,
+    number: Annotated[
+        list[str] | None,
+        typer.Option(metavar="KEY", help="A field whose values are quantities. May be repeated."),
+    ] = None,
     names: Annotated[
         str | None,
         typer.Option(metavar="A,B,C", help="The names of the fields, if there is no header."),
@@ -103,6 +111,8 @@ def init(
         threshold=threshold,
         classes=classes,
         ignore=ignore or (),
+        categories=category or (),
+        numbers=number or (),
         date_format=date_format,
         folder=None if output is None else output.parent,
         names=None if names is None else [name.strip() for name in names.split(",")],

@@ -11,19 +11,26 @@ from estimators.config.calls import Call, Fields
 from estimators.config.columns import DECLARED, Entries
 from estimators.config.nodes import Node, at, located, node_of, override, read_file
 from estimators.config.shapes import NULL, WHOLE, ListOf, MapOf, Schema, Scope, Shape, Then
-from estimators.data import Dataset
+from estimators.data import Dataset, as_input
 from estimators.errors import ConfigError, DataError, check_count
-from estimators.estimator import Estimator
+from estimators.estimator import Estimator, manager_of
 from estimators.evaluation import EvalSpec, TrainSpec, train_and_evaluate
 from estimators.files import RemotePath, as_path
 from estimators.step.run_config import RunConfig
 from estimators.training.hooks import EarlyStopping, Hook, ReduceRateOnPlateau
+from estimators.training.refit import PlanRefit, Refit, planned_refit
 from estimators.training.run import Run, TrainingRun
 
 
 def _count(value: int, node: Node, scope: Scope) -> int:
     with located(node, ConfigError):
         check_count(node.name, value)
+    return value
+
+
+def _share(value: float, node: Node, scope: Scope) -> float:
+    if not 0 <= value < math.inf:
+        raise node.mismatch("a share of the steps, such as 0.3")
     return value
 
 
@@ -85,6 +92,7 @@ _TRAIN = Fields(
         "early_stopping": _hook(EarlyStopping),
         "reduce_rate": _hook(ReduceRateOnPlateau),
         "validation": NULL | shapes.NUMBER | _SPLIT,
+        "refit": NULL | Then(shapes.NUMBER, _share),
     },
 )
 _RUN = Call(RunConfig, lambda name, _: shapes.WORKING_PATH if name == "model_dir" else None)
@@ -123,17 +131,23 @@ class Experiment:
     _train: dict[str, Any] = dataclasses.field(repr=False)
     root: Node = dataclasses.field(repr=False)
     relative_paths: dict[Node, str] = dataclasses.field(repr=False)
+    _refit_data: Dataset | None = dataclasses.field(repr=False)
 
     @property
     def final_data(self) -> Dataset:
         """The rows whose metrics `run` returns."""
-        held_out = self.eval_data or self.validation_data
-        return held_out or self.train_data.replace(epochs=1, shuffle=False)
+        trained_on = self._refit_data or self.train_data
+        return self._held_out or trained_on.replace(epochs=1, shuffle=False)
+
+    @property
+    def _held_out(self) -> Dataset | None:
+        return self.eval_data or (None if self._refit_data else self.validation_data)
 
     def run(self, hooks: Iterable[Hook] = ()) -> dict[str, Any]:
         """Trains up to the config's total, and returns the metrics on `eval_data`.
 
-        Without that they are those on `validation_data`, or else on the training rows.
+        Without that they are those on `validation_data` unless it is refitted on, or else on the
+        training rows.
         """
         self._open_data()
         root = self.root
@@ -154,11 +168,29 @@ class Experiment:
                     dataset.keys()
 
     def _run(self, hooks: list[Hook]) -> dict[str, Any]:
+        hooks = [_NoteEvalData(self._held_out), *hooks]
+        if (rows := self._refit_data) is None:
+            return self._train_and_watch(hooks) or self.estimator.evaluate(self.final_data)
+        dataset = rows.fingerprint()
+        manager = manager_of(self.estimator)
+        if not planned_refit(manager.notes().hooks, dataset):
+            planning = PlanRefit(self._train["refit"], self._train["early_stopping"], dataset)
+            self._train_and_watch([planning, *hooks])
+        notes = manager.notes()
+        if plan := planned_refit(notes.hooks, dataset):
+            if not (resume := notes.resume.is_in(dataset)):
+                # A model that has trained before has statistics of rows that are not among these.
+                manager.widen(as_input(rows), relearn=plan["start"] == 0)
+            self.estimator.train(rows, [Refit(), *hooks], max_steps=plan["last"], resume=resume)
+        return self.estimator.evaluate(self.final_data)
+
+    def _train_and_watch(self, hooks: list[Hook]) -> dict[str, Any] | None:
+        """Trains on `train_data`. Returns the last metrics if they are those of `final_data`."""
         settings = self._train
         monitors = [settings[k] for k in ("early_stopping", "reduce_rate") if settings.get(k)]
         monitored = self.validation_data or self.eval_data
         final = self.final_data
-        hooks = [_NoteEvalData(self.eval_data or monitored), *monitors, *hooks]
+        hooks = [*monitors, *hooks]
         steps, epochs = settings.get("eval_every_steps"), settings.get("eval_every_epochs")
         if monitors and not steps:
             epochs = epochs or 1
@@ -168,7 +200,7 @@ class Experiment:
         when: dict[str, Any] = {"every_steps": steps, "every_epochs": epochs}
         evaluation = EvalSpec(monitored or final, None, name, start_delay_secs=math.inf, **when)
         metrics, _ = train_and_evaluate(self.estimator, spec, evaluation)
-        return metrics if final is evaluation.input_fn else self.estimator.evaluate(final)
+        return metrics if final is evaluation.input_fn else None
 
 
 class _NoteEvalData(Hook):
@@ -204,6 +236,12 @@ def from_config(
     scope = _scope(given["columns"], folder)
     train_data, eval_data = _datasets(given["data"], scope)
     train, validation_data = _TRAIN.read(given["train"], scope), None
+    refit_data = train_data if train.get("refit") else None
+    if refit_data and not (train.get("validation") and train.get("early_stopping")):
+        refit = given["train"].value["refit"]
+        raise refit.error(
+            "`refit` needs `early_stopping` and `validation`. Set both, or remove it."
+        )
     if train.get("validation") is not None:
         train_data, validation_data = _split(train_data, given["train"].value["validation"])
     if validation_data is None and eval_data is None:
@@ -215,7 +253,7 @@ def from_config(
         model_dir=model_dir or _MODEL_DIR.read(given["model_dir"], scope),
     )
     datasets = (train_data, eval_data, validation_data)
-    return Experiment(estimator, *datasets, train, root, scope.relative_paths)
+    return Experiment(estimator, *datasets, train, root, scope.relative_paths, refit_data)
 
 
 def schema() -> Schema:

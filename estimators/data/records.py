@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Callable, Mapping
 from typing import Literal
 
+import numpy as np
 import pyarrow as pa
 
 Kind = Literal["string", "integer", "float", "number", "any"]
@@ -59,9 +60,13 @@ class Records:
         size: The number of examples.
         where: Says where an example came from, such as `"train.csv, line 12"` or `"row 3"`.
         sparse: The keys that came as sparse tensors.
+        folds: In training, the fold of each example, if a column learns from labels.
+        targets: For the learner of such a column, the labels as `[size, n]` numbers.
     """
 
     columns: Mapping[Field, pa.Array]
     size: int
     where: Callable[[int], str]
     sparse: frozenset[str] = frozenset()
+    folds: np.ndarray | None = None
+    targets: np.ndarray | None = None

@@ -40,13 +40,16 @@ class ColumnInputs(Protocol):
     """A batch on the device, as `Column.apply` gets it."""
 
     def numbers(self, column: "DenseColumn") -> Any:
-        """Returns the `float32[batch, width]` that the column's `encode` made."""
+        """Returns the `float32[batch, encoded_width]` that the column's `encode` made."""
 
     def counts(self, column: "Column") -> Any:
         """Returns `float32[batch, num_buckets]`: how often each example has each id."""
 
     def embeddings(self, column: Any) -> Any:
         """Returns the combined vectors of an `embedding_column`."""
+
+    def variable_of(self, column: Any) -> Any:
+        """Returns the trained array of a column that has a `variable_shape` and `initializer`."""
 
 
 @dataclass_transform(frozen_default=True, eq_default=False, field_specifiers=(dataclasses.field,))
@@ -58,6 +61,9 @@ class Column:
     """
 
     __dataclass_fields__: ClassVar[dict[str, dataclasses.Field[Any]]]
+
+    learns_from_labels: ClassVar[bool] = False
+    """Whether `learner` needs `Records.targets`. It then runs after all the others."""
 
     def __init_subclass__(cls) -> None:
         dataclasses.dataclass(frozen=True, eq=False)(cls)
@@ -142,8 +148,13 @@ class Column:
 class DenseColumn(Column):
     """A column that gives each example `width` numbers."""
 
+    @property
+    def encoded_width(self) -> int:
+        """The number of values that `encode` gives for an example, for `apply` to work on."""
+        return self.width
+
     def encode(self, records: Records) -> Any:
-        """Returns `float32[records.size, width]`, on the host. Several threads call it at once."""
+        """Returns `float32[records.size, encoded_width]`, on the host, in several threads."""
         raise NotImplementedError
 
     def apply(self, inputs: ColumnInputs) -> Any:
@@ -193,7 +204,7 @@ def ids_of(column: Column) -> CategoricalColumn | None:
 
 def shape_of(column: DenseColumn) -> tuple[int, ...]:
     """Returns the shape of one example's numbers in `features`."""
-    return getattr(column, "shape", None) or (column.width,)
+    return getattr(column, "shape", None) or (column.encoded_width,)
 
 
 def padding_of(column: Column) -> Any:

@@ -11,7 +11,7 @@ from estimators.data import buffers
 from estimators.data.compiled import array_kernel
 from estimators.data.records import Field, Records
 from estimators.data.rows import Ragged, Rows
-from estimators.encoding import spelling, values
+from estimators.encoding import folds, spelling, values
 from estimators.encoding.column import (
     CategoricalColumn,
     Column,
@@ -43,6 +43,7 @@ class Encoder:
 
     Attributes:
         fields: What to ask of the input.
+        fold_fields: What training must also ask for, if a column has learned from labels.
         spellings: How the training data spelled the values of each field, if that is known.
         numbers: Where each numeric column lies in the matrix of numbers.
         number_sequences: The numeric sequence columns.
@@ -80,13 +81,15 @@ class Encoder:
         self._plain = list(_fields_named("plain_field", self.numbers).values())
         readers = (*self.numbers, *self.number_sequences, *self.streams)
         self.fields = tuple(dict.fromkeys(field for own in readers for field in own.fields))
+        from_labels = any(part.learns_from_labels for own in readers for part in own.walk())
+        self.fold_fields = folds.fields_of(learned) if from_labels else ()
 
     def _add_numeric(self, column: DenseColumn) -> None:
         if column.is_sequence:
             self.number_sequences.append(column)
         else:
-            self.numbers[column] = slice(self._width, self._width + column.width)
-            self._width += column.width
+            self.numbers[column] = slice(self._width, self._width + column.encoded_width)
+            self._width += column.encoded_width
 
     def _size_space(self, space: int, column: Column, size: int) -> None:
         if space == len(self.space_sizes):
@@ -97,7 +100,7 @@ class Encoder:
                 f"{self.space_sizes[space]} rows. Give the columns one vocabulary."
             )
 
-    def encode(self, records: Records) -> Rows:
+    def encode(self, records: Records, *, training: bool = False) -> Rows:
         """Returns the rows that `Packer` takes.
 
         They are `numbers`; `ids`, which holds a row's ids stream after stream; `counts`, how many
@@ -110,6 +113,8 @@ class Encoder:
                 f"most {MAX_BUCKETS:,}. Give it fewer buckets."
             )
         records = self.respell(records)
+        if training and self.fold_fields:
+            records = folds.assign(records, self.fold_fields)
         streams = self._read_streams(records)
         rows = {"numbers": self._read_numbers(records), **_interleave(streams, records.size)}
         for i, field in self.weighted.items():
@@ -144,7 +149,7 @@ class Encoder:
             if np.shape(own) != (records.size, place.stop - place.start):
                 raise ConfigError(
                     f"Column {column.name!r}: `encode` must give shape "
-                    f"{(records.size, column.width)}, but gave {np.shape(own)}."
+                    f"{(records.size, column.encoded_width)}, but gave {np.shape(own)}."
                 )
             numbers[:, place] = own
         return numbers

@@ -4,16 +4,28 @@ What was learned is plain JSON, so that it is stored with the model and learned 
 """
 
 import contextlib
+import dataclasses
 import logging
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, Protocol
 
-from estimators.data import Field, Input
-from estimators.encoding import spelling, values
+import numpy as np
+
+from estimators.data import Field, Input, Records
+from estimators.encoding import folds, spelling, values
 from estimators.encoding.column import Column, Learned, Learner
 from estimators.errors import ConfigError, DataError
 
 _logger = logging.getLogger(__name__)
+
+
+class Targets(Protocol):
+    """Reads the labels, as `[rows, n]` numbers that can be averaged."""
+
+    @property
+    def fields(self) -> Sequence[Field]: ...
+
+    def targets(self, records: Records) -> np.ndarray: ...
 
 
 def learning_columns(columns: Iterable[Column]) -> dict[str, Column]:
@@ -34,6 +46,7 @@ def learn_all(
     *,
     others: Mapping[str, Learner] | None = None,
     batches: int | None = None,
+    labels: Targets | None = None,
 ) -> dict[str, Any]:
     """Returns `known` with all else that the columns need, from their files and one pass.
 
@@ -43,10 +56,11 @@ def learn_all(
         source: The training data. Without it, only files are read.
         others: Further learners to run in the same pass.
         batches: Where to stop in an iterable of batches, which may have no end.
+        labels: For the columns that learn from labels, which take a second pass.
     """
     learners = {key: own for key, own in (others or {}).items() if key not in known}
     for part in (part for column in columns for part in column.walk()):
-        if part.learned_key and part.learned_key not in known:
+        if part.learned_key and part.learned_key not in known and not part.learns_from_labels:
             learner = part.learner()
             if learners.setdefault(part.learned_key, learner) != learner and not learner.fields:
                 raise ConfigError(
@@ -59,7 +73,57 @@ def learn_all(
         learned[spelling.KEY] = _learn_spellings(columns, learned, source)
     if from_data := {key: own for key, own in learners.items() if own.fields}:
         learned |= run_learners(from_data, source, batches, learned.get(spelling.KEY, {}))
-    return learned if source is None else learned | learn_types(columns, learned, source)
+    if source is not None:
+        learned |= learn_types(columns, learned, source)
+    return learned | _learn_from_labels(columns, learned, source, batches, labels)
+
+
+def _learn_from_labels(
+    columns: Sequence[Column],
+    known: Learned,
+    source: Input | None,
+    batches: int | None,
+    labels: Targets | None,
+) -> dict[str, Any]:
+    wanted = {key: own for key, own in learning_columns(columns).items() if key not in known}
+    if not wanted:
+        return {}
+    if labels is None:
+        raise ConfigError(
+            f"The column {next(iter(wanted.values())).name!r} learns from labels. Train an "
+            "estimator first, or pass labelled data to `compile_model(learn_from=)`."
+        )
+    resolved = resolve([*columns, *wanted.values()], known)
+    read = (field for column in resolved.values() for field in column.fields)
+    learned = {folds.KEY: known.get(folds.KEY) or folds.choose_fields(read)}
+    learners = {key: resolved[column].learner() for key, column in wanted.items()}
+    together = _WithLabels(learners, labels, folds.fields_of(learned))
+    name = next(iter(wanted))
+    return (
+        learned | run_learners({name: together}, source, batches, known.get(spelling.KEY, {}))[name]
+    )
+
+
+class _WithLabels:
+    """Runs learners on records that have their folds and targets."""
+
+    def __init__(
+        self, learners: Mapping[str, Learner], labels: Targets, fold_fields: Sequence[Field]
+    ) -> None:
+        self._learners = learners
+        self._labels = labels
+        self._fold_fields = fold_fields
+        own = (field for learner in learners.values() for field in learner.fields)
+        self.fields = [*own, *labels.fields, *fold_fields]
+
+    def add(self, records: Records) -> None:
+        records = folds.assign(records, self._fold_fields)
+        records = dataclasses.replace(records, targets=self._labels.targets(records))
+        for learner in self._learners.values():
+            learner.add(records)
+
+    def result(self) -> dict[str, Any]:
+        return {key: learner.result() for key, learner in self._learners.items()}
 
 
 def run_learners(

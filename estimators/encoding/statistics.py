@@ -104,3 +104,29 @@ class WordCounts:
         table = table.sort_by([("count", "descending"), ("word", "ascending")])[:limit]
         left_out = self._total - (pc.sum(table["count"]).as_py() or 0)
         return table["word"], left_out / max(self._total, 1)
+
+
+class SumsByKey:
+    """Adds up rows of numbers by an integer key. Memory follows the number of distinct keys."""
+
+    def __init__(self) -> None:
+        self._parts: list[tuple[np.ndarray, np.ndarray]] = []
+        self._merged = self._pending = 0
+
+    def add(self, keys: np.ndarray, numbers: np.ndarray) -> None:
+        self._parts.append(sum_by_key(keys, numbers))
+        self._pending += len(self._parts[-1][0])
+        if self._pending > max(self._merged, 100_000):
+            self._parts = [self.result()]
+            self._merged = len(self._parts[0][0])
+            self._pending = 0
+
+    def result(self) -> tuple[np.ndarray, np.ndarray]:
+        return sum_by_key(*map(np.concatenate, zip(*self._parts, strict=True)))
+
+
+def sum_by_key(keys: np.ndarray, numbers: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Returns the distinct keys in rising order, and the sum of the `[n, width]` rows of each."""
+    distinct, places = np.unique(keys, return_inverse=True)
+    sums = [np.bincount(places, column, len(distinct)) for column in numbers.T]
+    return distinct, np.stack(sums, axis=1, dtype=float)

@@ -17,6 +17,8 @@ from estimators.export import graphs, xla_call
 from estimators.feature_column.categorical import HashedColumn, IdentityColumn
 from estimators.feature_column.composite import CrossedColumn, WeightedColumn, undecorated
 from estimators.feature_column.numeric import BucketizedColumn, NumericColumn
+from estimators.feature_column.piecewise import PiecewiseLinearColumn
+from estimators.feature_column.target_statistics import TargetStatisticsColumn
 from estimators.feature_column.vocabulary import VocabularyListColumn
 from estimators.feeding.training_data import TrainingData
 from estimators.registry import is_built_in
@@ -72,14 +74,35 @@ class Examples:
         return given.with_values(tf.where(missing, np.int64(MISSING), ids))
 
     def numbers(self, column: Any) -> tf.Tensor:
-        """Returns `float32[batch, width]`, with missing values filled in."""
+        """Returns what a dense column's `encode` does."""
+        if isinstance(column, TargetStatisticsColumn):
+            return column.outputs(self._totals(column), tf.experimental.numpy)
+        if isinstance(column, PiecewiseLinearColumn):
+            numbers = self._with_gaps(column.source_column)
+            missing = tf.cast(tf.math.is_nan(numbers), tf.float32)
+            return tf.concat([self._filled(column.source_column, numbers), missing], axis=1)
+        return self._filled(column, self._with_gaps(column))
+
+    def _totals(self, column: TargetStatisticsColumn) -> tf.Tensor:
+        ids = self.ids(column.categorical_column)
+        known, totals = column.by_id
+        known = np.append(known, _INT64_MAX)
+        totals = np.pad(totals, [(0, 1), (0, 0)]).astype(np.float32)
+        places = tf.searchsorted(known, ids.values)
+        places = tf.where(tf.equal(tf.gather(known, places), ids.values), places, len(known) - 1)
+        return tf.math.unsorted_segment_sum(
+            tf.gather(totals, places), ids.value_rowids(), self.size
+        )
+
+    def _with_gaps(self, column: NumericColumn) -> tf.Tensor:
+        """Returns `float32[batch, width]`, with NaN for what is missing."""
         given, _ = self.read(Field(column.key, "float"))
         lengths, width = given.row_lengths(), column.width
         fits = tf.equal(lengths, width) | tf.equal(lengths, 0)
         given = given.with_values(
             checked(given.values, fits, f"{column.key!r} must have {width} numbers.")
         )
-        return self._filled(column, given.to_tensor(np.nan, shape=[None, width]))
+        return given.to_tensor(np.nan, shape=[None, width])
 
     def number_steps(self, column: Any) -> tf.RaggedTensor:
         """Returns `float32[batch, (steps), width]`."""

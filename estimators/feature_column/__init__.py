@@ -32,6 +32,8 @@ from estimators.feature_column.numeric import (
     sequence_numeric_column,
 )
 from estimators.feature_column.parse_spec import make_parse_example_spec
+from estimators.feature_column.piecewise import piecewise_linear_column
+from estimators.feature_column.target_statistics import target_statistics_column
 from estimators.feature_column.vocabulary import (
     categorical_column_with_vocabulary,
     categorical_column_with_vocabulary_file,
@@ -56,6 +58,7 @@ __all__ = [
     "make_parse_example_spec",
     "numeric_column",
     "one_hot_column",
+    "piecewise_linear_column",
     "real_valued_column",
     "sequence_categorical_column_with_hash_bucket",
     "sequence_categorical_column_with_identity",
@@ -68,5 +71,6 @@ __all__ = [
     "sparse_column_with_hash_bucket",
     "sparse_column_with_integerized_feature",
     "sparse_column_with_keys",
+    "target_statistics_column",
     "weighted_categorical_column",
 ]

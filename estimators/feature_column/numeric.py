@@ -1,5 +1,6 @@
 """Columns of numbers."""
 
+import collections
 import contextlib
 import dataclasses
 import datetime
@@ -23,20 +24,27 @@ from estimators.encoding.column import (
     Learned,
     Learner,
 )
-from estimators.encoding.statistics import Moments, Sample, quantile_boundaries
+from estimators.encoding.statistics import quantile_boundaries
 from estimators.encoding.values import flatten, one_each
 from estimators.errors import ConfigError, DataError, refusal
 from estimators.feature_column import checks as check
+from estimators.feature_column.number_learners import (
+    MomentsLearner,
+    QuantilesLearner,
+    QuartilesLearner,
+)
 from estimators.registry import register
 
 Normalizer = str | Callable[[Any], Any]
-_LEARNED_NORMALIZERS = ("standard", "min_max")
-_MOMENTS = ("mean", "deviation", "low", "high")
+_LEARNED_NORMALIZERS = ("standard", "min_max", "robust")
+_ROBUST_LIMIT = 3.0
+_FAR = 1e9
+"""A scaled number beyond this is at the limit in float32, and squaring it might overflow."""
 
 
 @register("column", "numeric")
 class NumericColumn(DenseColumn):
-    """Once a normalizer is learned, it is `(x - shift) * scale`.
+    """Once a normalizer is learned, it is `(x - shift) * scale`, and `mean` fills in blanks.
 
     A part of a date is read from `date_field`, and its `key`, such as `month(sold)`, is no field.
     """
@@ -72,16 +80,26 @@ class NumericColumn(DenseColumn):
 
     @property
     def learned_key(self) -> str | None:
-        return f"moments of {self.key}" if self.normalizer_fn in _LEARNED_NORMALIZERS else None
+        topic = "quartiles" if self.normalizer_fn == "robust" else "moments"
+        return f"{topic} of {self.key}" if self.normalizer_fn in _LEARNED_NORMALIZERS else None
 
-    def learner(self) -> Learner:
-        return _MomentsLearner(self)
+    @property
+    def description(self) -> str:
+        """Names the normalized number, in the keys of what is learned from it."""
+        normalizer = "function" if callable(self.normalizer_fn) else self.normalizer_fn
+        return f"{self.key} (normalizer {normalizer})"
+
+    def learner(self) -> MomentsLearner:
+        return (QuartilesLearner if self.normalizer_fn == "robust" else MomentsLearner)(self)
 
     def with_learned(self, learned: Learned) -> "NumericColumn":
         if self.learned_key is None:
             return self
-        moments = learned.get(self.learned_key) or {name: [0.0] for name in _MOMENTS}
-        if self.normalizer_fn == "standard":
+        moments = learned.get(self.learned_key) or collections.defaultdict(lambda: [0.0])
+        if self.normalizer_fn == "robust":
+            shift = moments["median"]
+            spread = np.array(moments["spread"])
+        elif self.normalizer_fn == "standard":
             shift = moments["mean"]
             spread = np.array(moments["deviation"])
         else:
@@ -89,8 +107,9 @@ class NumericColumn(DenseColumn):
             spread = np.subtract(moments["high"], moments["low"])
         # A field that was constant in training taught the model nothing, so it always gives 0.
         scale = np.divide(1.0, spread, out=np.zeros_like(spread), where=spread > 0)
+        fill = shift if self.normalizer_fn == "robust" else moments["mean"]
         return dataclasses.replace(
-            self, mean=tuple(moments["mean"]), shift=tuple(shift), scale=tuple(scale.tolist())
+            self, mean=tuple(fill), shift=tuple(shift), scale=tuple(scale.tolist())
         )
 
     def encode(self, records: Records) -> Any:
@@ -120,7 +139,11 @@ class NumericColumn(DenseColumn):
         shift, scale = (
             np.array(values, np.float32, ndmin=x.ndim) for values in (self.shift, self.scale)
         )
-        return (x - shift) * scale
+        x = (x - shift) * scale
+        if self.normalizer_fn != "robust":
+            return x
+        x = xp.clip(x, -_FAR, _FAR)
+        return x / xp.sqrt(1 + (x / _ROBUST_LIMIT) ** 2)
 
     def _read_filled(self, records: Records) -> np.ndarray:
         """Returns `float32[rows or steps, width]`, with missing values filled in."""
@@ -197,12 +220,11 @@ class BucketizedColumn(CategoricalColumn):
     def learned_key(self) -> str | None:
         if self.boundaries is not None:
             return None
-        source = self.source_column
-        normalizer = "function" if callable(source.normalizer_fn) else source.normalizer_fn
-        return f"{self.num_quantiles} quantiles of {source.key} (normalizer {normalizer})"
+        return f"{self.num_quantiles} quantiles of {self.source_column.description}"
 
     def learner(self) -> Learner:
-        return _QuantilesLearner(self)
+        choose = functools.partial(quantile_boundaries, count=self.num_quantiles or 2)
+        return QuantilesLearner(self.source_column, choose)
 
     def with_learned(self, learned: Learned) -> Column:
         source = self.source_column.with_learned(learned)
@@ -247,8 +269,9 @@ def numeric_column(
         shape: The shape of one example's value.
         default_value: What a blank or null becomes: one number, or one for each element.
         dtype: The field's type. The model always sees `float32`.
-        normalizer_fn: A JAX function, `"log1p"` (which keeps the sign), or `"standard"` or
-            `"min_max"`, which are learned from the training data.
+        normalizer_fn: A JAX function, `"log1p"` (which keeps the sign), or `"standard"`,
+            `"min_max"` or `"robust"`, which are learned from the training data. `"robust"` scales
+            by the median and the quartiles, and bends the result to stay between -3 and 3.
         date_part: Reads the field as a date or time, and gives its `"year"`, `"month"`, `"day"`,
             `"weekday"` (0 is Monday), `"hour"`, or `"days"` since 1970.
         date_format: How dates are written, as `strptime` takes it. ISO 8601 is always read.
@@ -339,43 +362,3 @@ def bucketized_column(
         quantiles = check.integer(name, "num_quantiles", num_quantiles, 2)
         return BucketizedColumn(source_column, None, quantiles)
     return BucketizedColumn(source_column, check.boundaries(name, boundaries))
-
-
-class _MomentsLearner:
-    def __init__(self, column: NumericColumn) -> None:
-        self._source = column
-        self._moments = Moments(column.width)
-        self.fields = column.fields
-
-    def add(self, records: Records) -> None:
-        numbers, missing = self._source.read_with_gaps(records)
-        self._add(numbers if missing is None else np.where(missing, np.nan, numbers))
-
-    def _add(self, numbers: np.ndarray) -> None:
-        self._moments.add(numbers)
-
-    def result(self) -> dict[str, list[float]]:
-        if not self._moments.count.all():
-            raise DataError(
-                f"The number {self._source.key!r} is missing in every training row, so there is "
-                "nothing to learn from it. Check its name, or drop the column."
-            )
-        return {name: getattr(self._moments, name).astype("f").tolist() for name in _MOMENTS}
-
-
-class _QuantilesLearner(_MomentsLearner):
-    def __init__(self, column: BucketizedColumn) -> None:
-        super().__init__(column.source_column)
-        self._count = column.num_quantiles or 2
-        self._sample = Sample()
-
-    def _add(self, numbers: np.ndarray) -> None:
-        super()._add(numbers)
-        self._sample.add({"numbers": numbers.copy()})
-
-    def result(self) -> dict[str, list[float]]:
-        moments = super().result()
-        source = self._source.with_learned({str(self._source.learned_key): moments})
-        numbers = source.normalize(self._sample.rows()["numbers"])
-        edges = quantile_boundaries(numbers[np.isfinite(numbers)], self._count)
-        return {"boundaries": edges.astype(np.float32).tolist(), "mean": moments["mean"]}

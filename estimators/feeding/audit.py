@@ -23,7 +23,12 @@ class Audit:
         # A field that is also read as numbers is judged as numbers, among which -1 is a value.
         fields = sorted(encoder.fields, key=lambda field: field.kind == "float")
         self._absent = {field.key: field for field in fields}
-        self._unknown = [part for part in parts if isinstance(part, VocabularyListColumn)]
+        # A learned vocabulary is empty if no word is common enough yet, which is no mistake.
+        self._unknown = [
+            part
+            for part in parts
+            if isinstance(part, VocabularyListColumn) and part.vocabulary_list
+        ]
         self._respell = encoder.respell
         self._as_text: list[str] = []
         self._rows = 0

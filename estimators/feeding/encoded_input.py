@@ -39,10 +39,15 @@ def learn(
 
     `learners` take the place of those that the columns would make.
     """
-    others = {**LabelReader(model.head, source.label_shapes()).learners(), **(learners or {})}
-    columns = model.definition.columns
+    shapes = source.label_shapes()
+    labels = LabelReader(model.head, shapes)
     return learning.learn_all(
-        columns, model.learned, whole_input(source), others=others, batches=batches
+        model.definition.columns,
+        model.learned,
+        whole_input(source),
+        others={**labels.learners(), **(learners or {})},
+        batches=batches,
+        labels=labels if shapes else None,
     )
 
 
@@ -60,6 +65,7 @@ class EncodedInput:
         trained_on: The input's text is read as that of the training data was.
         labelled: Whether to read labels and weights.
         raw_keys: Further fields to carry along as text; as it is written, unless `labelled`.
+        training: Whether the rows are trained on, which hides their own labels from statistics.
         field_sample: Is shown the rows as they are read.
     """
 
@@ -71,8 +77,10 @@ class EncodedInput:
         *,
         labelled: bool,
         raw_keys: Sequence[str] = (),
+        training: bool = False,
         field_sample: FieldSample | None = None,
     ) -> None:
+        self._training = training
         self._field_sample = field_sample
         self.given, self.source = source, source.spelled(trained_on.spelling)
         self._encoder, self._labels = model.encoder, None
@@ -95,6 +103,7 @@ class EncodedInput:
             self.fields = tuple(
                 f if f in weights else dataclasses.replace(f, optional=False) for f in self.fields
             )
+        self.fields += model.encoder.fold_fields if training else ()
         if spelling.KEY not in model.learned:  # The model is from before spellings were learned.
             self.fields = tuple(dataclasses.replace(f, as_stored=True) for f in self.fields)
         if labelled or self._raw:
@@ -103,7 +112,7 @@ class EncodedInput:
     def prepare(self, records: Records) -> Rows:
         if not records.size:
             raise DataError("A batch has no rows.")
-        rows = dict(self._encoder.encode(records))
+        rows = dict(self._encoder.encode(records, training=self._training))
         if self.source.dataset:
             self._encoder.refuse_infinity(rows, records)
         if self._labels:

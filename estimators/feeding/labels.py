@@ -10,7 +10,7 @@ from estimators.encoding.packer import EXTRAS, LABELS
 from estimators.encoding.statistics import Moments
 from estimators.encoding.values import flatten
 from estimators.errors import DataError
-from estimators.heads import Head
+from estimators.heads import Head, MultiClassHead, MultiHead
 from estimators.heads.single_head import SingleHead
 from estimators.step.model import label_topic
 
@@ -49,6 +49,16 @@ class LabelReader:
         if isinstance(self._head, SingleHead):
             return {self._own_key: self._head.encode_label(records, self._own_key)}
         return {} if self._head is None else self._head.encode_labels(records)
+
+    def targets(self, records: Records) -> np.ndarray:
+        """Returns all labels side by side, with a place for each class of a `MultiClassHead`."""
+        labels = {field.key: _plain_label(field, records) for field in self._plain}
+        parts = self._head.heads if isinstance(self._head, MultiHead) else [self._head]
+        for head, (key, label) in zip(parts, self.by_head(records).items(), strict=False):
+            labels[key] = label
+            if isinstance(head, MultiClassHead):
+                labels[key] = label == np.arange(head.logits_dimension)
+        return np.hstack(list(labels.values()), dtype=float)
 
     def _shaped(self, key: str, label: np.ndarray) -> np.ndarray:
         shape = self._shapes.get(key)

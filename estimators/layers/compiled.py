@@ -37,10 +37,12 @@ class CompiledColumns:
 
     def init(self, key: jax.Array) -> dict[str, jax.Array]:
         """Returns a table for each embedding column by name. A shared one has its shared name."""
-        return {
+        tables = {
             column.shared_name or column.name: Variable.of_embedding(column, 0).create(key)
             for column in self._embeddings
         }
+        trained = [column for column in self._encoder.numbers if hasattr(column, "variable_shape")]
+        return tables | {column.name: Variable.of_column(column).create(key) for column in trained}
 
     def encode(self, features: Any) -> Batch:
         """Returns one batch of raw features as arrays, in shapes that seldom change."""

@@ -114,6 +114,9 @@ class Inputs:
     def embeddings(self, column: EmbeddingColumn) -> jax.Array:
         return self.pooled(column, self.table(column), column.combiner, column.max_norm)
 
+    def variable_of(self, column: DenseColumn) -> jax.Array:
+        return self.variable(Variable.of_column(column))
+
     def pooled(self, column: Column, table: Any, combiner: str, max_norm: float | None) -> Any:
         """Returns the table's rows for a column's ids. Those of a bag are combined."""
         place = self.place(column)

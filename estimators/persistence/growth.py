@@ -3,13 +3,14 @@
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from estimators.data import Input
+from estimators.data import Dataset, Input
 from estimators.encoding import learning, spelling
 from estimators.encoding.column import Column, Learned
 from estimators.errors import ConfigError
 from estimators.feature_column.composite import CrossedColumn, Decorated
 from estimators.feature_column.dense import EmbeddingColumn, IndicatorColumn
 from estimators.feature_column.growing import GrowingLearner, History
+from estimators.feature_column.target_statistics import TargetStatisticsColumn
 from estimators.feature_column.vocabulary import LearnedVocabularyColumn
 from estimators.feeding.encoded_input import whole_input
 from estimators.step.model import Model
@@ -21,11 +22,22 @@ def growing_columns(columns: Iterable[Column]) -> dict[str, LearnedVocabularyCol
     return {p.learned_key: p for p in parts if isinstance(p, LearnedVocabularyColumn) and p.grow}
 
 
-def without_words(model: Model) -> Learned:
-    """Returns what a model learned, with only the capacity of each growing vocabulary."""
-    growing = growing_columns(model.definition.columns)
+def seen_by_steps(model: Model) -> Learned:
+    """Returns what a model learned, less the words and statistics that only the host looks up."""
+    columns = model.definition.columns
+    growing = growing_columns(columns)
     capacities = {key: own.with_learned(model.learned).capacity for key, own in growing.items()}
-    return {**model.learned, **capacities}
+    widths = {
+        key: own.with_learned(model.learned).width
+        for key, own in learning.learning_columns(columns).items()
+        if isinstance(own, TargetStatisticsColumn)
+    }
+    return {**model.learned, **capacities, **widths}
+
+
+def as_counted(histories: Mapping[str, Any], dataset: Dataset) -> dict[str, Any]:
+    """Returns `Notes.vocabularies` as if this dataset had been the last to be counted."""
+    return {key: own | {"dataset": dataset.fingerprint()} for key, own in histories.items()}
 
 
 class Growth:

@@ -197,9 +197,9 @@ class StepsCache:
         return self._last
 
     def _change_model(self, model: Model) -> None:
-        """Keeps the compiled steps if words have only been admitted to rows that were there."""
+        """Keeps the compiled steps if only the host has to know what has changed."""
         last, self._last = self._last, None
-        if last and growth.without_words(model) == growth.without_words(self.model):
+        if last and growth.seen_by_steps(model) == growth.seen_by_steps(self.model):
             model.head = self.model.head  # Finding it again may take a trace.
             steps = last.steps.with_model(model)
             self._last = Compiled(steps, Feeder(steps))

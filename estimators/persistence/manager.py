@@ -24,13 +24,14 @@ from estimators.checkpoint import (
 from estimators.checkpoint.row_log import RowLog, with_recent_rows
 from estimators.data import Input
 from estimators.distributed import hosts, watchdog
+from estimators.encoding import learning
 from estimators.errors import CheckpointError
 from estimators.feeding.encoded_input import learn
 from estimators.feeding.training_data import TrainingData
 from estimators.files import as_path
 from estimators.heads import ModeKeys
 from estimators.persistence import compatibility, matching, state_arrays, warm_start
-from estimators.persistence.growth import Growth
+from estimators.persistence.growth import Growth, as_counted
 from estimators.persistence.loaded import IN_MEMORY, LoadedModel, Snapshot, StepsCache
 from estimators.persistence.notes import Notes
 from estimators.pickling import WithCode
@@ -174,6 +175,30 @@ class StateManager:
                 return found[0]
             with self.opened(ModeKeys.PREDICT) as loaded:
                 return use(loaded.snapshot())
+
+    def notes(self) -> Notes:
+        """Returns the notes of the newest state. It does not load a model onto the devices."""
+        with self._lock:
+            if loaded := self._current(ModeKeys.PREDICT):
+                return loaded.notes
+            return self._newest(lambda saved: Notes.from_metadata(saved.metadata)) or Notes()
+
+    def widen(self, source: Input, *, relearn: bool) -> None:
+        """Gets ready for a `Dataset` that holds the last one's rows, so none is counted twice.
+
+        With `relearn`, what the columns have learned from labels is learned anew from it.
+        """
+        assert source.dataset
+        with self.opened(ModeKeys.TRAIN, source, max_steps=0) as loaded:
+            notes, learned = loaded.notes, loaded.steps.model.learned
+            notes.vocabularies = as_counted(notes.vocabularies, source.dataset)
+            parts = learning.learning_columns(self.definition.columns)
+            stale = {key for key, part in parts.items() if part.learns_from_labels}
+            if relearn and stale:
+                kept = {key: own for key, own in learned.items() if key not in stale}
+                learned = learn(Model(self.definition, kept, self.config.precision), source)
+                compiled = self._steps.get(learned, ModeKeys.TRAIN, source, notes.data)
+                loaded.steps, loaded.feeder = compiled
 
     def at(self, path: str | os.PathLike[str]) -> "StateManager":
         """Returns a manager of another checkpoint, which reuses the compiled steps if it can."""

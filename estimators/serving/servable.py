@@ -64,9 +64,10 @@ class Servable:
         self.required = {field.key: False for field in fields}
         self.required |= {f.key: True for f in fields if not (f.optional or f in joined)}
         shapes = {
-            column.key: column.shape
+            part.key: part.shape
             for column in encoder.numbers
-            if isinstance(column, NumericColumn)
+            for part in column.walk()
+            if isinstance(part, NumericColumn)
         }
         self.inputs = {
             field.key: (_DTYPES.get(field.kind, "string"), shapes.get(field.key, (-1,)))

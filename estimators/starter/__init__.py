@@ -1,7 +1,7 @@
 """Looks at a data set and writes a first config for it: `estimators init`.
 
 `sampling` reads the data, `task` and `fields` decide what the label and each field hold, and
-`evidence` finds leaks and useful crosses. `sections` makes the parts of the config.
+`evidence` finds leaks and useful crosses. `columns` and `recipe` make the parts of the config.
 """
 
 from estimators.starter.starting import starter_config

@@ -6,20 +6,31 @@ what share of the label's variance that explains. Rows that are alone in a group
 
 import dataclasses
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 import numpy as np
 
 from estimators.encoding.statistics import quantile_boundaries
 from estimators.starter.fields import Feature, Role
 
+FINE_QUANTILES = 100
+"""A number in a cross is cut into this many ranges."""
+
+_COARSE_QUANTILES = 8
 _PRIOR_ROWS = 10
 """A group's mean is shrunk toward 0, as if it had this many more rows."""
 
 _LEAST_GAIN = 0.002
-_MOST_CROSSABLE = 20
-_MOST_CROSSES = 5
-_SHORTLIST = 20
+_FEW_VALUES = 32
+_MOST_CROSSABLE = 16
+_MOST_CROSSES = 24
+_MOST_KEYS = 3
+_MOST_TARGET_CELLS = 100_000
+_CROSS_PRIOR_ROWS = 3
+_LEAST_CROSS_GAIN = 0.0002
+_STANDARD_ERRORS = 3
+_LEAST_MAP_GAIN = 0.05
+"""A network combines two quantities by itself, unless their effect is as patchy as a map is."""
 
 Cross = tuple[str, ...]
 
@@ -31,75 +42,143 @@ class Evidence:
     Attributes:
         alone: The share of the label's variance that each single-valued field explains.
         exact: The whole numbers whose exact values say more than their size does.
-        crosses: The fields that say more together, each with its number of combinations.
+        ids: Those of them whose size says next to nothing.
+        crosses: The fields that say more together.
+        maps: Those of them that are two numbers, crossed by their fine ranges.
+        distinct_share: The share of the rows that repeat no earlier one.
     """
 
     alone: dict[str, float]
     exact: list[str]
-    crosses: dict[Cross, int]
+    ids: list[str]
+    crosses: list[Cross]
+    maps: list[Cross]
+    distinct_share: float
 
 
-def gather_evidence(features: Sequence[Feature], targets: np.ndarray, quantiles: int) -> Evidence:
-    """`targets` stand for the labels, and numbers are grouped into so many `quantiles`."""
-    groups = {}
-    singles = []
+def gather_evidence(
+    features: Sequence[Feature], targets: np.ndarray, quantities: Collection[str]
+) -> Evidence:
+    """`targets` stand for the labels. The keys in `quantities` are known not to be ids."""
+    singles = [feature for feature in features if feature.role not in (Role.VECTOR, Role.BAG)]
+    by_value = {f.key: f.values.by_row(f.values.codes() + 1, 0) for f in singles}
+    groups = dict(by_value)
+    fine = {}
     exact = []
-    alone = {}
-    total = max(float(np.square(targets).sum()), 1e-12)
-    for feature in features:
-        if feature.role in (Role.VECTOR, Role.BAG):
-            continue
+    ids = []
+    for feature in singles:
         key = feature.key
-        values = feature.values
-        groups[key] = best = by_value = values.by_row(values.codes() + 1, 0)
-        if feature.role != Role.CATEGORY and feature.date.get("date_part", "days") == "days":
-            numbers = np.asarray(values.numbers)
-            buckets = np.searchsorted(quantile_boundaries(numbers, quantiles), numbers, "right")
-            groups[key] = best = values.by_row(buckets + 1, 0)
-            # Buckets that only add noise have a negative gain, which is no merit of the values.
-            extra = _gain(by_value, targets) - max(_gain(best, targets), 0)
-            if "integer" in values.flat and extra > _threshold(targets) * total:
-                exact.append(key)
-                best = by_value
-        singles.append(best)
-        alone[key] = max(_gain(g, targets, prior=0.1) for g in (best, groups[key])) / total
-    # Backfitting takes out what single fields explain, and crosses must explain the rest.
-    rest = targets.copy()
-    fits = [np.zeros((len(np.bincount(group)), targets.shape[1])) for group in singles]
-    for _ in range(3):
-        for group, fit in zip(singles, fits, strict=True):
-            rest += fit[group]
-            fit[:] = _means(group, rest)
-            rest -= fit[group]
-    strongest = sorted(alone, key=lambda key: -alone[key])[:_MOST_CROSSABLE]
-    crossable = {key: group for key, group in groups.items() if key in strongest}
-    return Evidence(alone, exact, _find_crosses(crossable, rest, _threshold(targets) * total))
+        if feature.role == Role.CATEGORY or feature.distinct <= _FEW_VALUES:
+            continue
+        ranges = _ranges(feature, min(max(len(targets) // 200, _COARSE_QUANTILES), 64))
+        gain = _gain(by_value[key], targets)
+        # Ranges that only add noise have a negative gain, which is no merit of the values.
+        extra = gain - max(_gain(ranges, targets), 0)
+        may_be_id = "integer" in feature.values.flat and key not in quantities
+        if may_be_id and extra > max(_LEAST_GAIN, 20 / len(targets)):
+            exact.append(key)
+            ids += [key] if gain > 5 * _gain(_ranges(feature, _COARSE_QUANTILES), targets) else []
+        else:
+            groups[key] = ranges
+            fine[key] = _ranges(feature, FINE_QUANTILES)
+    alone = {key: _gain(group, targets, prior=0.1) for key, group in groups.items()}
+    rows = _crossed(by_value, tuple(by_value)) if by_value else np.arange(len(targets))
+    strongest = sorted(groups, key=lambda key: -_gain(groups[key], targets))
+    whole = {
+        f.key for f in singles if f.role == Role.CATEGORY or f.date or "integer" in f.values.flat
+    }
+    kinds = [key for key in strongest if key in whole and key not in fine][:_MOST_CROSSABLE]
+    sizes = [key for key in strongest if key in fine][:_MOST_CROSSABLE]
+    crosses = _find_crosses(groups, targets, kinds, {key: fine[key] for key in sizes})
+    crosses = [tuple(key for key in groups if key in cross) for cross in crosses]
+    maps = [cross for cross in crosses if cross[0] in fine]
+    return Evidence(alone, exact, ids, crosses, maps, len(np.unique(rows)) / len(rows))
 
 
-def _threshold(targets: np.ndarray) -> float:
-    """The least share of the variance that is worth a column, and is more than chance."""
-    return max(_LEAST_GAIN, 20 / len(targets))
+def _ranges(feature: Feature, count: int) -> np.ndarray:
+    numbers = np.asarray(feature.values.numbers)
+    buckets = np.searchsorted(quantile_boundaries(numbers, count), numbers, "right")
+    return feature.values.by_row(buckets + 1, 0)
 
 
 def _find_crosses(
-    groups: Mapping[str, np.ndarray], rest: np.ndarray, least: float
-) -> dict[Cross, int]:
-    """Takes the cross that explains most of what is left, and then tries extending it, in turn."""
-    found: dict[Cross, int] = {}
-    candidates: list[Cross] = list(itertools.combinations(groups, 2))
-    while candidates and len(found) < _MOST_CROSSES:
-        gains = {cross: _gain(_crossed(groups, cross), rest) for cross in candidates}
-        best, *others = sorted(gains, key=lambda cross: -gains[cross])[:_SHORTLIST]
-        if gains[best] < least:
+    groups: Mapping[str, np.ndarray],
+    targets: np.ndarray,
+    kinds: Sequence[str],
+    sizes: Mapping[str, np.ndarray],
+) -> list[Cross]:
+    """Adds, in turn, the cross that most improves a linear fit. Each may then grow by a key.
+
+    Args:
+        groups: The group of each row under each single field. The fit starts from these.
+        targets: What to fit.
+        kinds: The fields that may be crossed by their values.
+        sizes: The fine ranges of the numbers, which may be crossed in pairs.
+    """
+    rows = slice(_MOST_TARGET_CELLS // targets.shape[1])
+    targets = targets[rows]
+    crossable = {key: group[rows] for key, group in {**groups, **sizes}.items()}
+
+    def predict(group: np.ndarray) -> np.ndarray:
+        return _from_others(group, targets, _CROSS_PRIOR_ROWS).ravel()
+
+    fit = _ForwardSelection(targets.ravel(), [predict(group[rows]) for group in groups.values()])
+    total = np.square(targets).sum()
+    found: list[Cross] = []
+    new: list[Cross] = [*itertools.combinations(kinds, 2), *itertools.combinations(sizes, 2)]
+    while len(found) < _MOST_CROSSES:
+        for cross in new:
+            if cross not in found and cross not in fit.candidates:
+                fit.offer(cross, predict(_crossed(crossable, cross)))
+        rest = fit.unexplained()
+        least = max(_STANDARD_ERRORS**2 * rest / len(targets), _LEAST_CROSS_GAIN * total)
+        gains = {
+            cross: gain
+            for cross, gain in fit.gains().items()
+            if gain > max(least, _LEAST_MAP_GAIN * rest if cross[0] in sizes else 0)
+        }
+        if not gains:
             break
-        group = _crossed(groups, best)
-        found[best] = len(np.unique(group))
-        # Means are shrunk, so one subtraction would leave a part for a longer cross to claim.
-        for _ in range(2):
-            rest = rest - _means(group, rest)[group]
-        longer = [tuple(k for k in groups if k in (*best, key)) for key in groups]
-        candidates = [cross for cross in dict.fromkeys(others + longer) if cross not in found]
+        best = max(gains, key=gains.__getitem__)
+        fit.take(best)
+        found.append(best)
+        grows = len(best) < _MOST_KEYS and best[0] not in sizes
+        new = [tuple(k for k in kinds if k in (*best, key)) for key in kinds if grows]
     return found
+
+
+class _ForwardSelection:
+    """A least-squares fit. It keeps of the target and of each candidate what it cannot explain."""
+
+    def __init__(self, target: np.ndarray, start: Sequence[np.ndarray]) -> None:
+        self.candidates: dict[Cross, np.ndarray] = {}
+        columns = np.stack([np.ones(len(target)), *start], axis=1, dtype=np.float32)
+        self._basis = np.linalg.qr(columns)[0].T
+        self._rest = self._residual(target)
+
+    def _residual(self, vector: np.ndarray) -> np.ndarray:
+        vector = vector.astype(np.float32)
+        return vector - (self._basis @ vector) @ self._basis
+
+    def offer(self, cross: Cross, vector: np.ndarray) -> None:
+        self.candidates[cross] = self._residual(vector)
+
+    def unexplained(self) -> float:
+        return float(self._rest @ self._rest)
+
+    def gains(self) -> dict[Cross, float]:
+        """Returns by how much each would cut the squared error, with a positive coefficient."""
+        return {
+            cross: max(own @ self._rest, 0) ** 2 / (own @ own + 1e-6)
+            for cross, own in self.candidates.items()
+        }
+
+    def take(self, cross: Cross) -> None:
+        direction = self.candidates.pop(cross)
+        direction /= np.linalg.norm(direction)
+        self._basis = np.vstack([self._basis, direction])
+        for vector in (self._rest, *self.candidates.values()):
+            vector -= (vector @ direction) * direction
 
 
 def _crossed(groups: Mapping[str, np.ndarray], cross: Cross) -> np.ndarray:
@@ -111,16 +190,15 @@ def _crossed(groups: Mapping[str, np.ndarray], cross: Cross) -> np.ndarray:
     return crossed
 
 
-def _sums(group: np.ndarray, targets: np.ndarray) -> np.ndarray:
-    return np.stack([np.bincount(group, column) for column in targets.T], axis=1)
-
-
-def _means(group: np.ndarray, targets: np.ndarray) -> np.ndarray:
-    return _sums(group, targets) / (np.bincount(group) + _PRIOR_ROWS)[:, None]
+def _from_others(group: np.ndarray, targets: np.ndarray, prior: float) -> np.ndarray:
+    """Predicts each row's targets by the mean of the other rows in its group."""
+    sums = np.stack([np.bincount(group, column) for column in targets.T], axis=1)
+    return (sums[group] - targets) / (np.bincount(group)[group] - 1 + prior)[:, None]
 
 
 def _gain(group: np.ndarray, targets: np.ndarray, prior: float = _PRIOR_ROWS) -> float:
-    """Returns by how much the squared error falls if each row is predicted from the others."""
-    others = _sums(group, targets)[group] - targets
-    predicted = others / (np.bincount(group)[group] - 1 + prior)[:, None]
-    return float(np.vdot(predicted, 2 * targets - predicted))
+    """Returns the share of the squared error that goes if each row is predicted from the others."""
+    predicted = _from_others(group, targets, prior)
+    return float(
+        np.vdot(predicted, 2 * targets - predicted) / max(np.vdot(targets, targets), 1e-12)
+    )

@@ -91,14 +91,18 @@ class Unused:
     warn: bool = True
 
 
-def classify(values: Values) -> Feature | Unused:
+def classify(values: Values, told: Role | None = None) -> Feature | Unused:
+    """`told` is `CATEGORY` or `NUMBER`, if the user has said which it is."""
     counts = np.bincount(values.codes())
     if not len(counts):
         return Unused(values.key, "is always missing", warn=False)
     if len(counts) == 1 and np.ptp(values.lengths) == 0:
         return Unused(values.key, "is always the same", warn=False)
-    numeric = values.numbers is not None and len(counts) > 1 and not _is_id(values)
-    role = _numeric_role(values, counts) if numeric else _categorical_role(values, counts)
+    numeric = values.numbers is not None and len(counts) > 1
+    if numeric and (told == Role.NUMBER if told else not _is_id(values)):
+        role = _numeric_role(values, counts, may_count_rows=not told)
+    else:
+        role = _categorical_role(values, counts)
     return Unused(values.key, role) if isinstance(role, str) else Feature(values, role, len(counts))
 
 
@@ -109,7 +113,7 @@ def whole_date(values: Values) -> list[Feature]:
     return [Feature(values, Role.CATEGORY, len(counts))] if repeats else []
 
 
-def _numeric_role(values: Values, counts: np.ndarray) -> Role | str:
+def _numeric_role(values: Values, counts: np.ndarray, *, may_count_rows: bool) -> Role | str:
     numbers = np.asarray(values.numbers)
     whole = "integer" in values.flat
     if not values.finite:
@@ -120,7 +124,12 @@ def _numeric_role(values: Values, counts: np.ndarray) -> Role | str:
         if np.ptp(values.lengths[values.lengths > 0]) == 0:
             return Role.VECTOR
         return Role.BAG if whole else "holds a varying count of numbers"
-    if whole and counts.max() == 1 and np.ptp(numbers) < 1.5 * values.source_rows:
+    if (
+        may_count_rows
+        and whole
+        and counts.max() == 1
+        and np.ptp(numbers) < 1.5 * values.source_rows
+    ):
         return "is unique per row, like a row number"
     return Role.FLAG if len(counts) == 2 else Role.NUMBER
 

@@ -11,16 +11,19 @@ from estimators.data import Dataset
 from estimators.data.fragments import matching_names
 from estimators.errors import ConfigError, DataError, suggest
 from estimators.feature_column.numeric import check_date_format
-from estimators.starter import fields, sections, yaml_text
-from estimators.starter.evidence import gather_evidence
-from estimators.starter.fields import Feature, Unused
+from estimators.starter import fields, yaml_text
+from estimators.starter.columns import Columns
+from estimators.starter.evidence import Evidence, gather_evidence
+from estimators.starter.fields import Feature, Role, Unused
+from estimators.starter.recipe import Recipe
 from estimators.starter.sampling import HELD_OUT, Sample, missing_words, take_sample
-from estimators.starter.task import Task, choose_task
+from estimators.starter.task import MOST_TARGETS, Task, choose_task
 from estimators.starter.yaml_text import Commented
 
 _LEAST_ROWS = 30
 _GIVES_AWAY = 0.9
 _SUSPICIOUS = 0.5
+_MOST_ROWS_FOR_STATISTICS = 500_000
 
 
 def starter_config(
@@ -30,6 +33,8 @@ def starter_config(
     threshold: float | None = None,
     classes: bool | None = None,
     ignore: Iterable[str] = (),
+    categories: Iterable[str] = (),
+    numbers: Iterable[str] = (),
     date_format: str | None = None,
     folder: str | os.PathLike[str] | None = None,
     **reading: Any,
@@ -42,6 +47,8 @@ def starter_config(
         threshold: Predicts whether the label is above this number.
         classes: Whether a numeric label names classes or is a quantity. Guessed if left out.
         ignore: Fields to leave out.
+        categories: Fields to treat as categories, whatever they look like.
+        numbers: Fields to treat as quantities, likewise.
         date_format: How dates are written, as `strptime` takes it. Detected if left out.
         folder: Where the config will be saved. Left out, its path to the data is absolute.
         **reading: Arguments of `Dataset`, such as `names`.
@@ -54,7 +61,8 @@ def starter_config(
     ignored = [_find(key, stored, "--ignore") for key in ignore]
     keys = [key for key in dict.fromkeys(stored) if key != label and key not in ignored]
     sample = _sample(data, [key for key in keys if key], label)
-    others = [values for key, values in sample.fields.items() if key != label]
+    told = _told_roles(categories, numbers, sample, keys)
+    others = [values for key, values in sample.fields.items() if key not in (label, *told)]
     formats, problems = fields.find_date_formats(data, others, date_format)
     undated = [values for values in others if values.key not in {*formats, *problems}]
     separators = {own.key: found for own in undated if (found := fields.find_separator(own))}
@@ -62,7 +70,7 @@ def starter_config(
         data = data.replace(separators=separators)
         sample = _sample(data, [key for key in keys if key], label)
     task = choose_task(sample.fields[label], sample.labels, threshold, classes)
-    uses = [use for key in keys for use in _uses(key, sample, formats)]
+    uses = [use for key in keys for use in _uses(key, sample, formats, told.get(key))]
     features = [use for use in uses if isinstance(use, Feature)]
     notes = _report([use for use in uses if isinstance(use, Unused)], ignored)
     notes += problems.values()
@@ -74,12 +82,16 @@ def starter_config(
     if not features:
         raise DataError(f"No field of {source} can help to predict {label!r}. {' '.join(notes)}")
 
-    quantiles = min(max(sample.train_rows // 200, 8), 64)
-    evidence = gather_evidence(features, task.targets, quantiles)
+    evidence = gather_evidence(features, task.targets, quantities=told)
     notes += _leaks(_by_field(evidence.alone, features))
     used = dict.fromkeys([label, *(feature.field for feature in features)])
     notes += missing_words(data, [key for key in used if "string" in sample.fields[key].flat])
-    columns = sections.Columns(features, evidence, quantiles)
+    notes += [
+        f"{key!r} is taken for an id, since its size says little. If not, pass --number."
+        for key in evidence.ids
+    ]
+    columns = Columns(features, evidence, _wants_statistics(sample, task, evidence))
+    recipe = Recipe(sample.train_rows, columns.width)
     if split := {f.key: separators[f.key] for f in features if f.key in separators}:
         reading["separators"] = split
     where = {"train": _path_from(folder, os.fspath(source)), **reading, "label": label}
@@ -87,10 +99,10 @@ def starter_config(
         [f"Predicts {task.summary}, from {sample.labels.rows:,} rows.", *notes],
         {
             "model_dir": "runs/" + (re.findall(r"\w[\w-]*", Path(source).name) or ["model"])[0],
-            "data": where | _data(sample, task),
+            "data": where | _data(sample, task, recipe.batch_size),
             "columns": columns.entries,
-            "model": sections.model_section(task, columns, sample.train_rows),
-            "train": sections.train_section(sample.train_rows),
+            "model": recipe.model(task),
+            "train": recipe.train(),
         },
     )
 
@@ -105,6 +117,31 @@ def _find(key: str, stored: Sequence[str], option: str) -> str:
     return alike[0]
 
 
+def _told_roles(
+    categories: Iterable[str], numbers: Iterable[str], sample: Sample, keys: Sequence[str]
+) -> dict[str, Role]:
+    """Returns the role of each field that the user has named, if its values allow that role."""
+    told: dict[str, Role] = {}
+    for role, names in ((Role.CATEGORY, categories), (Role.NUMBER, numbers)):
+        option = f"--{role.name.lower()}"
+        for key in (_find(name, keys, option) for name in names):
+            if told.setdefault(key, role) != role:
+                raise ConfigError(f"{key!r} is named by both --category and --number. Keep one.")
+            values = sample.fields.get(key)
+            if values and role == Role.NUMBER and values.numbers is None:
+                raise DataError(f"{option} names {key!r}, but {values.not_numbers}")
+            if values and role == Role.CATEGORY and values.flat.keys() == {"float"}:
+                raise DataError(f"{option} names {key!r}, which holds fractions. Store it as text.")
+    return told
+
+
+def _wants_statistics(sample: Sample, task: Task, evidence: Evidence) -> bool:
+    """They grow with the rows and the classes, and they say nothing of rows that are all alike."""
+    is_small = sample.train_rows <= _MOST_ROWS_FOR_STATISTICS
+    has_few_classes = task.head.get("n_classes", 2) <= MOST_TARGETS
+    return is_small and has_few_classes and evidence.distinct_share > 0.5
+
+
 def _sample(data: Dataset, keys: list[str], label: str) -> Sample:
     sample = take_sample(data, keys, label)
     if sample.labels.counts and len(sample.fields[label].lengths) < _LEAST_ROWS * (1 - HELD_OUT):
@@ -116,13 +153,13 @@ def _sample(data: Dataset, keys: list[str], label: str) -> Sample:
 
 
 def _uses(
-    key: str, sample: Sample, formats: dict[str, fields.DateFormat]
+    key: str, sample: Sample, formats: dict[str, fields.DateFormat], told: Role | None
 ) -> Sequence[Feature | Unused]:
     if key not in sample.fields:
         return [Unused(key, "is not one field of numbers or text" if key else "has no name")]
     values = sample.fields[key]
     if key not in formats:
-        return [fields.classify(values)]
+        return [fields.classify(values, told)]
     parts = [own for own in fields.date_parts(values, formats[key]) if own.key not in sample.fields]
     return parts + fields.whole_date(values) or [fields.classify(values)]
 
@@ -171,12 +208,11 @@ def _path_from(folder: str | os.PathLike[str] | None, source: str) -> str:
     return absolute if relative.startswith(os.path.join("..", "..", "..")) else relative
 
 
-def _data(sample: Sample, task: Task) -> dict[str, Any]:
+def _data(sample: Sample, task: Task, batch_size: int) -> dict[str, Any]:
     section = dict(task.data)
     if missing := sample.labels.missing:
         section["skip_missing_labels"] = Commented(True, f"Rows with no label: {missing:,}.")
     comment = "Every fifth row is held out. That measures fit; to test a forecast, name a file."
-    batch_size = sections.batch_size(sample.train_rows)
     return section | {
         "eval": Commented(HELD_OUT, comment),
         "batch_size": batch_size,

@@ -1,6 +1,7 @@
 """Decides from the label what kind of problem this is."""
 
 import dataclasses
+import warnings
 from typing import Any
 
 import numpy as np
@@ -9,8 +10,9 @@ from estimators.errors import ConfigError, DataError
 from estimators.starter.fields import why_not_numbers
 from estimators.starter.sampling import MAX_CLASSES, Labels, Values
 
+_MOST_OF_THE_VARIANCE = 0.8
 _MOST_NUMBERED_CLASSES = 20
-_MOST_TARGETS = 12
+MOST_TARGETS = 12
 
 
 @dataclasses.dataclass(frozen=True)
@@ -19,16 +21,14 @@ class Task:
 
     Attributes:
         summary: The task in words.
-        kind: `Classifier` or `Regressor`.
         data: Arguments of `Dataset`.
-        model: Arguments of the estimator.
+        head: The config of the head.
         targets: `[rows, n]` numbers that stand for the sampled labels, centred on 0.
     """
 
     summary: str
-    kind: str
     data: dict[str, Any]
-    model: dict[str, Any]
+    head: dict[str, Any]
     targets: np.ndarray
 
 
@@ -45,11 +45,13 @@ def choose_task(
         classify = numbers is None or ("integer" in label.flat and few)
     if classify or numbers is None:
         return _classes(label, labels)
+    _warn_of_wild_label(label.key, numbers)
     # Ranks keep a few huge labels from deciding which fields matter.
     _, codes, counts = np.unique(numbers, return_inverse=True, return_counts=True)
     ranks = (np.cumsum(counts) - counts / 2)[codes]
     summary = f"the number {label.key!r}"
-    return Task(summary, "Regressor", {}, {"label_normalizer": "standard"}, _centred(ranks))
+    head = {"type": "RegressionHead", "label_normalizer": "standard"}
+    return Task(summary, {}, head, _centred(ranks))
 
 
 def _check(label: Values, labels: Labels, needs_numbers: bool) -> None:
@@ -73,6 +75,16 @@ def _check(label: Values, labels: Labels, needs_numbers: bool) -> None:
         )
 
 
+def _warn_of_wild_label(key: str, numbers: np.ndarray) -> None:
+    errors = np.square(numbers - numbers.mean(dtype=float))
+    if errors.max() > _MOST_OF_THE_VARIANCE * errors.sum():
+        warnings.warn(
+            f"One label, {numbers[errors.argmax()]:g}, makes up most of the variance of {key!r}, "
+            "and the model will mostly try to fit it. If it is a mistake, mend it.",
+            stacklevel=4,
+        )
+
+
 def _above(key: str, numbers: np.ndarray, threshold: float) -> Task:
     if not numbers.min() <= threshold < numbers.max():
         raise ConfigError(
@@ -81,7 +93,7 @@ def _above(key: str, numbers: np.ndarray, threshold: float) -> Task:
         )
     summary = f"whether {key!r} is above {threshold:g}"
     data = {"label_threshold": _plain(threshold)}
-    return Task(summary, "Classifier", data, {}, _centred(numbers > threshold))
+    return Task(summary, data, {"type": "BinaryClassHead"}, _centred(numbers > threshold))
 
 
 def _classes(label: Values, labels: Labels) -> Task:
@@ -101,19 +113,21 @@ def _classes(label: Values, labels: Labels) -> Task:
         spelled = [str(number) for number in classes]
         if not ("string" in label.flat and set(label.words()) <= set(spelled)):
             data["label_map"] = dict(zip(classes, spelled, strict=True))
-    model: dict[str, Any] = {"n_classes": len(classes)} if len(classes) > 2 else {}
+    head: dict[str, Any] = {"type": "BinaryClassHead"}
+    if len(classes) > 2:
+        head = {"type": "MultiClassHead", "n_classes": len(classes)}
     if classes == list(range(len(classes))):
         data = {}
     else:
-        model["label_vocabulary"] = [str(word) for word in classes]
+        head["label_vocabulary"] = [str(word) for word in classes]
     summary = f"which of {len(classes)} classes {label.key!r} is"
     if len(classes) == 2:
         summary = f"whether {label.key!r} is {classes[1]!r:.80}"
     elif label.numbers is not None:
         summary += " (if it is a quantity, run `init` with --regress)"
     codes = label.codes()
-    commonest = np.argsort(-np.bincount(codes))[: _MOST_TARGETS if len(classes) > 2 else 1]
-    return Task(summary, "Classifier", data, model, _centred(codes[:, None] == commonest))
+    commonest = np.argsort(-np.bincount(codes))[: MOST_TARGETS if len(classes) > 2 else 1]
+    return Task(summary, data, head, _centred(codes[:, None] == commonest))
 
 
 def _plain(number: float) -> float:

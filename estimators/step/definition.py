@@ -12,7 +12,7 @@ from estimators.encoding.column import (
     ids_of,
 )
 from estimators.encoding.encoder import check_columns
-from estimators.errors import ConfigError, suggest
+from estimators.errors import ConfigError, check_count, suggest
 from estimators.feature_column.dense import EmbeddingColumn
 from estimators.optimizers import tensorflow_optimizer
 
@@ -45,6 +45,7 @@ class ModelDefinition:
     gradient_multipliers: Mapping[str, Any]
     gradient_clip_norm: float | None
     sparse_updates: bool
+    average_steps: int | None
 
     @classmethod
     def of(
@@ -59,6 +60,7 @@ class ModelDefinition:
         gradient_multipliers: Mapping[Any, Any] | None = None,
         gradient_clip_norm: float | None = None,
         sparse_updates: bool = True,
+        average_steps: int | None = None,
     ) -> "ModelDefinition":
         """Takes the arguments as users give them."""
         tables = by_name(table_optimizers, "table_optimizers")
@@ -72,6 +74,7 @@ class ModelDefinition:
             by_name(gradient_multipliers, "gradient_multipliers"),
             gradient_clip_norm,
             bool(sparse_updates),
+            None if average_steps is None else check_count("average_steps", average_steps),
         )
 
     def __post_init__(self) -> None:

@@ -17,6 +17,7 @@ from estimators.encoding.packer import Packer
 from estimators.errors import ConfigError
 from estimators.feature_column.dense import EmbeddingColumn
 from estimators.heads import EstimatorSpec, ModeKeys
+from estimators.optimizers.averaging import ahead
 from estimators.optimizers.gradients import current_scale, last_step_finite
 from estimators.step.independence import treats_examples_independently
 from estimators.step.model import Model, Variables
@@ -91,7 +92,7 @@ class Steps:
         self.evaluate, self.predict = jit(self.eval_step), jit(self.predict_step)
 
     def with_model(self, model: Model) -> "Steps":
-        """Returns steps that share what these compiled, for a model that differs only in words."""
+        """Returns steps that share what these compiled, for a model that differs on the host."""
         owned = dict(self.structure.owned)
         for column in model.resolved.values():
             if isinstance(column, EmbeddingColumn) and (table := owned.get(column.table_name)):
@@ -142,7 +143,7 @@ class Steps:
         scale, inputs = current_scale(state.slots), flat | route.rows
 
         def objective(trainable: Flat) -> tuple[jax.Array, Any]:
-            variables = inputs | trainable
+            variables = ahead(inputs | trainable, state.slots)
             variables |= route.by_table({name: variables[name] for name in route.rows})
             key = jax.random.fold_in(state.key, state.step)
             spec, changed = self.model.apply(self.structure, variables, batch, ModeKeys.TRAIN, key)

@@ -10,6 +10,7 @@ import jax
 from estimators.errors import ConfigError
 from estimators.optimizers import jaxprs, per_variable
 from estimators.optimizers.assemble import assemble
+from estimators.optimizers.averaging import averaged
 from estimators.optimizers.by_variable import frozen_variables
 from estimators.optimizers.row_wise import analyze, signatures
 from estimators.optimizers.trees import name_leaves
@@ -75,6 +76,9 @@ class Updates:
             clip_norm=definition.gradient_clip_norm,
             loss_scaling=loss_scaling,
         )
+        if definition.average_steps:
+            others = [name for name in shapes if name not in self._tables]
+            self.tx = averaged(self.tx, others, definition.average_steps)
         self.dense = self._find_dense(definition, shapes, self._tables)
         self.abstract = jax.eval_shape(self.tx.init, shapes)
         self.slots = name_leaves(self.abstract, self.trainable)

@@ -80,7 +80,11 @@ def _rows(steps: Steps) -> Iterator[dict[str, str]]:
         if not names:
             yield row | {"width": f"{column.width:,}"}
         for name in names:
-            linear = {} if name == table else {"kind": f"{column.kind}, linear"}
+            linear = (
+                {}
+                if name in (table, f"columns/{column.name}")
+                else {"kind": f"{column.kind}, linear"}
+            )
             shared = {"memory": "shared"} if name in counted else {}
             yield row | _variable(steps, name) | linear | shared
             counted.add(name)

@@ -44,6 +44,11 @@ class Variable:
             initializer = functools.partial(_pretrained_value, column)
         return cls(column.table_name, shape, space, initializer, column.trainable)
 
+    @classmethod
+    def of_column(cls, column: Any) -> "Variable":
+        """Returns the variable of a dense column that has a `variable_shape`."""
+        return cls(f"columns/{column.name}", column.variable_shape, None, column.initializer)
+
     def seed(self) -> int:
         """Returns what to fold into a model's key, so that no variable depends on the others."""
         return zlib.crc32(self.name.encode("utf-8", "surrogateescape"))
@@ -85,11 +90,16 @@ def default_rows(key: jax.Array, rows: jax.Array, width: int) -> jax.Array:
     Each number is a hash of its place. That makes one loop with no temporary array, where
     `jax.random` takes several times the table's memory and time on a CPU.
     """
-    first, second = jax.random.key_data(key)[-2:]
-    columns = jnp.arange(width, dtype=jnp.uint32).reshape((1,) * rows.ndim + (width,))
-    bits = _scramble(_scramble(rows[..., None] ^ first) + _scramble(columns ^ second))
+    bits = hashed_bits(key, rows, width)
     uniform = ((bits >> 8).astype(jnp.int32).astype(jnp.float32) - (2**23 - 0.5)) / 2**23
     return jax.lax.erf_inv(uniform * _WITHIN_TWO_DEVIATIONS) * math.sqrt(2 / width)
+
+
+def hashed_bits(key: jax.Array, rows: jax.Array, width: int) -> jax.Array:
+    """Returns `width` random `uint32`s for each of some row numbers."""
+    first, second = jax.random.key_data(key)[-2:]
+    columns = jnp.arange(width, dtype=jnp.uint32).reshape((1,) * rows.ndim + (width,))
+    return _scramble(_scramble(rows[..., None] ^ first) + _scramble(columns ^ second))
 
 
 def _scramble(x: jax.Array) -> jax.Array:

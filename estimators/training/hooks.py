@@ -122,6 +122,10 @@ class EarlyStopping(_MetricWatcher):
         super().__init__(metric, patience, min_delta, higher_is_better)
         self._restore_best = restore_best
 
+    def best_step(self, run: Run) -> int | None:
+        """Returns the step with the best evaluation so far, if there has been one."""
+        return self._record(run)["step"]
+
     def begin(self, run: Run) -> None:
         super().begin(run)
         record = self._record(run)
@@ -143,7 +147,7 @@ class EarlyStopping(_MetricWatcher):
     def end(self, run: Run) -> None:
         super().end(run)
         self._record(run)["ended"] = True
-        best = self._record(run)["step"]
+        best = self.best_step(run)
         # A signal may have come between the last step of an earlier call and its end.
         restored = self._had_ended and run.step == run.first_step
         if self._restore_best and best not in (None, run.step) and not restored:

@@ -84,7 +84,7 @@ class _Loop:
         start = self._starting_point(source.dataset, resume) if source.dataset else ResumePoint()
         self._sampling = run.loaded.sampling_of(start.dataset)
         self._encoded = run.loaded.encoded(
-            source, labelled=True, field_sample=self._sampling.sample
+            source, labelled=True, training=True, field_sample=self._sampling.sample
         )
         hosts.require_same({"their place in the data": start.to_json(), "their `steps`": limit})
         self._start, self._pass = start, Pass(True, limit, start.position, start.salt)

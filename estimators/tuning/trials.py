@@ -58,7 +58,7 @@ class Trials:
 
 
 def _settings_for_trials(stated: dict[str, Any]) -> list[str]:
-    settings = ["model_dir=null", "run.model_dir=null"]
+    settings = ["model_dir=null", "run.model_dir=null", "train.refit=null"]
     if stated.get("train.validation") is None:
         settings.append(f"train.validation={_VALIDATION}")
     if not (stated.get("train.eval_every_steps") or stated.get("train.eval_every_epochs")):

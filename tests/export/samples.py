@@ -42,6 +42,7 @@ def pooled_columns(vocabulary_file):
         fc.numeric_column("pair", 2, default_value=[1, 2]),
         fc.numeric_column("price", normalizer_fn="standard"),
         fc.numeric_column("count", normalizer_fn=jnp.tanh),
+        fc.piecewise_linear_column(fc.numeric_column("price", normalizer_fn="robust"), 2, 4),
     ]
 
 

@@ -153,3 +153,16 @@ def test_a_part_of_a_date_is_refused(tmp_path):
     with pytest.raises(es.ConfigError, match=r"cannot read dates.*'month\(sold\)'"):
         model.export(tmp_path, format="saved_model")
     assert not list(tmp_path.iterdir())
+
+
+def test_target_statistics_are_looked_up_in_the_graph(tmp_path):
+    rows = {"x": [i / 7 for i in range(40)], "tags": [[*"abcde"[i % 3 : i % 5]] for i in range(40)]}
+    ids = fc.categorical_column_with_hash_bucket("tags", 10**9)
+    columns = [*X, fc.target_statistics_column(ids)]
+    model = es.EnsembleEstimator(es.heads.BinaryClassHead(), [4], columns, members=2)
+    model.train((rows, np.arange(40) % 5 // 3), steps=3)
+    asked = {"x": [0.0] * 4, "tags": [["a"], ["b", "d"], ["new"], []]}
+
+    found = run(load(model, tmp_path), asked)
+
+    np.testing.assert_allclose(found["logits"], predictions(model, asked)["logits"], atol=1e-5)

@@ -19,6 +19,8 @@ from estimators.config.experiment import schema
 from estimators.data import as_input
 from estimators.declarations import describe, from_json, rebuild, to_json
 from estimators.encoding import learning
+from estimators.feeding.labels import LabelReader
+from estimators.layers.compiled import CompiledColumns
 from tests.data.reading import example, tfrecord
 from tests.heads.test_heads import result_of, spec_of
 from tests.plugins.installing import EXAMPLE, installed
@@ -51,6 +53,7 @@ COLUMNS = {
     "indicator_column": (WORD,),
     "numeric_column": ("x", 1, None, "float32", "min_max"),
     "one_hot_column": (BAG,),
+    "piecewise_linear_column": (fc.numeric_column("x", normalizer_fn="robust"), 2, 3),
     "real_valued_column": ("x",),
     "sequence_categorical_column_with_hash_bucket": ("words", 7),
     "sequence_categorical_column_with_identity": ("ids", 4),
@@ -63,6 +66,7 @@ COLUMNS = {
     "sparse_column_with_hash_bucket": ("word", 7),
     "sparse_column_with_integerized_feature": ("id", 3),
     "sparse_column_with_keys": ("word", ["c", "a"]),
+    "target_statistics_column": (BAG,),
     "tfidf": ("words", 3),
     "weighted_categorical_column": (BAG, "weights"),
 }
@@ -99,7 +103,7 @@ MODELS = {
         }.items()
         for task in ("Classifier", "Estimator", "Regressor")
     },
-    **{f"{name}Estimator": HEAD | DEEP for name in ("DCN", "DeepFM", "DLRM", "MMoE")},
+    **{f"{name}Estimator": HEAD | DEEP for name in ("DCN", "DeepFM", "DLRM", "Ensemble", "MMoE")},
     "DINEstimator": HEAD
     | {"hidden_units": [2], "candidate_columns": EMBEDDED[:1], "history_columns": [HISTORY]},
     "ResidualEstimator": HEAD | {"feature_columns": EMBEDDED, "units": 2},
@@ -134,6 +138,16 @@ def example_plugin(tmp_path_factory):
 def columns_of(name):
     made = registry.find("column", name)(*COLUMNS[name])
     return made if isinstance(made, list) else [made]
+
+
+def learned_by(columns, batch_size):
+    pairs = [
+        ({key: values[rows] for key, values in DATA.items()}, LABELS[rows])
+        for rows in (slice(i, i + batch_size) for i in range(0, 6, batch_size))
+    ]
+    source = as_input(pairs)
+    labels = LabelReader(heads.BinaryClassHead(), source.label_shapes())
+    return learning.learn_all(columns, {}, source, labels=labels)
 
 
 def model_of(name, **options):
@@ -175,21 +189,16 @@ def test_a_column_is_a_value_that_can_be_stored_and_pickled(name):
 
 @pytest.mark.parametrize("name", COLUMNS)
 def test_a_column_learns_json_that_does_not_depend_on_the_blocks(name):
-    def learn(batch_size):
-        pairs = [
-            ({key: values[i : i + batch_size] for key, values in DATA.items()}, None)
-            for i in range(0, 6, batch_size)
-        ]
-        return learning.learn_all(columns_of(name), {}, as_input(pairs))
+    whole = learned_by(columns_of(name), 6)
 
-    assert through_json(learn(6)) == learn(6) == learn(2)
+    assert through_json(whole) == whole == learned_by(columns_of(name), 2)
 
 
 @pytest.mark.parametrize("name", COLUMNS)
 def test_a_column_gives_each_row_what_it_gives_that_row_alone(name):
     ids = isinstance(columns_of(name)[0], fc.CategoricalColumn)
     columns = [fc.indicator_column(c) for c in columns_of(name)] if ids else columns_of(name)
-    compiled = es.compile_columns(columns, learn_from=DATA)
+    compiled = CompiledColumns(columns, learned_by(columns, 6))
     tables = compiled.init(jax.random.key(0))
     keys = {field.key for column in columns for field in column.fields}
 

@@ -6,6 +6,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from ruamel.yaml import YAML
+from sklearn.metrics import log_loss
 from typer.testing import CliRunner
 
 import estimators as es
@@ -44,6 +45,11 @@ def entries_of(config, key):
     return {name for name, entry in config["columns"].items() if key in entry.get("for_each", ())}
 
 
+def crosses_of(config):
+    ids = [entry.get("categorical_column", {}) for entry in config["columns"].values()]
+    return [own["keys"] for own in ids if "keys" in own]
+
+
 def built(path, label="y", **options):
     config = path.with_name("config.yaml")
     config.write_text(starter_config(path, label, **options), "utf-8")
@@ -55,9 +61,7 @@ def test_a_number_that_never_repeats_gets_no_vocabulary(save, rng):
     serial = rng.choice(40_000_000, len(x), replace=False)
     config = parsed(save({"serial": serial, "x": x, "y": (x + rng.normal(size=len(x)) > 0) * 1}))
 
-    types = {config["columns"][name]["type"] for name in entries_of(config, "serial")}
-    assert types
-    assert "vocabulary" not in types
+    assert entries_of(config, "serial") == {"numbers"}
 
 
 def test_short_rows_and_a_footer_are_named_and_then_written_to_the_config(tmp_path):
@@ -77,28 +81,27 @@ def test_short_rows_and_a_footer_are_named_and_then_written_to_the_config(tmp_pa
 @pytest.mark.parametrize(
     ("labels", "kind", "arguments"),
     [
-        ([0, 1], "Classifier", {}),
-        (["true", "false"], "Classifier", {}),
-        (["<=50K", "<=50K", ">50K"], "Classifier", {"label_vocabulary": ["<=50K", ">50K"]}),
-        (["no", "yes", "yes"], "Classifier", {"label_vocabulary": ["yes", "no"]}),
-        ([0, 1, 2], "Classifier", {"n_classes": 3}),
-        ([1, 2, 3], "Classifier", {"n_classes": 3, "label_vocabulary": ["1", "2", "3"]}),
-        ([0.5, 1.5, 4.0], "Regressor", {"label_normalizer": "standard"}),
-        (list(range(100)), "Regressor", {"label_normalizer": "standard"}),
+        ([0, 1], "BinaryClassHead", {}),
+        (["true", "false"], "BinaryClassHead", {}),
+        (["<=50K", "<=50K", ">50K"], "BinaryClassHead", {"label_vocabulary": ["<=50K", ">50K"]}),
+        (["no", "yes", "yes"], "BinaryClassHead", {"label_vocabulary": ["yes", "no"]}),
+        ([0, 1, 2], "MultiClassHead", {"n_classes": 3}),
+        ([1, 2, 3], "MultiClassHead", {"n_classes": 3, "label_vocabulary": ["1", "2", "3"]}),
+        ([0.5, 1.5, 4.0], "RegressionHead", {"label_normalizer": "standard"}),
+        (list(range(100)), "RegressionHead", {"label_normalizer": "standard"}),
     ],
 )
 def test_the_label_decides_the_task(save, labels, kind, arguments):
-    model = parsed(save({"y": np.resize(labels, ROWS)}))["model"]
+    head = parsed(save({"y": np.resize(labels, ROWS)}))["model"]["head"]
 
-    assert model["type"].endswith(kind)
-    assert {k: v for k, v in model.items() if k.startswith(("label", "n_"))} == arguments
+    assert head == {"type": kind} | arguments
 
 
 def test_a_class_that_only_a_held_out_row_has_is_listed(save):
     labels = np.resize(["a", "b"], ROWS)
     labels[4] = "c"
 
-    assert parsed(save({"y": labels}))["model"]["label_vocabulary"] == ["a", "b", "c"]
+    assert parsed(save({"y": labels}))["model"]["head"]["label_vocabulary"] == ["a", "b", "c"]
 
 
 def test_a_threshold_makes_two_classes_and_blank_labels_are_counted(save):
@@ -106,16 +109,21 @@ def test_a_threshold_makes_two_classes_and_blank_labels_are_counted(save):
 
     config = parsed(path, threshold=15.0)
 
-    assert config["model"]["type"].endswith("Classifier")
+    assert config["model"]["head"]["type"] == "BinaryClassHead"
     assert config["data"]["label_threshold"] == 15
     assert config["data"]["skip_missing_labels"] is True
     assert "no label: 150." in starter_config(path, "y")
 
 
+def test_a_wild_label_is_named(save):
+    with pytest.warns(UserWarning, match="One label, 1e\\+06, makes up most"):
+        parsed(save({"y": [*np.linspace(0, 1, ROWS - 2), 1e6, 0.5]}))
+
+
 def test_few_whole_numbers_may_be_a_quantity(save):
     config = parsed(save({"y": np.resize([1, 2, 3], ROWS)}), classes=False)
 
-    assert config["model"]["type"].endswith("Regressor")
+    assert config["model"]["head"]["type"] == "RegressionHead"
 
 
 @pytest.mark.parametrize(
@@ -170,12 +178,12 @@ def test_each_kind_of_field_gets_its_column(save, rng):
         ids = [entry.get("categorical_column", entry) for entry in entries]
         return {(i["type"], i.get("dtype")) for i in ids if isinstance(i, dict)}
 
-    assert entries_of(config, "clicks") == {"skewed", "ranges"}
     assert types("flag") == {("numeric", None)}
-    assert types("blanks") == types("paid") == {("numeric", None), ("bucketized", None)}
-    assert types("share") == types("paid")
-    assert types("city") == types("area") == types("genres") == {("vocabulary", None)}
-    assert types("storeId") == {("vocabulary", "int64")}
+    assert types("blanks") == types("paid") == {("piecewise_linear", None)}
+    assert types("share") == types("clicks") == types("paid")
+    assert types("city") == types("area") == {("vocabulary", None), ("hash_bucket", None)}
+    assert types("genres") == {("vocabulary", None)}
+    assert types("storeId") == {("vocabulary", "int64"), ("hash_bucket", "int64")}
     assert types("year") == types("nothing") == set()
     assert config["data"]["separators"] == {"genres": "|", "review": " "}
 
@@ -207,7 +215,7 @@ def test_a_word_far_down_makes_a_field_text(save):
     grades = np.resize(["1", "2", "3"], 40_000)
     grades[-1] = "F"
 
-    assert entries_of(parsed(save({"grade": grades})), "grade") == {"categories"}
+    assert entries_of(parsed(save({"grade": grades})), "grade") == {"categories", "statistics"}
 
 
 @pytest.mark.parametrize(
@@ -255,23 +263,66 @@ def test_only_fields_that_matter_together_are_crossed(save, rng):
 
     config = parsed(save({"a": words[a], "b": words[b], "c": words[c], "y": (a + b) % 2}))
 
-    crosses = [entry["keys"] for entry in config["columns"].values() if "keys" in entry]
-    assert crosses == [["a", "b"]]
+    assert crosses_of(config) == [["a", "b"]]
 
 
-def test_only_crossed_numbers_get_regions(save, rng):
-    east, north = rng.random((2, 3000))
+def test_two_numbers_that_make_a_map_are_crossed_by_their_ranges(save, rng):
+    east, north = rng.random((2, 30_000))
 
     config = parsed(save({"east": east, "north": north, "y": (east > 0.5) ^ (north > 0.5)}))
 
-    assert config["columns"]["regions"]["for_each"] == ["east", "north"]
+    [keys] = crosses_of(config)
+    assert [key["source_column"]["key"] for key in keys] == ["east", "north"]
 
 
-def test_a_number_that_acts_as_an_id_also_gets_a_vocabulary(save, rng):
+def test_a_number_that_acts_as_an_id_gets_a_growing_vocabulary_unless_told_otherwise(save, rng):
     route = rng.integers(300, size=6000)
     late = rng.random(6000) < rng.uniform(0.1, 0.9, 300)[route]
 
-    assert "codes" in entries_of(parsed(save({"route": route, "y": late})), "route")
+    path = save({"route": route, "y": late})
+
+    assert entries_of(parsed(path), "route") == {"ids", "statistics"}
+    assert parsed(path)["columns"]["ids"]["categorical_column"]["grow"] is True
+    assert entries_of(parsed(path, numbers=["route"]), "route") == {"numbers"}
+
+
+def test_a_field_is_a_category_on_request(save, rng):
+    path = save({"size": rng.integers(5, size=ROWS), "word": rng.choice(["p", "q"], ROWS)})
+
+    def init(*options):
+        return CliRunner().invoke(app, ["init", str(path), "--label", "y", *options])
+
+    config = YAML(typ="safe").load(init("--category", "size").stdout)
+
+    assert entries_of(config, "size") == {"categories", "statistics"}
+    assert "--number names 'word'" in init("--number", "word").stderr
+    assert "both" in init("--number", "size", "--category", "size").stderr
+
+
+def test_no_wild_value_gives_a_wild_prediction(save, rng):
+    a, b = rng.normal(size=(2, ROWS))
+    a[7] = 1e9
+    y = 100 + b + np.clip(a, -3, 3)
+    experiment = built(save({"a": a, "b": b, "y": y}))
+
+    error = experiment.run()["average_loss"]
+    wild = {"a": [1e30, -1e30, 0.0], "b": [0.0, 0.0, 3e38], "x": [0.0] * 3}
+    predicted = np.ravel([row["predictions"] for row in experiment.estimator.predict(wild)])
+
+    assert error < 0.1 * y.var()
+    assert (abs(predicted - 100) < np.ptp(y)).all()
+
+
+def test_few_rows_of_many_ids_are_not_learned_by_heart(save, rng):
+    ids = {f"c{i}_id": rng.zipf(1.3, 2000) % 5000 for i in range(6)}
+    chance = np.where(ids["c0_id"] % 2, 0.1, 0.4)
+    y = rng.random(2000) < chance
+    config = save(ids | {"y": y}).with_name("config.yaml")
+    config.write_text(starter_config(config.with_name("data.csv"), "y"))
+
+    loss = es.from_config(config, model_dir=config.with_name("model")).run()["average_loss"]
+
+    assert loss < log_loss(y[4::5], np.full(400, y.mean()))
 
 
 AWKWARD = ["no", "1e3", "a: b", "#c", "[d]", "it's", 'say "e"', "f\\n", "*g", "é\u2028ü", "h\ni"]
@@ -311,20 +362,12 @@ def test_a_spreadsheets_export_trains_as_it_stands(save, rng):
     assert built(path).run()["average_loss"] < 0.3 * price.var()
 
 
-def test_few_rows_are_validated_every_epoch(save):
-    config = parsed(save({}))
+@pytest.mark.parametrize("rows", [600, 4000])
+def test_rows_are_validated_once_in_an_epoch(save, rng, rows):
+    config = parsed(save({"z": rng.normal(size=rows)}))
 
-    assert config["train"]["eval_every_steps"] * config["data"]["batch_size"] == ROWS * 0.8
-
-
-def test_some_thousands_of_rows_are_validated_every_epoch_with_more_patience(tmp_path):
-    rows = "".join(f"{i % 97},{i % 3 == 0}\n" for i in range(4000))
-    (tmp_path / "a.csv").write_text("x,y\n" + rows)
-
-    train = parsed(tmp_path / "a.csv")["train"]
-
-    assert train["eval_every_steps"] == 3200 // 128
-    assert train["early_stopping"]["patience"] * train["eval_every_steps"] == 800
+    batch = config["data"]["batch_size"]
+    assert abs(config["train"]["eval_every_steps"] * batch - rows * 0.8 * 0.9) <= batch / 2
 
 
 def test_the_sample_is_bounded_even_and_free_of_held_out_rows():
@@ -351,7 +394,8 @@ def test_a_saved_config_finds_its_data_from_anywhere(save, tmp_path, monkeypatch
     assert second.exit_code != 0
     config = tmp_path / "configs" / "new.yaml"
     assert "train: ../data.csv" in config.read_text()
-    assert "c" in [column.name for column in es.from_config(config).estimator.feature_columns]
+    columns = es.from_config(config).estimator.feature_columns
+    assert "c_piecewise_linear" in [column.name for column in columns]
     assert es.from_config(config).train_data.keys() == ["a", "b", "c"]
 
 

@@ -1,0 +1,74 @@
+"""Sizes the `model` and `train` sections of a config to the number of rows."""
+
+import dataclasses
+import math
+from typing import Any
+
+from estimators.starter.task import Task
+from estimators.starter.yaml_text import Commented
+
+_VALIDATION = 0.1
+_RATE = 0.003
+_DECAY_EPOCHS = 15
+"""Weight decay takes this many epochs to shrink a weight with no gradient by a factor of e."""
+
+_AVERAGED_EPOCHS = 3
+_LONGEST_EPOCH = 2000
+"""A longer epoch is treated as several of this many steps."""
+
+_FEW_ROWS = 8000
+_MOST_MEMBERS = 8
+_EPOCHS = 50
+_WORK = 1.2e12
+"""Members are added while the forward passes of all epochs take fewer multiplications."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Recipe:
+    """The settings for so many training `rows`, whose columns give `width` inputs."""
+
+    rows: int
+    width: int
+
+    @property
+    def batch_size(self) -> int:
+        power = round(math.log2(self.rows / 64))
+        return 2 ** min(max(power, 5), 8 if self.rows < 100_000 else 10)
+
+    @property
+    def _epoch(self) -> int:
+        steps = round(self.rows * (1 - _VALIDATION) / self.batch_size)
+        return min(max(steps, 10), _LONGEST_EPOCH)
+
+    def model(self, task: Task) -> dict[str, Any]:
+        units = [128, 128] if self.rows < _FEW_ROWS else [256, 256, 256]
+        weights = sum(a * b for a, b in zip([self.width, *units], units, strict=False))
+        members = min(max(int(_WORK / (_EPOCHS * self.rows * weights)), 1), _MOST_MEMBERS)
+        decay = float(f"{1 / (_RATE * _DECAY_EPOCHS * self._epoch):.2g}")
+        return {
+            "type": "EnsembleEstimator",
+            "head": task.head,
+            "members": Commented(members, "So many networks are trained, and then averaged."),
+            "hidden_units": units,
+            "dropout": 0.05 if task.head["type"] == "RegressionHead" else 0.2,
+            "optimizer": {
+                "type": "adamw",
+                "learning_rate": _RATE,
+                "b2": 0.99,
+                "weight_decay": decay,
+            },
+            "average_steps": _AVERAGED_EPOCHS * self._epoch,
+        }
+
+    def train(self) -> dict[str, Any]:
+        epochs = max(min(_EPOCHS, 4_000_000 // self.rows), 3)
+        refit = "Then it trains on those rows too, for this share of the steps that it needed."
+        return {
+            "validation": Commented(
+                _VALIDATION, "A part of the training rows decides when to stop."
+            ),
+            "eval_every_steps": self._epoch,
+            "early_stopping": {"patience": 6},
+            "max_steps": epochs * max(self.rows // self.batch_size, self._epoch),
+            "refit": Commented(0.3, refit),
+        }
