@@ -27,8 +27,9 @@ _FACTORS = {
     "peak_value": 4,
     "weight_decay": 10,
     "regularization_strength": 10,
-    "dimension": 2,
 }
+_WHOLE_FACTORS = {"dimension": 2, "members": 2, "average_steps": 3}
+_LONGER_TRAINING = 3
 _MULTIPLIER_FACTOR = 4
 _DROPOUT_MARGIN = 0.25
 _MOST_DROPOUT = 0.8
@@ -37,7 +38,7 @@ _RANGE = Fields(
     {"low": shapes.NUMBER, "high": shapes.NUMBER, "log": shapes.BOOLEAN},
     ["low", "high"],
 )
-_FIXED = re.compile(r"(data|train\.validation)(\..+)?|train|model_dir")
+_FIXED = re.compile(r"(data|train\.validation|train\.refit)(\..+)?|train|model_dir")
 _DATA_SETTINGS = ("data.batch_size", "data.epochs", "data.shuffle", "data.shuffle_buffer")
 
 
@@ -80,17 +81,25 @@ def choose_space(trials: Trials, path: str | os.PathLike[str] | None) -> Space:
 def default_space(root: Node) -> Space:
     """Returns ranges around the rates, decays, dropouts and sizes that a config states.
 
-    Equal embedding sizes vary together, since some models need them equal.
+    Equal embedding sizes vary together, since some models need them equal. Under early stopping,
+    training may also run longer.
     """
     space: Space = {}
     first_with_size: dict[Any, str] = {}
-    for key, node in settings_in(root).items():
+    settings = settings_in(root)
+    for key, node in settings.items():
         section = key.partition(".")[0]
         if section in ("model", "columns") and (distribution := _around(key, node)):
             is_size = node.name == "dimension"
             name = first_with_size.setdefault(node.number, key) if is_size else key
             keys = space[name].keys if name in space else ()
             space[name] = Dimension((*keys, key), distribution, _present(node, distribution))
+    stopping = settings.get("train.early_stopping")
+    most = settings.get("train.max_steps")
+    if stopping and stopping.plain() not in (None, False) and most and most.number:
+        steps = int(most.number)
+        longer = IntDistribution(steps, _LONGER_TRAINING * steps, log=True)
+        space["train.max_steps"] = Dimension(("train.max_steps",), longer, steps)
     return space
 
 
@@ -104,12 +113,11 @@ def _around(key: str, node: Node) -> BaseDistribution | None:
     if node.name.endswith("dropout"):
         highest = max(min(value + _DROPOUT_MARGIN, _MOST_DROPOUT), value)
         return FloatDistribution(max(value - _DROPOUT_MARGIN, 0), highest)
-    factor = _factor(key, node)
-    if not factor or value <= 0:
-        return None
-    if node.name == "dimension":
+    if value > 0 and (factor := _WHOLE_FACTORS.get(node.name)):
         return IntDistribution(max(int(value / factor), 1), int(value * factor), log=True)
-    return FloatDistribution(value / factor, value * factor, log=True)
+    if value > 0 and (factor := _factor(key, node)):
+        return FloatDistribution(value / factor, value * factor, log=True)
+    return None
 
 
 def _factor(key: str, node: Node) -> int | None:
@@ -117,8 +125,6 @@ def _factor(key: str, node: Node) -> int | None:
         return _MULTIPLIER_FACTOR
     if key.endswith("learning_rate.init_value"):
         return _FACTORS["learning_rate"]
-    if node.name == "label_dimension":
-        return None
     return next((factor for end, factor in _FACTORS.items() if node.name.endswith(end)), None)
 
 

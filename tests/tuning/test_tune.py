@@ -149,6 +149,18 @@ def test_bad_trials_are_pruned_or_fail_and_the_search_goes_on(tmp_path):
         )
 
 
+def test_trials_do_not_refit_on_the_rows_that_score_them_but_the_result_does(tmp_path):
+    config = write_sales(tmp_path)
+    stopping = ["--trials", 1, "--set", "train.early_stopping=true"]
+
+    run("tune", config, *stopping, "--study", tmp_path / "plain.study")
+    result = run("tune", config, *stopping, "--set", "train.refit=1")
+
+    [plain], [refitting] = trials_in(tmp_path / "plain.study"), trials_in(tmp_path / "sales.study")
+    assert refitting.value == plain.value
+    assert "refit: 1" in result.stdout
+
+
 def test_a_list_of_choices_is_tried_once_and_then_the_search_ends(tmp_path):
     (tmp_path / "space.yaml").write_text("model.optimizer.learning_rate: [0.001, 0.01, 0.1]")
 
@@ -193,7 +205,7 @@ def test_no_file_of_the_users_is_replaced(tmp_path):
 
 
 WIDE_AND_DEEP = """\
-data: {train: [a.csv, /data/b.csv], label: y, delimiter: .}
+data: {train: [a.csv, /data/b.csv], eval: 0.2, label: y, delimiter: .}
 columns:
   # Codes keep their spelling.
   user: &embedded
@@ -217,6 +229,7 @@ model:
     learning_rate: {type: cosine_decay, init_value: 0.01, decay_steps: 100}
     weight_decay: 1e-4
   embedding_lr_multipliers: {user: 2, item: 0}
+train: {early_stopping: true, max_steps: 100}
 run:
 ---
 """
@@ -236,6 +249,7 @@ def test_the_default_space_follows_from_the_names_of_the_keys(tmp_path):
         ("model.dnn_optimizer.learning_rate.init_value",): (0.0025, 0.04),
         ("model.dnn_optimizer.weight_decay",): (1e-5, 1e-3),
         ("model.embedding_lr_multipliers.user",): (0.5, 8),
+        ("train.max_steps",): (100, 300),
     }
 
 
