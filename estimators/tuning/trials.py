@@ -58,11 +58,10 @@ class Trials:
 
 
 def _settings_for_trials(stated: dict[str, Any]) -> list[str]:
+    # A refit would train on the rows that give the score.
     settings = ["model_dir=null", "run.model_dir=null", "train.refit=null"]
     if stated.get("train.validation") is None:
         settings.append(f"train.validation={_VALIDATION}")
-    if stated.get("train.refit"):  # It would train on the rows that give the score.
-        settings.append("train.refit=null")
     if not (stated.get("train.eval_every_steps") or stated.get("train.eval_every_epochs")):
         settings.append("train.eval_every_epochs=1")
     return settings

@@ -101,7 +101,9 @@ def test_the_test_rows_are_never_read_and_the_others_are_encoded_once(tmp_path, 
     config = write_sales(tmp_path, spoil_test_rows=True)
     encoded, counted = [], []
     encode, count = Encoder.encode, WordCounts.add
-    monkeypatch.setattr(Encoder, "encode", lambda s, r: encoded.append(r.size) or encode(s, r))
+    monkeypatch.setattr(
+        Encoder, "encode", lambda s, r, **how: encoded.append(r.size) or encode(s, r, **how)
+    )
     monkeypatch.setattr(WordCounts, "add", lambda s, w: counted.append(len(w)) or count(s, w))
 
     result = run("tune", config, "--trials", 3)
