@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 import estimators as es
+from estimators import sklearn
 from estimators.layers.compiled import CompiledColumns
 from estimators.program import Program
 from tests.deviations import DEVIATIONS
@@ -75,7 +76,8 @@ def test_the_migration_page_lists_each_deviation_with_its_reason():
 
 def public_api():
     """Yields each public name, with its parameters and their defaults."""
-    for module in (es, es.feature_column, es.metrics, es.models, es.optimizers, es.plugins):
+    modules = (es, es.feature_column, es.metrics, es.models, es.optimizers, es.plugins, sklearn)
+    for module in modules:
         for name in sorted(module.__all__):
             value, path = getattr(module, name), f"{module.__name__}.{name}"
             yield path + parameters(value)
