@@ -131,7 +131,8 @@ class Encoder:
         infinite = np.isinf(rows["numbers"])
         if infinite.any():
             row, place = np.argwhere(infinite)[0]
-            key = next(column.name for column, own in self.numbers.items() if place < own.stop)
+            column = next(column for column, own in self.numbers.items() if place < own.stop)
+            key = getattr(column, "source_column", column).name
             raise DataError(
                 f"{records.where(int(row))}: the number {key!r} is not finite in float32. Mend "
                 "it, or leave it blank."

@@ -53,6 +53,13 @@ def test_a_piecewise_embedding_is_straight_between_quantiles_and_bends_at_them()
     np.testing.assert_allclose(blank - usual, tables[column.name][1], atol=1e-5)
 
 
+def test_an_infinite_number_is_named_by_its_field():
+    model = es.LinearRegressor([fc.piecewise_linear_column(ROBUST)])
+
+    with pytest.raises(es.DataError, match="the number 'x' is not finite"):
+        model.train(es.Dataset({"x": [1.0, 2.0, np.inf], "y": [0.0, 1.0, 2.0]}, "y"))
+
+
 def table(rows=600):
     random = np.random.default_rng(0)
     frame = pd.DataFrame({"id": random.zipf(1.5, rows) % 200, "x": random.normal(size=rows)})
