@@ -27,6 +27,7 @@ class TrainSpec:
     max_steps: int | None = None
     hooks: Sequence[Hook] | None = None
     resume: bool | None = dataclasses.field(default=None, kw_only=True)
+    steps: int | None = dataclasses.field(default=None, kw_only=True)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -74,7 +75,7 @@ def train_and_evaluate(
     if eval_spec.every_epochs and not source.dataset:
         raise ConfigError("Only a `Dataset` has epochs. For this input, give `every_steps`.")
     hooks = [evaluator, *(train_spec.hooks or ()), *(eval_spec.hooks or ())]
-    estimator.train(source, hooks, max_steps=train_spec.max_steps, resume=train_spec.resume)
+    estimator.train(source, hooks, train_spec.steps, train_spec.max_steps, resume=train_spec.resume)
     return evaluator.metrics(), []
 
 

@@ -86,6 +86,7 @@ _COUNT = NULL | Then(WHOLE, _count)
 _TRAIN = Fields(
     "`train`",
     {
+        "steps": _COUNT,
         "max_steps": _COUNT,
         "eval_every_steps": _COUNT,
         "eval_every_epochs": _COUNT,
@@ -194,13 +195,23 @@ class Experiment:
         steps, epochs = settings.get("eval_every_steps"), settings.get("eval_every_epochs")
         if monitors and not steps:
             epochs = epochs or 1
-        spec = TrainSpec(self.train_data, settings.get("max_steps"), hooks, resume=True)
+        spec = TrainSpec(self.train_data, hooks=hooks, resume=True, **self._limit())
         name = None if self.validation_data is None else "validation"
         # The infinite delay turns off evaluation by the clock, leaving only these intervals.
         when: dict[str, Any] = {"every_steps": steps, "every_epochs": epochs}
         evaluation = EvalSpec(monitored or final, None, name, start_delay_secs=math.inf, **when)
         metrics, _ = train_and_evaluate(self.estimator, spec, evaluation)
         return metrics if final is evaluation.input_fn else None
+
+    def _limit(self) -> dict[str, Any]:
+        """Returns where to stop. `steps` count from the first step on this data, in any run."""
+        steps, max_steps = self._train.get("steps"), self._train.get("max_steps")
+        if max_steps or not steps:
+            return {"max_steps": max_steps}
+        resume = manager_of(self.estimator).notes().resume
+        if resume.is_in(self.train_data.fingerprint()):
+            return {"max_steps": resume.salt + steps}
+        return {"steps": steps}
 
 
 class _NoteEvalData(Hook):

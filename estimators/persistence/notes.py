@@ -18,7 +18,8 @@ class ResumePoint:
 
     Attributes:
         dataset: The dataset's fingerprint.
-        salt: Makes the shuffle of one call to `train` differ from that of the next.
+        salt: The step at which this pass over the dataset began. It makes the shuffle of one call
+            to `train` differ from that of the next.
         position: The position in the whole data.
         shares: In a cluster, each process's position in its own share.
         finished: Whether the call ran to its end, and was not stopped.

@@ -44,6 +44,6 @@ def warn_of_changes(before: Mapping[str, Any], now: Mapping[str, Any], *, other_
         warnings.warn(
             f"There was nothing left to train, so the change to {', '.join(changed)} has had no "
             "effect, and any metrics are those of the earlier training. Use a new `model_dir` to "
-            "start again. To train on, raise `epochs`, `max_steps` or `patience`.",
+            "start again. To train on, raise `epochs`, `steps`, `max_steps` or `patience`.",
             stacklevel=2,
         )

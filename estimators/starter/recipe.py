@@ -69,6 +69,6 @@ class Recipe:
             ),
             "eval_every_steps": self._epoch,
             "early_stopping": {"patience": 6},
-            "max_steps": epochs * max(self.rows // self.batch_size, self._epoch),
+            "steps": epochs * max(self.rows // self.batch_size, self._epoch),
             "refit": Commented(0.3, refit),
         }

@@ -95,11 +95,13 @@ def default_space(root: Node) -> Space:
             keys = space[name].keys if name in space else ()
             space[name] = Dimension((*keys, key), distribution, _present(node, distribution))
     stopping = settings.get("train.early_stopping")
-    most = settings.get("train.max_steps")
+    total = settings.get("train.max_steps")
+    limit = "train.max_steps" if total and total.number else "train.steps"
+    most = settings.get(limit)
     if stopping and stopping.plain() not in (None, False) and most and most.number:
         steps = int(most.number)
         longer = IntDistribution(steps, _LONGER_TRAINING * steps, log=True)
-        space["train.max_steps"] = Dimension(("train.max_steps",), longer, steps)
+        space[limit] = Dimension((limit,), longer, steps)
     return space
 
 

@@ -90,6 +90,40 @@ def test_adding_columns_changes_no_prediction(name, tmp_path):
         assert new.train(BATCH).get_variable_value("members/kernel")[:, 0].all()
 
 
+@pytest.mark.parametrize("include_slots", [False, True])
+def test_adding_learned_columns_to_an_averaged_ensemble_changes_no_prediction(
+    include_slots, tmp_path
+):
+    def model(number, word, *others, **options):
+        hashed = fc.categorical_column_with_hash_bucket(word, 1000)
+        columns = [
+            fc.piecewise_linear_column(fc.numeric_column(number, normalizer_fn="robust"), 2, 4),
+            fc.embedding_column(fc.categorical_column_with_vocabulary(word, grow=True), 2),
+            fc.target_statistics_column(hashed),
+            *others,
+        ]
+        # A dead ReLU would keep its new weights at zero.
+        options |= {"activation_fn": "tanh", "optimizer": optax.adamw(0.1)}
+        return es.EnsembleEstimator(HEAD, [4], columns, members=3, average_steps=9, **options)
+
+    class Stop(es.Hook):
+        def begin(self, run):
+            run.request_stop()
+
+    old = model("m", "word", model_dir=tmp_path).train([BATCH] * 5)
+    start = es.WarmStartSettings(tmp_path, include_slots=include_slots)
+    new = model("a", "b", *old.feature_columns, warm_start_from=start)
+
+    new.train(BATCH, [Stop()])  # The new columns learn from the data, and no step is taken.
+
+    np.testing.assert_allclose(logits(new), logits(old), atol=1e-5)
+    lead, old_lead = new.get_slot(KERNEL, "lead"), old.get_slot(KERNEL, "lead")
+    assert old_lead.any()
+    assert not lead[:, :6].any()
+    assert (lead[:, 6:] == old_lead * include_slots).all()
+    assert new.train([BATCH] * 2).get_variable_value(KERNEL)[:, :6].all()
+
+
 def test_rows_and_slots_follow_their_columns_and_words_though_the_shape_stays(tmp_path):
     optimizer = optax.adagrad(0.1, initial_accumulator_value=0.25)
     before = [A, fc.indicator_column(listed("kind", "pqr")), M]
