@@ -12,12 +12,13 @@ from estimators import data, forking
 from estimators.checkpoint import Checkpoint, read_checkpoint, write_checkpoint
 from estimators.data.arrays import label_shapes
 from estimators.encoding import learning
-from estimators.encoding.batch import Batch
+from estimators.encoding.batch import LOGIT_OFFSET, Batch
 from estimators.encoding.packer import Packer, check_equal_lengths
 from estimators.errors import ConfigError
 from estimators.feature_column import Column
 from estimators.feeding.encoded_input import learn
 from estimators.feeding.labels import LabelReader
+from estimators.feeding.negatives import logit_offset
 from estimators.heads import ModeKeys
 from estimators.persistence import state_arrays
 from estimators.persistence.state_arrays import RestoreReport
@@ -130,8 +131,8 @@ class Program:
     def _restore(
         self, checkpoint: Checkpoint, state: TrainState
     ) -> tuple[TrainState, RestoreReport]:
-        own = self._model.learned
-        stored = checkpoint.metadata.get("learned", {})
+        own = {LOGIT_OFFSET: 0.0, **self._model.learned}
+        stored = {LOGIT_OFFSET: 0.0, **checkpoint.metadata.get("learned", {})}
         if changed := [topic for topic in own if stored.get(topic, own[topic]) != own[topic]]:
             warnings.warn(
                 f"{checkpoint.path} was trained with another {changed[0]}, so its variables do "
@@ -171,7 +172,9 @@ def compile_model(
     if learn_from is None:
         learned = learning.learn_all(definition.columns, {}, None)
     else:
-        learned = learn(Model(definition, {}, config.precision), data.as_input(learn_from))
+        source = data.as_input(learn_from)
+        learned = learn(Model(definition, {}, config.precision), source)
+        learned |= logit_offset(definition, source)
     model = Model(definition, learned, config.precision)
     model.check_learned()
     return Program(model, config)

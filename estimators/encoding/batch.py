@@ -15,6 +15,9 @@ SINGLE, BAG, DENSE, SEQUENCE = range(4)
 NEGATIVE_SAMPLE_RATE = "(negative_sample_rate)"
 """The key among a batch's `extras` of the share of negative rows that was kept, for the head."""
 
+LOGIT_OFFSET = "offset of the logit"
+"""The key, among what a model has learned, of a number that its binary head adds to each logit."""
+
 
 class Place(NamedTuple):
     """Where a lookup lies in a batch: its `number` among those of its `kind`."""

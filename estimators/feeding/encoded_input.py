@@ -20,6 +20,7 @@ from estimators.feeding import shares
 from estimators.feeding.audit import Audit
 from estimators.feeding.field_sample import FieldSample
 from estimators.feeding.labels import LabelReader
+from estimators.feeding.negatives import NegativeSampling
 from estimators.feeding.training_data import TrainingData
 from estimators.feeding.unknown_words import UnknownWords
 from estimators.step.model import Model
@@ -82,7 +83,13 @@ class EncodedInput:
     ) -> None:
         self._training = training
         self._field_sample = field_sample
-        self.given, self.source = source, source.spelled(trained_on.spelling)
+        self.given = source
+        self.source = trained_on.read_alike(source)
+        self._negatives = None
+        dataset = self.source.dataset
+        if training and dataset and (dataset.negative_sample_rate or 1) < 1:
+            self._negatives = NegativeSampling(dataset, model.head)
+            self.source = self._negatives.source
         self._encoder, self._labels = model.encoder, None
         self.labelled, self.raw_keys = labelled, tuple(raw_keys)
         self._raw = [Field(key, "string", verbatim=not labelled) for key in raw_keys]
@@ -121,8 +128,12 @@ class EncodedInput:
         if self.labelled or not self.source.single or records.size >= _HANDFUL:
             self._audit.see(records)
             self._unknown_words.see(rows)
+        typical = records
+        if self._negatives and self._labels:
+            rows |= self._negatives.encode(records)
+            typical = self._negatives.in_proportion(records, self._labels)
         if self._field_sample:
-            self._field_sample.add(records)
+            self._field_sample.add(typical)
         return rows | {RAW + field.key: _as_text(field, records) for field in self._raw}
 
     def sample(self) -> Batch:

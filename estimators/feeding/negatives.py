@@ -1,22 +1,38 @@
 """Trains on a share of the negative rows, in a way that leaves the model's odds as they were.
 
 Keeping a share `r` of the negatives multiplies the odds of a positive by `1 / r`. Each batch tells
-the head `r`, and the head multiplies its own odds alike, in the training loss alone. So the
-variables learn the true odds, and nothing has to be undone or remembered afterwards.
+the head `r`, and the head multiplies its own odds alike, in the training loss alone. So the model
+learns the true odds, and the rate may change from one call to the next.
 """
 
 import dataclasses
+import math
 
 import numpy as np
 
-from estimators.data import Dataset, Records, Rows, buffers
+from estimators import registry
+from estimators.data import Dataset, Input, Records, Rows, buffers
 from estimators.data.dataset import with_sampled_negatives
 from estimators.data.input import DatasetInput
-from estimators.encoding.batch import NEGATIVE_SAMPLE_RATE
+from estimators.encoding.batch import LOGIT_OFFSET, NEGATIVE_SAMPLE_RATE
 from estimators.encoding.packer import EXTRAS
 from estimators.errors import ConfigError
 from estimators.feeding.labels import LabelReader
 from estimators.heads import BinaryClassHead, Head
+from estimators.step.definition import ModelDefinition
+
+
+def logit_offset(definition: ModelDefinition, source: Input | None) -> dict[str, float]:
+    """Returns what a new model learns from the rate: to add `log(r)` to its logit for good.
+
+    Its variables then start at even odds among the sampled rows. Without that, they would have to
+    get as far as on all the rows, in a fraction of the steps. A user's `model_fn` gets no offset,
+    since it may predict without its head.
+    """
+    rate = source.dataset.negative_sample_rate if source and source.dataset else None
+    if rate and rate < 1 and registry.is_built_in(definition.model_fn):
+        return {LOGIT_OFFSET: math.log(rate)}
+    return {}
 
 
 class NegativeSampling:

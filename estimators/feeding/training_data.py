@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
-from estimators.data import Dataset, Field, stored_joins
+from estimators.data import Dataset, Field, Input, stored_joins
 from estimators.data.convert import Style
 from estimators.data.dataset import joins_used
 from estimators.data.joins import Join
@@ -63,6 +63,10 @@ class TrainingData:
         """Returns this with a copy of those of `fields` that side tables hold, for an export."""
         carried = [stored_joins.carried(join, fields) for join in self.joins]
         return dataclasses.replace(self, joins=tuple(filter(None, carried)))
+
+    def read_alike(self, source: Input) -> Input:
+        """Returns an input with the spelling of the training data, and with its side tables."""
+        return source.spelled(self.spelling).joined(self.joins)
 
     @property
     def spelling(self) -> dict[str, Any]:

@@ -15,7 +15,7 @@ import pyarrow.compute as pc
 
 from estimators import metrics
 from estimators.data.records import Field
-from estimators.encoding.batch import NEGATIVE_SAMPLE_RATE
+from estimators.encoding.batch import LOGIT_OFFSET, NEGATIVE_SAMPLE_RATE
 from estimators.errors import suggest
 from estimators.heads._head import Features, Metrics, Predictions
 from estimators.heads._labels import Cells, class_hint
@@ -123,7 +123,12 @@ class BinaryClassHead(Classifier):
             return self._word_ids(cells).astype(np.float32)
         return cells.numbers(1, 0, 1, class_hint(cells.raw_numbers(), 2))
 
+    def _in_label_units(self, features: Features, logits: jax.Array) -> jax.Array:
+        offset = features.get(LOGIT_OFFSET) if isinstance(features, Mapping) else None
+        return logits if offset is None else logits + offset
+
     def _as_sampled(self, features: Features, logits: jax.Array) -> jax.Array:
+        logits = self._in_label_units(features, logits)
         rate = features.get(NEGATIVE_SAMPLE_RATE) if isinstance(features, Mapping) else None
         return logits if rate is None else logits - jnp.log(rate)
 

@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from estimators.encoding.batch import BAG, DENSE, Batch, Place
+from estimators.encoding.batch import BAG, DENSE, NEGATIVE_SAMPLE_RATE, Batch, Place
 from estimators.encoding.column import COMBINERS, Column, DenseColumn, padding_of, shape_of
 from estimators.encoding.encoder import Encoder, check_columns, check_distinct_names
 from estimators.encoding.packer import places, sequence_lookups
@@ -34,10 +34,14 @@ class Features(Mapping[str, jax.Array]):
 
     Categorical features are reached through `input_layer`, `linear_model` and
     `sequence_input_layer`. `constants` can be looked up too, but are not listed.
+
+    Attributes:
+        asked: The keys that have been looked up.
     """
 
     def __init__(self, inputs: "Inputs", constants: Mapping[str, Any] | None = None) -> None:
         self.inputs = inputs
+        self.asked: set[str] = set()
         self._constants = {} if constants is None else constants
         self._columns = {
             column.name: column
@@ -46,6 +50,7 @@ class Features(Mapping[str, jax.Array]):
         }
 
     def __getitem__(self, key: str) -> jax.Array:
+        self.asked.add(key)
         if key in self._columns:
             column = self._columns[key]
             return self.inputs.numbers(column).reshape(self.inputs.batch.size, *shape_of(column))
@@ -59,7 +64,7 @@ class Features(Mapping[str, jax.Array]):
         )
 
     def __iter__(self) -> Iterator[str]:
-        return iter(sorted({*self._columns, *self.inputs.batch.extras}))
+        return iter(sorted({*self._columns, *self.inputs.batch.extras} - {NEGATIVE_SAMPLE_RATE}))
 
     def __len__(self) -> int:
         return sum(1 for _ in self)

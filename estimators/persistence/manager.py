@@ -27,6 +27,7 @@ from estimators.distributed import hosts, watchdog
 from estimators.encoding import learning
 from estimators.errors import CheckpointError
 from estimators.feeding.encoded_input import learn
+from estimators.feeding.negatives import logit_offset
 from estimators.feeding.training_data import TrainingData
 from estimators.files import as_path
 from estimators.heads import ModeKeys
@@ -310,7 +311,7 @@ class StateManager:
         growth = Growth(self.definition.columns, before, notes.vocabularies, source)
         if not growth.learners or (max_steps is not None and max_steps <= loaded.step):
             return
-        learned = growth.count(before, source.spelled(notes.data.spelling), batches)
+        learned = growth.count(before, notes.data.read_alike(source), batches)
         notes = dataclasses.replace(notes, vocabularies=growth.histories())
         if learned == before:
             loaded.notes = notes
@@ -364,6 +365,8 @@ class StateManager:
             settled = {key: own for key, own in known.items() if key not in growth.learners}
             model = Model(self.definition, settled, self.config.precision)
             learned = learn(model, source, batches, growth.learners)
+            if start is None:
+                learned |= logit_offset(self.definition, source)
             histories = growth.histories()
         steps, feeder = self._steps.get(learned, mode, source, TrainingData())
         matching.check_indicators_can_grow(steps)

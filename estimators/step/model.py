@@ -14,7 +14,7 @@ import numpy as np
 from flax import traverse_util
 
 from estimators.encoding import learning
-from estimators.encoding.batch import Batch, Layout, Place
+from estimators.encoding.batch import LOGIT_OFFSET, NEGATIVE_SAMPLE_RATE, Batch, Layout, Place
 from estimators.encoding.column import Column
 from estimators.encoding.encoder import Encoder
 from estimators.encoding.packer import Packer, places
@@ -228,7 +228,7 @@ class Model:
         labels = batch.labels.get("", batch.labels or None)
 
         def call() -> EstimatorSpec:
-            features = Features(inputs, _LabelMoments(self.learned))
+            features = Features(inputs, _HeadConstants(self.learned))
             spec = self.definition.model_fn(features, labels, mode, self.definition.params)
             if not isinstance(spec, EstimatorSpec):
                 raise ConfigError(f"`model_fn` must return an `EstimatorSpec`, not {spec!r:.200}.")
@@ -237,18 +237,26 @@ class Model:
                     f"`loss` must be a scalar or have a row for each of {batch.size} examples, "
                     f"but has shape {jnp.shape(spec.loss)}."
                 )
+            if NEGATIVE_SAMPLE_RATE in batch.extras.keys() - features.asked:
+                raise ConfigError(
+                    "`negative_sample_rate` needs the head's own loss, to keep the predictions "
+                    "calibrated. Pass the `model_fn`'s `features` as they are to the head's "
+                    "`create_estimator_spec`."
+                )
             return spec
 
         return call
 
 
-class _LabelMoments(dict[str, Any]):
-    """The moments that heads scale their labels by; 0 and 1 before they are learned."""
+class _HeadConstants(dict[str, Any]):
+    """What heads shift and scale by. A label's moments are 0 and 1 before they are learned."""
 
     def __init__(self, learned: Mapping[str, Any]) -> None:
         self._learned = learned
 
     def __missing__(self, key: str) -> np.ndarray:
+        if key == LOGIT_OFFSET:
+            return np.array(self._learned[key], np.float32)
         if not str(key).startswith(label_moments_key(None)):
             raise KeyError(key)
         return np.array(self._learned.get(label_topic(key), [[0], [1]]), np.float32)

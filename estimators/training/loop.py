@@ -5,7 +5,7 @@ import dataclasses
 import logging
 import math
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 import jax
 
@@ -88,7 +88,7 @@ class _Loop:
         )
         hosts.require_same({"their place in the data": start.to_json(), "their `steps`": limit})
         self._start, self._pass = start, Pass(True, limit, start.position, start.salt)
-        left = source.estimated_steps(self._pass)
+        left = self._encoded.source.estimated_steps(self._pass)
         run.epoch = start.position.epoch
         run.last_step = None if left == math.inf else run.step + int(left)
 
@@ -175,8 +175,7 @@ class _Loop:
             heap.reuse()
         run.take_step(fed.batch, fed.rows)
         if taken == 0 and (dataset := self._encoded.source.dataset):
-            plain = isinstance(dataset.source, Mapping)
-            notes.data = dataclasses.replace(notes.data, options=dataset.options(), plain=plain)
+            notes.data = notes.data.trained_on(dataset, self._encoded.fields)
         if taken == 2 and tune_memory:  # A call for a step or two would not repay it.
             heap.trim()
             heap.use_huge_pages(run.loaded.state)

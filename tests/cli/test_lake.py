@@ -1,0 +1,90 @@
+"""`where`, `join` and splits, from a config and the command line."""
+
+import json
+from pathlib import Path
+
+import pytest
+
+import estimators as es
+from tests.cli.test_commands import run
+
+CONFIG = """\
+model_dir: model
+data:
+  train: logs
+  format: jsonl
+  label: y
+  where: {dt: {from: 2026-01-02, before: 2026-01-07}, country: [NO]}
+  join: {item: {source: items.dat, delimiter: "::", names: [item, brand]}}
+  negative_sample_rate: 0.5
+  eval: {fraction: 0.2, by: dt}
+columns:
+  brand: {type: vocabulary}
+model: {type: LinearClassifier}
+train: {validation: {fraction: 0.5, group: user.id}}
+"""
+
+
+@pytest.fixture(autouse=True)
+def lake(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for day in range(1, 9):
+        rows = [
+            {
+                "user": {"id": n},
+                "item": int(n >= 4),
+                "country": ["NO", "SE"][n >= 20],
+                "y": int(n < day),
+            }
+            for n in range(30)
+        ]
+        Path(f"logs/dt=2026-01-0{day}").mkdir(parents=True)
+        Path(f"logs/dt=2026-01-0{day}/part-0.json").write_text("\n".join(map(json.dumps, rows)))
+    Path("items.dat").write_text("0::acme\n1::bolt\n")
+    Path("c.yaml").write_text(CONFIG)
+
+
+def test_a_config_picks_its_rows_and_later_commands_read_all_of_theirs():
+    def label_mean(*command):
+        return json.loads(run(*command, "--json").stdout)["label/mean"]
+
+    def predictions(*arguments):
+        return run("predict", *arguments, "--only", "logits").stdout.splitlines()[1:]
+
+    experiment = es.from_config("c.yaml")
+    sizes = [own.estimated_rows() for own in (experiment.train_data, experiment.validation_data)]
+
+    assert sum(sizes) == 4 * 20
+    assert [size % 4 for size in sizes] == [0, 0]
+    assert label_mean("train", "c.yaml") == label_mean("evaluate", "model") == pytest.approx(6 / 20)
+    assert label_mean("evaluate", "model", "logs") == pytest.approx(4.5 / 30)
+    one_day = ("--set", "where={dt: 2026-01-08}")
+    assert label_mean("evaluate", "model", "logs", *one_day) == pytest.approx(8 / 30)
+    expected = predictions("model", "logs")
+    assert len(expected) == 8 * 30
+
+    run("export", "model", "exports")
+    run("export", "model", "bare", "--no-side-tables")
+    Path("items.dat").unlink()
+    Path("swapped.csv").write_text("item,brand\n0,bolt\n1,acme\n")
+
+    assert predictions("exports", "logs") == expected
+    swapped = predictions("bare", "logs", "--set", "join={item: swapped.csv}")
+    assert swapped[3:5] == expected[4:2:-1] != expected[3:5]
+
+
+@pytest.mark.parametrize(
+    ("right", "wrong", "problem"),
+    [
+        ("by: dt", "bye: dt", "line 9: A split has no key 'bye'. Did you mean 'by'"),
+        ("fraction: 0.2, ", "", "line 9: A split needs `fraction`"),
+        ("fraction: 0.2", "fraction: 2", "line 9: `fraction` takes a fraction"),
+        ("by: dt", "by: dt, group: item", "line 9: .* left out if `by` is given"),
+        ("before:", "until:", "line 6: .*`where` should be"),
+    ],
+)
+def test_a_mistake_names_its_line(right, wrong, problem):
+    Path("c.yaml").write_text(CONFIG.replace(right, wrong))
+
+    with pytest.raises(es.ConfigError, match=problem):
+        es.from_config("c.yaml")
