@@ -86,6 +86,7 @@ TABLES = {
     "jobs": Table("r:modeldata/hpc_data", "class", "accuracy", tuned=False),
     "attrition": Table("r:modeldata/attrition", "Attrition", "auc", tuned=False),
     "force": Table("r:openintro/mn_police_use_of_force", "subject_injury", "auc", tuned=False),
-    "phoneme": Table("keel:phoneme", "class", "auc", tuned=False),
+    "phoneme": Table("keel:phoneme", "class", "auc"),
+    "magic": Table("keel:magic", "class", "auc", tuned=False),
     "satellite": Table("keel:satimage", "class", "accuracy", tuned=False),
 }

@@ -175,7 +175,10 @@ class Experiment:
         dataset = rows.fingerprint()
         manager = manager_of(self.estimator)
         if not planned_refit(manager.notes().hooks, dataset):
-            planning = PlanRefit(self._train["refit"], self._train["early_stopping"], dataset)
+            epoch = math.ceil((rows.estimated_rows() or 0) / rows.batch_size)
+            planning = PlanRefit(
+                self._train["refit"], self._train["early_stopping"], dataset, epoch
+            )
             self._train_and_watch([planning, *hooks])
         notes = manager.notes()
         if plan := planned_refit(notes.hooks, dataset):

@@ -428,6 +428,11 @@ def with_sampled_negatives(dataset: Dataset, label: Field, classes: tuple[Any, .
     return dataset._with({"_sampled": rule})  # noqa: SLF001
 
 
+def partition_keys(dataset: Dataset) -> list[str]:
+    """Returns the fields that the names of the folders give."""
+    return list(dataset._open().fragments[0].partition)  # noqa: SLF001
+
+
 def with_inherited_joins(dataset: Dataset, inherited: Sequence[Join]) -> Dataset:
     """Returns a dataset that looks up there the fields that it lacks, unless it has a `join`."""
     return dataset._with({"_inherited": tuple(inherited)})  # noqa: SLF001

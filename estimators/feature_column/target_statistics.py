@@ -42,12 +42,14 @@ class TargetStatisticsColumn(DenseColumn):
         cells: `id * FOLDS + fold` for each cell that has rows, in rising order, packed.
         totals: `[cells, 1 + targets]`, packed. The targets are centred and scaled.
         usual_log_count: The mean over the training rows, which is taken off the output.
+        least_count: A lower count is raised to this, since training has hardly shown one.
     """
 
     categorical_column: CategoricalColumn
     smoothing: float = 3.0
     targets: int = 1
     usual_log_count: float = 0.0
+    least_count: float = 0.0
     cells: str = dataclasses.field(default="", repr=False)
     totals: str = dataclasses.field(default="", repr=False)
 
@@ -98,9 +100,9 @@ class TargetStatisticsColumn(DenseColumn):
     def outputs(self, totals: Any, xp: Any) -> Any:
         """Returns the logarithm of each count, and the means. `xp` is NumPy or works like it."""
         count = totals[:, :1]
-        log_count = (xp.log1p(count) - self.usual_log_count) * _COUNT_SCALE
+        log_count = xp.log1p(xp.maximum(count, np.float32(self.least_count))) - self.usual_log_count
         means = totals[:, 1:] / (count + self.smoothing) * _MEAN_SCALE
-        return xp.concatenate([log_count, means], axis=1)
+        return xp.concatenate([log_count * _COUNT_SCALE, means], axis=1)
 
 
 @register("column")
@@ -138,6 +140,7 @@ class _StatisticsLearner:
         self._ids = ids
         self._sums = SumsByKey()
         self._moments: Moments | None = None
+        self._rows_without_ids = 0
         self.fields = ids.fields
 
     def add(self, records: Records) -> None:
@@ -146,6 +149,7 @@ class _StatisticsLearner:
         self._moments = self._moments or Moments(records.targets.shape[1])
         self._moments.add(records.targets)
         ids, rows = _ids_and_rows(self._ids, records)
+        self._rows_without_ids += records.size - len(np.unique(rows))
         totals = np.column_stack([np.ones(len(ids)), records.targets[rows]])
         self._sums.add(ids * FOLDS + records.folds[rows], totals)
 
@@ -160,9 +164,16 @@ class _StatisticsLearner:
         return {
             "targets": totals.shape[1] - 1,
             "usual_log_count": float(np.float32(counts @ np.log(counts) / max(counts.sum(), 1))),
+            "least_count": self._least_count(counts.repeat(folds.astype(int)), totals[:, 0]),
             "cells": _pack(np.diff(cells, prepend=0), "<i8"),
             "totals": _pack(totals, "<f4"),
         }
+
+    def _least_count(self, of_id: np.ndarray, of_cell: np.ndarray) -> float:
+        """Returns the count below which training sees one row in a hundred."""
+        seen = np.append(of_id - of_cell, 0)
+        rows = np.append(of_cell, self._rows_without_ids)
+        return float(np.quantile(seen, 0.01, weights=rows, method="inverted_cdf"))
 
     def _warn_of_copies(self, counts: np.ndarray, folds: np.ndarray) -> None:
         if counts[(counts >= _COMMON) & (folds == 1)].sum() > counts.sum() / 2:

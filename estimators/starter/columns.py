@@ -14,6 +14,9 @@ _DIMENSION = 8
 _LEAST_COUNT = 20
 """The vector of a rarer value would mostly learn its rows by heart."""
 
+_EXACT_QUANTILES = 5000
+"""So many ranges tell apart the values of a quantity, which may later come with a fraction."""
+
 _BUCKETS = 10_000_000
 _ROBUST = {"type": "numeric", "normalizer_fn": "robust"}
 
@@ -100,27 +103,36 @@ class Columns:
             self._add(name, entry | vectors, _DIMENSION, comment)
 
     def _add_statistics(self) -> None:
-        features = [feature for feature in self._having(Role.CATEGORY) if feature.distinct > 2]
-        features += [self._features[key] for key in self._evidence.exact]
+        features = [feature for feature in self._categories() if feature.distinct > 2]
         comment = "How many other training rows have the same value, and their mean label."
         for ids, some in _by_type(features, {"type": "hash_bucket", "hash_bucket_size": _BUCKETS}):
             entry = {"type": "target_statistics", "for_each": _keys(some)}
             self._add("statistics", entry | {"categorical_column": ids}, 2, comment)
+        keys = [key for key in self._evidence.exact if key not in self._evidence.ids]
+        entry = {"type": "target_statistics", "for_each": keys}
+        ranges = _ranges({}, _EXACT_QUANTILES)
+        comment = "The same, for quantities whose exact values matter."
+        self._add("exact", entry | {"categorical_column": ranges}, 2, comment)
 
     def _add_crosses(self) -> None:
         comment = "The same, for fields that say more about the label together than apart."
         for cross in self._evidence.crosses:
-            keys = [self._cross_key(key, by_range=cross in self._evidence.maps) for key in cross]
+            keys = [self._cross_key(key) for key in cross]
             ids = {"type": "crossed", "keys": keys, "hash_bucket_size": _BUCKETS}
             self._add("cross", {"type": "target_statistics", "categorical_column": ids}, 2, comment)
 
-    def _cross_key(self, key: str, *, by_range: bool) -> Any:
+    def _cross_key(self, key: str) -> Any:
         feature = self._features[key]
-        if by_range or feature.date:
-            source = {"type": "numeric"} | (feature.date or {"key": key})
-            return {"type": "bucketized", "source_column": source, "num_quantiles": FINE_QUANTILES}
+        if feature.role != Role.CATEGORY and key not in self._evidence.ids:
+            count = _EXACT_QUANTILES if key in self._evidence.exact else FINE_QUANTILES
+            return _ranges(feature.date or {"key": key}, count)
         # A bare key could be taken for the name of an entry.
         return {"raw": key} if key.startswith(("cross", *self.entries)) else key
+
+
+def _ranges(source: dict[str, Any], count: int) -> dict[str, Any]:
+    number = {"type": "numeric"} | source
+    return {"type": "bucketized", "source_column": number, "num_quantiles": count}
 
 
 def _by_type(

@@ -44,7 +44,6 @@ class Evidence:
         exact: The whole numbers whose exact values say more than their size does.
         ids: Those of them whose size says next to nothing.
         crosses: The fields that say more together.
-        maps: Those of them that are two numbers, crossed by their fine ranges.
         distinct_share: The share of the rows that repeat no earlier one.
     """
 
@@ -52,7 +51,6 @@ class Evidence:
     exact: list[str]
     ids: list[str]
     crosses: list[Cross]
-    maps: list[Cross]
     distinct_share: float
 
 
@@ -91,8 +89,7 @@ def gather_evidence(
     sizes = [key for key in strongest if key in fine][:_MOST_CROSSABLE]
     crosses = _find_crosses(groups, targets, kinds, {key: fine[key] for key in sizes})
     crosses = [tuple(key for key in groups if key in cross) for cross in crosses]
-    maps = [cross for cross in crosses if cross[0] in fine]
-    return Evidence(alone, exact, ids, crosses, maps, len(np.unique(rows)) / len(rows))
+    return Evidence(alone, exact, ids, crosses, len(np.unique(rows)) / len(rows))
 
 
 def _ranges(feature: Feature, count: int) -> np.ndarray:

@@ -102,7 +102,7 @@ def classify(values: Values, told: Role | None = None) -> Feature | Unused:
     if numeric and (told == Role.NUMBER if told else not _is_id(values)):
         role = _numeric_role(values, counts, may_count_rows=not told)
     else:
-        role = _categorical_role(values, counts)
+        role = _categorical_role(values, counts, may_be_unique=bool(told))
     return Unused(values.key, role) if isinstance(role, str) else Feature(values, role, len(counts))
 
 
@@ -134,12 +134,12 @@ def _numeric_role(values: Values, counts: np.ndarray, *, may_count_rows: bool) -
     return Role.FLAG if len(counts) == 2 else Role.NUMBER
 
 
-def _categorical_role(values: Values, counts: np.ndarray) -> Role | str:
+def _categorical_role(values: Values, counts: np.ndarray, *, may_be_unique: bool) -> Role | str:
     if not values.flat.keys() & {"integer", "string"}:
         return "has one value, where it has any"
     if problem := why_not_numbers(values):
         return problem
-    if _repeated_share(counts) < 0.05:
+    if not may_be_unique and _repeated_share(counts) < 0.05:
         return "is unique per row, or nearly, like an id"
     return Role.BAG if values.lengths.max() > 1 else Role.CATEGORY
 

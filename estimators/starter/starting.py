@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from estimators.data import Dataset
+from estimators.data.dataset import partition_keys
 from estimators.data.fragments import matching_names
 from estimators.errors import ConfigError, DataError, suggest
 from estimators.feature_column.numeric import check_date_format
@@ -71,11 +72,13 @@ def starter_config(
         sample = _sample(data, [key for key in keys if key], label)
     task = choose_task(sample.fields[label], sample.labels, threshold, classes)
     uses = [use for key in keys for use in _uses(key, sample, formats, told.get(key))]
-    features = [use for use in uses if isinstance(use, Feature)]
+    # A lake's later folders have other dates, so its date would only ever be an unknown word.
+    days = formats.keys() & partition_keys(data)
+    features = [use for use in uses if isinstance(use, Feature) and use.key not in days]
     notes = _report([use for use in uses if isinstance(use, Unused)], ignored)
     notes += problems.values()
     notes += [
-        f"The date {feature.key!r} is also a category, which knows it only as it is spelled here."
+        f"The date {feature.key!r} is also a category, to which other dates and spellings are new."
         for feature in features
         if feature.key in formats
     ]

@@ -28,9 +28,14 @@ def planned_refit(notes: Mapping[str, Any], dataset: str) -> Mapping[str, Any] |
 
 
 class PlanRefit(Hook):
-    """Follows the run that stops early, and plans `share` times the steps that led to its best."""
+    """Follows the run that stops early, and plans `share` times the steps that led to its best.
 
-    def __init__(self, share: float, stopping: EarlyStopping, dataset: str) -> None:
+    It plans at least an `epoch` of steps, so that the model has seen each row, unless the run was
+    itself shorter than that.
+    """
+
+    def __init__(self, share: float, stopping: EarlyStopping, dataset: str, epoch: int) -> None:
+        self._epoch = epoch
         self._share = share
         self._stopping = stopping
         self._dataset = dataset
@@ -45,7 +50,8 @@ class PlanRefit(Hook):
     def end(self, run: Run) -> None:
         plan = run.notes[_NOTE]
         useful = (self._stopping.best_step(run) or run.step) - plan["start"]
-        if (steps := math.ceil(self._share * useful)) > 0:
+        least = min(self._epoch, run.step - plan["start"])
+        if (steps := max(math.ceil(self._share * useful), least)) > 0:
             plan.update(first=run.step, last=run.step + steps, scale=run.rate_scale)
             _logger.info("Refitting for %d steps, with the validation rows too.", steps)
 

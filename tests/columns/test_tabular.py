@@ -91,6 +91,16 @@ def test_target_statistics_are_the_counts_and_smoothed_means_of_pandas():
     np.testing.assert_allclose(means, 3 * groups["sum"] / (groups["count"] + 2), atol=1e-4)
 
 
+def test_where_every_id_is_common_an_unknown_one_is_given_nothing_that_training_has_not_seen():
+    frame = table().assign(id=np.arange(600) % 3)
+
+    seen = statistics(frame, frame, training=True)
+    [unknown] = statistics(frame, frame[:1].assign(id=777), training=False)
+
+    assert (seen.min(axis=0) <= unknown).all()
+    assert (unknown <= seen.max(axis=0)).all()
+
+
 def test_in_training_a_rows_own_label_has_no_part_in_its_statistics():
     frame = table()
     common = frame.index[frame["id"] == 2][0]

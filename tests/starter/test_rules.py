@@ -295,8 +295,33 @@ def test_a_field_is_a_category_on_request(save, rng):
     config = YAML(typ="safe").load(init("--category", "size").stdout)
 
     assert entries_of(config, "size") == {"categories", "statistics"}
+    assert entries_of(parsed(save({"n": range(ROWS)}, "n.csv"), categories=["n"]), "n")
     assert "--number names 'word'" in init("--number", "word").stderr
     assert "both" in init("--number", "size", "--category", "size").stderr
+
+
+def test_a_quantity_whose_exact_values_matter_takes_a_fraction_later(save, rng):
+    size = rng.integers(50, size=3000)
+    kind = rng.integers(4, size=3000)
+    y = size + 20 * rng.normal(size=50)[size] + 30 * (kind == size % 4) + rng.normal(size=3000)
+    with pytest.warns(UserWarning, match="label away"):
+        experiment = built(save({"size": size, "kind": kind, "y": y}))
+    experiment.run()
+
+    rows = experiment.estimator.predict({"size": [7, 7.01], "kind": [1, 1.01], "x": [0, 0]})
+
+    assert "size_bucketized_target_statistics" in [
+        column.name for column in experiment.estimator.feature_columns
+    ]
+    assert np.ptp([row["predictions"] for row in rows]) < 0.1 * y.std()
+
+
+def test_the_date_of_a_lakes_folder_is_no_category(save, tmp_path):
+    for day in range(1, 4):
+        (tmp_path / f"dt=2026-03-0{day}").mkdir()
+        save({}, f"dt=2026-03-0{day}/part.csv")
+
+    assert not entries_of(parsed(tmp_path), "dt")
 
 
 def test_no_wild_value_gives_a_wild_prediction(save, rng):
