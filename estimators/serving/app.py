@@ -111,6 +111,8 @@ class _Api:
         if request.unknown and not again:
             self._monitor.count_unknown_fields(request.unknown, servable.required)
         signature = servable.signature(method, request.signature)
+        if method == "predict":
+            signature = protocol.filtered(signature, request.output_filter)
         try:
             found = await self._batcher.predict(servable, request)
         except Superseded:

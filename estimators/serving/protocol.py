@@ -2,12 +2,12 @@
 
 import base64
 import json
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from estimators.errors import DataError, nearest
+from estimators.errors import DataError, nearest, suggest
 from estimators.export.outputs import Signature
 
 _MOST_VALUES = 1 << 24
@@ -16,27 +16,49 @@ _JSON_NAMES = {dict: "an object", list: "a list", str: "a string", type(None): "
 
 
 class Column(NamedTuple):
-    """One feature's values, end to end, and how many of them each example has."""
+    """One feature's values, end to end, and how many of them each example has.
+
+    One from the context has a single example, which is read once and `repeats` for all.
+    """
 
     values: list[Any]
     lengths: list[int]
+    repeats: int = 1
+
+
+def joined(columns: Iterable[Column]) -> Column:
+    """Returns one feature of several requests, with each example written out."""
+    whole = Column([], [])
+    for values, lengths, repeats in columns:
+        whole.values.extend(values * repeats)
+        whole.lengths.extend(lengths * repeats)
+    return whole
 
 
 class Request(NamedTuple):
-    """A parsed body. `form` is the key that held the examples; `unknown`, the fields left over."""
+    """A parsed body.
+
+    Attributes:
+        form: The key that held the examples.
+        unknown: The fields that are left over.
+        context: The keys that all examples share.
+        output_filter: The outputs to give, if not all.
+    """
 
     form: str
     signature: str
     size: int
     columns: dict[str, Column]
     unknown: Collection[str] = ()
+    context: Collection[str] = ()
+    output_filter: Sequence[str] = ()
 
 
 def parse(body: bytes, method: str, required: Mapping[str, bool]) -> Request:
     """Reads the features that `required` has, and lists any others as unknown.
 
     >>> parse(b'{"instances": [[1, 2], null]}', "predict", {"x": True}).columns
-    {'x': Column(values=[1, 2], lengths=[2, 0])}
+    {'x': Column(values=[1, 2], lengths=[2, 0], repeats=1)}
     """
     try:
         given = json.loads(body)
@@ -50,21 +72,46 @@ def parse(body: bytes, method: str, required: Mapping[str, bool]) -> Request:
         wanted = "either 'instances' or 'inputs'" if method == "predict" else "'examples'"
         raise DataError(f"A {method} request needs {wanted}, but has {list(given)!r:.200}.")
     form = present[0]
-    size, cells = _READERS[form](given, required)
+    context = _expect(given.get("context", {}), dict, "'context'")
+    own = {key: needed for key, needed in required.items() if key not in context}
+    size, cells = _READERS[form](given, own)
     if not size:
         raise DataError(f"{form!r} holds no examples.")
-    columns = {key: _column(cells.get(key) or [None] * size, key, form) for key in required}
-    examples = given[form] if isinstance(given[form], list) else [given[form]]
-    named = filter(_is_named, [*examples, given.get("context")])
-    return Request(form, signature, size, columns, set().union(*named).difference(required))
+    keys = _keys_beside(context, given[form], form)
+    shared = {k: _column([context[k]], k, "context") for k in required if k in context}
+    if size * (sum(len(one.values) for one in shared.values()) + len(required)) > _MOST_VALUES:
+        raise DataError(f"{form!r} and 'context' make over {_MOST_VALUES:,} values. Send fewer.")
+    columns = {key: _column(cells.get(key) or [None] * size, key, form) for key in own}
+    columns |= {key: column._replace(repeats=size) for key, column in shared.items()}
+    unknown = keys.union(context).difference(required)
+    return Request(form, signature, size, columns, unknown, set(shared), _output_filter(given))
+
+
+def _keys_beside(context: Mapping[str, Any], examples: Any, form: str) -> set[str]:
+    """Returns the keys of the examples, of which none may be in the context too."""
+    listed = examples if isinstance(examples, list) else [examples]
+    keys: set[str] = set().union(*filter(_is_named, listed))
+    if twice := keys & context.keys():
+        key = min(twice)
+        row = next(i for i, example in enumerate(listed) if _is_named(example) and key in example)
+        where = f"{form}[{row}]" if listed is examples else repr(form)
+        raise DataError(f"{where}: {key!r:.200} is in 'context' too. Keep one.")
+    return keys
+
+
+def _output_filter(given: Mapping[str, Any]) -> list[str]:
+    names = _expect(given.get("output_filter", []), list, "'output_filter'")
+    return [_expect(name, str, f"output_filter[{i}]") for i, name in enumerate(names)]
 
 
 def _instances(given: Any, required: Mapping[str, bool]) -> tuple[int, dict[str, list[Any]]]:
     instances = _expect(given["instances"], list, "'instances'")
     if len(required) == 1 and not any(map(_is_named, instances)):
         return len(instances), dict.fromkeys(required, instances)
+    needed = {key for key in required if required[key]}
     for i, instance in enumerate(instances):
-        _require(_expect(instance, dict, f"instances[{i}]"), required, f"instances[{i}]")
+        if type(instance) is not dict or not instance.keys() >= needed:
+            _require(_expect(instance, dict, f"instances[{i}]"), required, f"instances[{i}]")
     return len(instances), {key: [row.get(key) for row in instances] for key in required}
 
 
@@ -87,14 +134,11 @@ def _inputs(given: Any, required: Mapping[str, bool]) -> tuple[int, dict[str, li
 def _examples(given: Any, required: Mapping[str, bool]) -> tuple[int, dict[str, list[Any]]]:
     """As in a `tf.Example`, a feature that is left out is missing."""
     examples = _expect(given["examples"], list, "'examples'")
-    context = _expect(given.get("context", {}), dict, "'context'")
+    if len(examples) * len(required) > _MOST_VALUES:
+        raise DataError(f"'examples' make over {_MOST_VALUES:,} values. Send fewer.")
     for i, example in enumerate(examples):
-        if twice := _expect(example, dict, f"examples[{i}]").keys() & context.keys():
-            raise DataError(f"examples[{i}]: {min(twice)!r:.200} is in 'context' too. Keep one.")
-    shared = sum(len(_column([context[k]], k, "context").values) for k in required if k in context)
-    if len(examples) * (shared + len(required)) > _MOST_VALUES:
-        raise DataError(f"'examples' and 'context' make over {_MOST_VALUES:,} values. Send fewer.")
-    return len(examples), {k: [row.get(k, context.get(k)) for row in examples] for k in required}
+        _expect(example, dict, f"examples[{i}]")
+    return len(examples), {key: [row.get(key) for row in examples] for key in required}
 
 
 _READERS = {"instances": _instances, "inputs": _inputs, "examples": _examples}
@@ -147,6 +191,16 @@ def _expect(value: Any, kind: type, what: str) -> Any:
         found = _JSON_NAMES.get(type(value)) or json.dumps(value)[:50]
         raise DataError(f"{what} should be {_JSON_NAMES[kind]}, but is {found}.")
     return value
+
+
+def filtered(signature: Signature, names: Sequence[str]) -> Signature:
+    """Returns a signature with only those outputs, if any are named."""
+    for name in names:
+        if name not in signature.outputs:
+            hint = suggest(name, signature.outputs)
+            raise DataError(f"'output_filter': there is no output {name!r:.200}. {hint}")
+    outputs = {name: signature.outputs[name] for name in names}
+    return signature._replace(outputs=outputs or signature.outputs)
 
 
 def results(method: str, form: str, signature: Signature, found: Mapping[Any, Any]) -> Any:

@@ -22,7 +22,7 @@ from estimators.feeding import field_summary
 from estimators.feeding.audit import Audit
 from estimators.feeding.field_sample import FieldSample
 from estimators.inference import Predictions
-from estimators.serving import side_tables
+from estimators.serving import protocol, side_tables
 from estimators.serving.protocol import Column, Request
 
 _DTYPES = {"float": "float32", "number": "float32", "integer": "int64"}
@@ -177,11 +177,14 @@ class Servable:
 
     def _read(self, field: Field, requests: Sequence[Request], where: Callable[[int], str]) -> Any:
         columns = [request.columns[field.key] for request in requests]
-        lengths = [length for column in columns for length in column.lengths]
-        array = to_arrow([value for column in columns for value in column.values], describe(field))
+        values, lengths, repeats = columns[0] if len(columns) == 1 else protocol.joined(columns)
+        array = to_arrow(values, describe(field))
         if lengths.count(1) < len(lengths):
             array = buffers.lists(np.cumsum([0, *lengths]), array)
-        return convert(array, field, self._styles[field], where)
+        if field.key in requests[0].context:
+            where = "context".format
+        array = convert(array, field, self._styles[field], where)
+        return array if repeats == 1 else array.take(buffers.wrap(np.zeros(repeats, np.int32)))
 
     def _compile_encoder(self) -> None:
         """Answers made-up requests, so that the first real one need not load Numba's kernels."""

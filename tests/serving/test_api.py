@@ -102,6 +102,59 @@ def test_classify_and_regress_take_examples_and_a_context(toy, client):
     assert regressed == {"results": pytest.approx(expected[:, 1])}
 
 
+@pytest.mark.parametrize("shared", [["x"], ["pair", "word"], ["x", "pair", "word"], list(ROWS)])
+def test_predict_takes_a_context_and_a_choice_of_outputs(toy, client, shared):
+    def post(**body):
+        return client.post(f"{URL}:predict", json=body | {"context": context}).json()
+
+    context = {key: GOOD[key] for key in shared}
+    inputs = {key: values for key, values in ROWS.items() if key not in shared}
+    instances = [{key: row[key] for key in inputs} for row in INSTANCES]
+    expected = predictions(toy[0], inputs | {key: [GOOD[key]] * 2 for key in shared})
+
+    one = post(instances=instances, output_filter=["logistic"])
+
+    np.testing.assert_allclose(one["predictions"], expected["logistic"], rtol=1e-5)
+    if inputs:
+        two = post(inputs=inputs, output_filter=["logits", "classes"])
+        assert_same(two["outputs"], {key: expected[key] for key in ("logits", "classes")})
+    if len(inputs) == 1:
+        assert post(instances=ROWS["id"], output_filter=["logistic"]) == one
+
+
+def test_requests_that_share_a_batch_keep_their_own_contexts(versions):
+    servable = Watcher(versions[0], 16).current
+    bodies = [
+        {"context": {"x": 2.0}, "instances": [{}, {}]},
+        {"instances": [3.0, 4.0]},
+        {"context": {"x": 5.0}, "instances": [{}]},
+        {"instances": [2.0, 2.0, 3.0, 4.0, 5.0]},
+    ]
+    requests = [parse(json.dumps(body).encode(), "predict", servable.required) for body in bodies]
+
+    *parts, whole = (found["predictions"] for found in servable.answer(requests))
+
+    np.testing.assert_array_equal(np.concatenate(parts), whole)
+
+
+@pytest.mark.parametrize(
+    ("body", "message"),
+    [
+        ({"instances": [GOOD], "context": {"x": 1}}, "instances[0]: 'x' is in 'context' too"),
+        ({"inputs": ROWS, "context": {"id": 1}}, "'inputs': 'id' is in 'context' too"),
+        ({"instances": [{}], "context": GOOD | {"x": "tall"}}, "context: the feature 'x'"),
+        ({"instances": [GOOD], "context": []}, "'context' should be an object"),
+        ({"instances": [GOOD], "output_filter": "logits"}, "'output_filter' should be a list"),
+        ({"instances": [GOOD], "output_filter": ["logit"]}, "Did you mean 'logits'"),
+    ],
+)
+def test_a_wrong_context_or_choice_of_outputs_gets_status_400(client, body, message):
+    response = client.post(f"{URL}:predict", json=body)
+
+    assert response.status_code == 400
+    assert message in response.json()["error"]
+
+
 def test_a_sole_input_and_a_sole_output_go_without_names(versions):
     client, answer = TestClient(create_app(versions[0] / "1", name="toy")), versions[1][0]
 
