@@ -29,6 +29,7 @@ from .config.loading import load as load
 from .data import Dataset as Dataset
 from .distributed.cluster import join_cluster as join_cluster
 from .drifting import drift as drift
+from .encoding.batch import GROUPS as GROUPS
 from .errors import CheckpointError as CheckpointError
 from .errors import ConfigError as ConfigError
 from .errors import DataError as DataError
@@ -49,6 +50,7 @@ from .heads import MultiClassHead as MultiClassHead
 from .heads import MultiHead as MultiHead
 from .heads import MultiLabelHead as MultiLabelHead
 from .heads import PoissonRegressionHead as PoissonRegressionHead
+from .heads import RankingHead as RankingHead
 from .heads import RegressionHead as RegressionHead
 from .heads import (
     sparse_softmax_cross_entropy_with_logits as sparse_softmax_cross_entropy_with_logits,

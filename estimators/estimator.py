@@ -174,7 +174,8 @@ class Estimator:
             checkpoint_path: A checkpoint to use in place of the newest.
             name: Keeps the logs of several evaluation sets apart.
             slice_by: Fields by whose values to give the metrics too, under `"slices"`.
-            group_by: A field, such as the user, within whose values to take AUC too.
+            group_by: A field, such as the user, within whose values to take ranking metrics and
+                AUC too. Left out, it is the `Dataset`'s.
         """
         folder = evaluation_folder(name)
         manager, source = self._at(checkpoint_path), open_input(self, input_fn, ModeKeys.EVAL)

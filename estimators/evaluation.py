@@ -11,12 +11,13 @@ from estimators.distributed import hosts
 from estimators.errors import ConfigError, check_count
 from estimators.estimator import Estimator, open_input
 from estimators.heads import ModeKeys
+from estimators.metrics.names import base_name
 from estimators.summaries.logs import evaluation_folder
 from estimators.training.hooks import Hook
 from estimators.training.run import Run, TrainingRun
 
 _logger = logging.getLogger(__name__)
-_LOGGED = ("accuracy", "auc", "average_loss")
+_LOGGED = ("accuracy", "auc", "average_loss", "ndcg")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -107,7 +108,7 @@ class _Evaluator(Hook):
         self._due = time.monotonic() + self._spec.throttle_secs
         self._run.check_losses()
         metrics = self.metrics()
-        shown = [f"{k} {v:.5g}" for k, v in metrics.items() if k.partition("/")[0] in _LOGGED]
+        shown = [f"{k} {v:.5g}" for k, v in metrics.items() if base_name(k) in _LOGGED]
         _logger.info("Evaluated step %d: %s.", self._run.step, ", ".join(shown) or "done")
         self._run.notify("after_evaluation", metrics)
 

@@ -1,6 +1,7 @@
 """Runs a trained model over an input, to evaluate it or to predict."""
 
 import contextlib
+import functools
 import warnings
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from typing import Any
@@ -12,9 +13,9 @@ from estimators import forking
 from estimators.data import Input, Pass, Rows, rows, threads
 from estimators.errors import ConfigError, check_count, suggest
 from estimators.feeding import shares
-from estimators.feeding.encoded_input import EncodedInput, raw_text
+from estimators.feeding.encoded_input import EncodedInput, group_field, raw_text
 from estimators.heads import ModeKeys
-from estimators.metrics import Tally
+from estimators.metrics import Tally, needs_groups
 from estimators.metrics.device_tally import DeviceTally
 from estimators.persistence.loaded import LoadedModel
 from estimators.persistence.manager import StateManager
@@ -40,30 +41,46 @@ def evaluate(
         check_count("steps", steps)
     elif source.dataset and source.dataset.epochs is None:
         raise ConfigError("With `epochs=None` evaluation would never end. Give `steps`.")
-    raw_keys = [*slice_by, *([group_by] if group_by else [])]
-    tally = tally or Tally(group_by=group_by is not None)
+    tally = tally or Tally()
     with manager.opened(ModeKeys.EVAL, source) as loaded:
-        encoded = loaded.encoded(source, labelled=True, raw_keys=raw_keys)
-        results = _results(loaded, encoded, Pass(limit=steps), step or loaded.steps.evaluate)
+        key = group_by or group_field(loaded.steps.model, source, loaded.notes.data)
+        raw_keys = [*slice_by, *([key] if key else [])]
+        encoded = loaded.encoded(source, labelled=True, raw_keys=raw_keys, group_by=group_by)
+        step = step or (loaded.steps.evaluate_ranking if key else loaded.steps.evaluate)
+        results = _results(loaded, encoded, Pass(limit=steps), step)
         # Slices and groups go by text, which only the host has.
         if loaded.steps.tables.routing == "device" and not raw_keys:
             loss = _add_up_on_device(results, tally, loaded.steps.compiler_options)
         else:
-            loss = _add_up_on_host(_fetched(results, source), tally, slice_by, group_by)
+            fetched = _fetched(results, source)
+            fetched = _without_padding(fetched) if encoded.group_by else fetched
+            loss = _add_up_on_host(fetched, tally, slice_by, key, asked=bool(group_by))
     encoded.report(finished=True)
     result = {**tally.result(), "loss": loss, "global_step": loaded.step}
     return result | ({"slices": tally.sliced()} if slice_by else {})
 
 
+def _without_padding(results: Results) -> Results:
+    def first(count: int, values: np.ndarray) -> np.ndarray:
+        return values[:count] if values.ndim else values
+
+    for result, own in results:
+        yield jax.tree.map(functools.partial(first, rows.count(own)), result), own
+
+
 def _add_up_on_host(
-    results: Results, tally: Tally, slice_by: Sequence[str], group_by: str | None
+    results: Results, tally: Tally, slice_by: Sequence[str], group_by: str | None, *, asked: bool
 ) -> float:
-    """Returns the mean of the batches' losses."""
+    """Returns the mean of the batches' losses.
+
+    Groups that were not `asked` for are no mistake, even if no metric can use them.
+    """
     losses = Tally()
     for (loss, metrics), own in results:
         text = raw_text(own)
         slices = {key: text[key] for key in slice_by}
-        tally.add(metrics, slices=slices, groups=text[group_by] if group_by else None)
+        groups = text[group_by] if group_by and (asked or needs_groups(metrics)) else None
+        tally.add(metrics, slices=slices, groups=groups)
         losses.add({"loss": loss})
     return losses.result()["loss"]
 

@@ -54,6 +54,10 @@ def _join_cluster(
 def init(
     data: Annotated[str, typer.Argument(help="A file, folder or glob, in any known format.")],
     label: Annotated[str, typer.Option(metavar="KEY", help="The field to predict.")],
+    group: Annotated[
+        str | None,
+        typer.Option(metavar="KEY", help="Rank the rows that share this field, such as a query."),
+    ] = None,
     threshold: Annotated[
         float | None,
         typer.Option(metavar="N", help="Predict whether a numeric label is above this number."),
@@ -108,6 +112,7 @@ def init(
     config = starter_config(
         data,
         label,
+        group=group,
         threshold=threshold,
         classes=classes,
         ignore=ignore or (),
@@ -184,7 +189,7 @@ def evaluate(
         typer.Option(metavar="KEY", help="Also give the metrics for each value. Repeatable."),
     ] = None,
     group_by: Annotated[
-        str | None, typer.Option(metavar="KEY", help="Also take AUC within each value.")
+        str | None, typer.Option(metavar="KEY", help="Also rank, and take AUC, within each value.")
     ] = None,
     report: Annotated[
         Path | None, typer.Option(metavar="FILE.html", help="Write a page of charts.")

@@ -55,6 +55,7 @@ _FILES = shapes.PATH | ListOf(shapes.PATH)
 _NOT_FOR_SIDE_TABLES = (
     *("label", "label_map", "label_threshold", "skip_missing_labels", "negative_sample_rate"),
     *("batch_size", "epochs", "shuffle", "seed", "shuffle_buffer", "cache_bytes", "join"),
+    "group_by",
 )
 _DATA_SHAPES = {
     "source": _FILES,

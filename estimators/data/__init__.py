@@ -3,8 +3,8 @@
 A `Dataset` opens its `source` as `fragments`: files (see `formats`), row groups or a table. `plan`
 decides which chunks of them to read, `reader` decodes those into the fields that a model asks for,
 and `batching` makes batches, each with the `Position` from which a run can resume. `filters` pick
-rows by their values, and `joins` adds the fields of side tables. `input` gives a `Dataset` and the
-user's own batches one interface. Nothing here imports JAX.
+rows by their values, `joins` adds the fields of side tables, and `group_batching` keeps `groups`
+whole. `input` gives a `Dataset` and the user's own batches one interface. Nothing here imports JAX.
 """
 # ruff: noqa: F401
 

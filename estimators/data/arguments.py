@@ -78,6 +78,8 @@ def check(dataset: Any) -> None:
     rate = dataset.negative_sample_rate
     holds = rate is None or (isinstance(rate, numbers.Real) and 0 < float(rate) <= 1)
     require(holds, "negative_sample_rate", "above 0 and at most 1", rate)
+    key = dataset.group_by
+    require(key is None or (isinstance(key, str) and key), "group_by", "the name of a field", key)
     join = dataset.join
     holds = join is None or (
         isinstance(join, Mapping)

@@ -141,7 +141,7 @@ class Batcher:
             size = sum(sizes)
             ends = list(itertools.accumulate(sizes))
             counts.add(window.chunks, size)
-            rng = self._rng(start.epoch, window.chunks[0].window) if self.seed and size else None
+            rng = self.rng(start.epoch, window.chunks[0].window) if self.seed and size else None
             order = rng.permutation(size) if rng else None
             for chunk, end, count in zip(window.chunks, ends, sizes, strict=True):
                 begun.setdefault(chunk.window, given - skip + end - count)
@@ -165,13 +165,23 @@ class Batcher:
         if held:
             yield _batch(self.batch_size - room, held), Position(start.epoch + 1)
 
-    def _rng(self, epoch: int, window: int = -1) -> np.random.Generator:
+    def prepared(self, task: list[Chunk]) -> list[Rows]:
+        """Returns the rows of each chunk that has any. It works on the calling thread."""
+        kept = self._entries
+        found = {key: kept[key] for chunk in task if (key := _key([chunk])) in kept}
+        if lacking := [chunk for chunk in task if _key([chunk]) not in found]:
+            done = self._work_by_chunk(lacking)
+            self.cache.keep(kept, done)
+            found |= done
+        return [found[key][0] for key in sorted(found) if any(found[key][1])]
+
+    def rng(self, epoch: int, window: int = -1) -> np.random.Generator:
         return np.random.default_rng([window + 1, epoch, *(self.seed or ())])
 
     def _windows(self, start: Position) -> Iterator[_Window]:
         source = (self.reader.source.fragments, self.reader.keys, self.reader.selection)
         if self.seed:
-            dealt = plan.windows(*source, self._rng(start.epoch), start.window)
+            dealt = plan.windows(plan.Chunks(*source), self.rng(start.epoch), start.window)
             windows = map(self._submit_shuffled, dealt)
         else:
             chunks = plan.in_order(*source, self.blocks)

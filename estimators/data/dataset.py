@@ -11,10 +11,11 @@ from typing import Any, Literal
 
 import numpy as np
 
-from estimators.data import arguments, batching, conditions, filters, joins, threads
+from estimators.data import arguments, batching, conditions, filters, groups, joins, threads
 from estimators.data.arguments import file_options, value_options
 from estimators.data.batching import Cache, Position, RowCounts
 from estimators.data.fragments import matching_names
+from estimators.data.group_batching import GroupBatcher
 from estimators.data.joins import Join, SideTable
 from estimators.data.paths import absolute, is_paths
 from estimators.data.plan import Evenly, Flags, HoldOut, Selection, Stage
@@ -76,6 +77,8 @@ class Dataset:
             to the rows. That is a source, or a `Dataset` if it needs arguments of its own.
         negative_sample_rate: The share of the rows with label 0 that `train` keeps. The loss makes
             up for the others, so predictions stay calibrated.
+        group_by: A field such as the query. Rows with the same value stay together in splits, and
+            in the batches of training and evaluation, which are padded to `batch_size`.
 
     Example:
         >>> data = Dataset({"age": [31, 47, 22, 60], "rich": [0, 1, 0, 1]}, label="rich")
@@ -111,6 +114,7 @@ class Dataset:
     where: Mapping[str, Any] | None = None
     join: Mapping[str, Any] | None = None
     negative_sample_rate: float | None = None
+    group_by: str | None = None
     _splits: tuple[HoldOut, ...] = dataclasses.field(default=(), init=False, repr=False)
     _blank_rows: bool = dataclasses.field(default=False, init=False, repr=False)
     _sampled: filters.Sampled | None = dataclasses.field(default=None, init=False, repr=False)
@@ -137,7 +141,7 @@ class Dataset:
     ) -> tuple["Dataset", "Dataset"]:
         """Returns the rows to train on and the rows held out: every fifth, for 0.2.
 
-        Either side can be split again, in any way.
+        Either side can be split again, in any way. With `group_by`, whole groups are held out.
 
         Args:
             fraction: The share to hold out.
@@ -150,10 +154,8 @@ class Dataset:
         arguments.require(isinstance(by, str | None), "by", "the name of a field", by)
         arguments.require(isinstance(group, str | None), "group", "the name of a field", group)
         arguments.require(by is None or group is None, "group", "left out if `by` is given", group)
-        kept, held_out = (
-            self._with({"_splits": (*self._splits, HoldOut(fraction, side, by, group))})
-            for side in (False, True)
-        )
+        sides = (HoldOut(fraction, side, by, group, self.group_by) for side in (False, True))
+        kept, held_out = (self._with({"_splits": (*self._splits, side)}) for side in sides)
         return kept, held_out
 
     def _with(self, private: Mapping[str, Any], **changes: Any) -> "Dataset":
@@ -192,6 +194,7 @@ class Dataset:
             "where": {own.key: own.to_json() for own in conditions.parse(self.where)} or None,
             "join": {key: _stored(side) for key, side in self._sides().items()} or None,
             "negative_sample_rate": rate and float(rate),
+            "group_by": self.group_by,
         }
         return _given(options)
 
@@ -285,10 +288,15 @@ class Dataset:
         size = self.batch_size // hosts + (host < self.batch_size % hosts)
         shuffled = self.shuffle and not ordered
         seed = [int(self.seed) % 2**64, salt % 2**64, host, hosts] if shuffled else None
-        reader = self._reader(fields, share)
+        if key := self.group_by:
+            reader = self._reader(list(dict.fromkeys([*fields, groups.field_of(key)])))
+            prepare = groups.adding_groups(prepare, key)
+        else:
+            reader = self._reader(fields, share)
         given = 0
         with threads.pool() as pool:
-            batcher = batching.Batcher(reader, prepare, pool, cache or Cache(0), size, seed, blocks)
+            plain = batching.Batcher(reader, prepare, pool, cache or Cache(0), size, seed, blocks)
+            batcher = GroupBatcher(plain, self._group_index(key), share) if key else plain
             for epoch in itertools.islice(itertools.count(), start.epoch, epochs):
                 position = start if epoch == start.epoch else Position(epoch)
                 counts = RowCounts()
@@ -335,11 +343,25 @@ class Dataset:
 
     def _flags(self, source: OpenedSource, selection: Selection, rule: filters.Filter) -> Flags:
         """Applies a filter to the selected rows, unless some dataset has done so already."""
-        key = (selection, rule, repr(value_options(self)), self._side_tables(), self._inherited)
+        key = self._derivation(selection, rule)
         if key not in source.derived:
             flags = rule.flags(functools.partial(self._read, source, selection))
             source.derived.setdefault(key, Flags(np.concatenate([np.zeros(0, bool), *flags])))
         return source.derived[key]
+
+    def _group_index(self, key: str) -> groups.GroupIndex:
+        """Finds the groups among the selected rows, unless some dataset has done so already."""
+        source = self._open()
+        selection = self._selection(source)
+        kept = self._derivation(selection, groups.field_of(key))
+        if kept not in source.derived:
+            blocks = self._read(source, selection, [groups.field_of(key)])
+            source.derived.setdefault(kept, groups.GroupIndex.of(blocks, key))
+        return source.derived[kept]
+
+    def _derivation(self, selection: Selection, what: Any) -> Any:
+        """Returns the key under which a source keeps something that a pass over it has found."""
+        return selection, what, repr(value_options(self)), self._side_tables(), self._inherited
 
     def _read(
         self, source: OpenedSource, selection: Selection, fields: Sequence[Field]
@@ -411,10 +433,12 @@ class Dataset:
 
 
 def for_prediction(dataset: Dataset) -> Dataset:
-    """Returns the dataset with its blank rows, so that predictions stay in step with the file.
+    """Returns the dataset ungrouped and with its blank rows, to keep in step with the file.
 
-    A side of a split is left as it is, since more rows would move others to the wrong side.
+    A side of a split gets no more rows, since they would move others to the wrong side.
     """
+    if dataset.group_by:
+        dataset = dataset.replace(group_by=None)
     if not is_paths(dataset.source) or "split" in dataset.options():
         return dataset
     return dataset._with({"_blank_rows": True})  # noqa: SLF001
@@ -444,6 +468,11 @@ def joins_used(dataset: Dataset, fields: Sequence[Field]) -> tuple[Join, ...]:
         return ()
     lookups = dataset._reader(fields).lookups  # noqa: SLF001
     return tuple(dataclasses.replace(own.join, fields=own.names) for own in lookups)
+
+
+def group_index(dataset: Dataset) -> groups.GroupIndex | None:
+    """Returns where the groups are, if the dataset has a `group_by`."""
+    return dataset._group_index(dataset.group_by) if dataset.group_by else None  # noqa: SLF001
 
 
 def join_to(side: Dataset, key: str, fields: Sequence[str]) -> Join:

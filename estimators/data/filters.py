@@ -15,7 +15,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from estimators.data import buffers, comparing, conditions
+from estimators.data import buffers, comparing, conditions, groups
 from estimators.data.conditions import Condition
 from estimators.data.plan import Evenly, HoldOut
 from estimators.data.records import Field, Records
@@ -119,6 +119,29 @@ class Groups:
 
 
 @dataclasses.dataclass(frozen=True)
+class Whole:
+    """Applies a split to whole groups: to every fifth group, or to all that have a flagged row."""
+
+    key: str
+    split: Evenly | Latest | Groups
+
+    def flags(self, read: Read) -> Iterator[np.ndarray]:
+        index = groups.GroupIndex.of(read([groups.field_of(self.key)]), self.key)
+        count = len(index.sizes)
+        if isinstance(self.split, Evenly):
+            yield index.by_row(np.diff(self.split.before(np.arange(count + 1))) > 0)
+        elif count:
+            flags = np.concatenate(list(self.split.flags(read)))
+            flagged = np.bincount(index.by_row(np.arange(count)), flags)
+            if isinstance(self.split, Groups) and (flagged % index.sizes).any():
+                raise DataError(
+                    f"Rows with the same {self.key!r} differ in {self.split.key!r}, so no split "
+                    "keeps both kinds of group whole. Leave out the split's `group`."
+                )
+            yield index.by_row(flagged > 0)
+
+
+@dataclasses.dataclass(frozen=True)
 class Sampled:
     """Flags a share of the rows whose label is the negative one, and all the other rows.
 
@@ -158,13 +181,13 @@ def in_order(
     """Yields a dataset's rules, each with whether it keeps the flagged rows or the others."""
     if where:
         yield Meeting(where), True
-    for number, (fraction, held_out, by, group) in enumerate(splits):
+    for number, (fraction, held_out, by, group, whole) in enumerate(splits):
+        split: Evenly | Latest | Groups = Evenly(fraction)
         if by is not None:
-            yield Latest(by, fraction), held_out
+            split = Latest(by, fraction)
         elif group is not None:
             depth = sum(earlier.group == group for earlier in splits[:number])
-            yield Groups(group, fraction, depth), held_out
-        else:
-            yield Evenly(fraction), held_out
+            split = Groups(group, fraction, depth)
+        yield (split if whole is None or whole == group else Whole(whole, split)), held_out
     if sampled:
         yield sampled, True

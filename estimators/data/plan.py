@@ -37,12 +37,13 @@ class Chunk(NamedTuple):
 
 
 class HoldOut(NamedTuple):
-    """One side of `Dataset.split`."""
+    """One side of `Dataset.split`. `whole` is the dataset's `group_by` when it was split."""
 
     fraction: float
     held_out: bool
     by: str | None = None
     group: str | None = None
+    whole: str | None = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -176,35 +177,53 @@ def tasks(chunks: Iterable[Chunk], blocks: int = 1) -> Iterator[list[Chunk]]:
         yield task
 
 
-def windows(
-    fragments: Sequence[Fragment],
-    keys: Callable[[Fragment], Keys],
-    selection: Selection,
-    rng: np.random.Generator,
-    start: int,
-) -> Iterator[list[Chunk]]:
+class Chunks:
+    """All chunks of a source, to be read in any order.
+
+    Attributes:
+        rows: The number of rows in each chunk, and `selected` how many of them are wanted.
+        window_rows: How many rows are shuffled together.
+    """
+
+    def __init__(
+        self, fragments: Sequence[Fragment], keys: Callable[[Fragment], Keys], selection: Selection
+    ) -> None:
+        self._fragments = fragments
+        self._keys = keys
+        counts = [fragment.counts(shuffling=not selection.is_share) for fragment in fragments]
+        self._first_chunks = np.cumsum([0, *map(len, counts)])
+        self.rows = np.concatenate(counts).astype(np.int64)
+        self._first_rows = np.cumulative_sum(self.rows, include_initial=True)
+        self.selected = np.diff(selection.before(self._first_rows))
+        self.window_rows = min(fragment.window_rows for fragment in fragments)
+
+    def chunk(self, index: int, window: int) -> Chunk:
+        owner = int(np.searchsorted(self._first_chunks, index, side="right")) - 1
+        fragment = self._fragments[owner]
+        first_chunk = int(self._first_chunks[owner])
+        first, end = self._first_rows[index : index + 2].tolist()
+        row = first - int(self._first_rows[first_chunk])
+        load = fragment.locate(index - first_chunk, self._keys(fragment))
+        return Chunk(fragment, row, first, end - first, int(self.selected[index]), window, load)
+
+    def holding(self, firsts: np.ndarray, lasts: np.ndarray) -> np.ndarray:
+        """Returns the chunks that hold any of some runs, whose rows count among the selected."""
+        ends = np.cumsum(self.selected)
+        # The runs are in order, so a chunk has some if more begin by its end than end before it.
+        begun = np.searchsorted(firsts, ends)
+        finished = np.searchsorted(lasts, ends - self.selected)
+        return np.flatnonzero((begun > finished) & (self.selected > 0))
+
+
+def windows(chunks: Chunks, rng: np.random.Generator, start: int) -> Iterator[list[Chunk]]:
     """Deals the chunks into windows, and yields those from `start` on.
 
     Each run of as many chunks as there are windows gives one chunk to each window. So every
     window samples the whole source evenly, however that is sorted.
     """
-    counts = [fragment.counts(shuffling=not selection.is_share) for fragment in fragments]
-    first_chunks = np.cumsum([0, *map(len, counts)])
-    first_rows = np.concatenate([[0], np.cumsum(np.concatenate(counts))]).astype(np.int64)
-    selected = np.diff(selection.before(first_rows))
-    wanted = np.flatnonzero(selected)
-    rows = int(np.diff(first_rows)[wanted].sum())
-    count = max(1, -(-rows // min(fragment.window_rows for fragment in fragments)))
+    wanted = np.flatnonzero(chunks.selected)
+    count = max(1, -(-int(chunks.rows[wanted].sum()) // chunks.window_rows))
     runs = np.append(wanted, np.full(-len(wanted) % count, -1)).reshape(-1, count)
     dealt = rng.permuted(runs, axis=1)
-
-    def chunk(index: int, window: int) -> Chunk:
-        owner = int(np.searchsorted(first_chunks, index, side="right")) - 1
-        fragment = fragments[owner]
-        first, end = first_rows[index : index + 2].tolist()
-        row = first - int(first_rows[first_chunks[owner]])
-        load = fragment.locate(index - int(first_chunks[owner]), keys(fragment))
-        return Chunk(fragment, row, first, end - first, int(selected[index]), window, load)
-
     for number in range(start, count):
-        yield [chunk(index, number) for index in dealt[:, number].tolist() if index >= 0]
+        yield [chunks.chunk(index, number) for index in dealt[:, number].tolist() if index >= 0]

@@ -18,6 +18,9 @@ NEGATIVE_SAMPLE_RATE = "(negative_sample_rate)"
 LOGIT_OFFSET = "offset of the logit"
 """The key, among what a model has learned, of a number that its binary head adds to each logit."""
 
+GROUPS = "(groups)"
+"""The key among a `model_fn`'s features of `int32[batch]` group numbers, with -1 for padding."""
+
 
 class Place(NamedTuple):
     """Where a lookup lies in a batch: its `number` among those of its `kind`."""

@@ -1,7 +1,8 @@
 """Puts each training row in a fold, so that what is learned from labels can leave it out.
 
 The fold is a hash of the row's features. So it is the same in every epoch, order, file format and
-process, and a row that is trained on again later never meets its own label.
+process, and a row that is trained on again later never meets its own label. Under `group_by` it
+is a hash of the group alone.
 """
 
 import dataclasses

@@ -11,7 +11,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from estimators.data import Field, Input, Records
+from estimators.data import Field, Input, Records, groups
 from estimators.encoding import folds, spelling, values
 from estimators.encoding.column import Column, Learned, Learner
 from estimators.errors import ConfigError, DataError
@@ -94,7 +94,10 @@ def _learn_from_labels(
             "estimator first, or pass labelled data to `compile_model(learn_from=)`."
         )
     resolved = resolve([*columns, *wanted.values()], known)
-    read = (field for column in resolved.values() for field in column.fields)
+    read = [field for column in resolved.values() for field in column.fields]
+    if source and source.dataset and (key := source.dataset.group_by):
+        # The labels of the rest of its group would tell a row how it ranks.
+        read = [groups.field_of(key)]
     learned = {folds.KEY: known.get(folds.KEY) or folds.choose_fields(read)}
     learners = {key: resolved[column].learner() for key, column in wanted.items()}
     together = _WithLabels(learners, labels, folds.fields_of(learned))

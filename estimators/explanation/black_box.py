@@ -8,10 +8,12 @@ import jax
 import numpy as np
 
 from estimators.data import Input, Rows, as_input, rows
+from estimators.data.groups import GROUP
 from estimators.errors import refusal
 from estimators.estimator import Estimator, manager_of, open_input
 from estimators.export.loading import ExportedModel, export_of
 from estimators.feeding.encoded_input import EncodedInput
+from estimators.feeding.groups import with_group_numbers
 from estimators.feeding.training_data import TrainingData
 from estimators.heads import Head, ModeKeys, MultiHead
 from estimators.inference import Predictions
@@ -98,16 +100,25 @@ class Runner:
         head = _first_name(steps.model.head)
         return BlackBox(steps.model, self.loaded.notes.data, self.predict, head, groups)
 
-    def run(self, step: Callable[..., Any], encoded: Rows, *, pad: bool = False) -> list[Any]:
-        """Returns a step's result for each batch. `pad` repeats the last row, to compile less."""
+    def evaluate(self, encoded: Rows, *, pad: bool = False) -> list[Any]:
+        """Returns each batch's loss and metrics. `pad` repeats the last row, to compile less.
+
+        Rows that have groups are one batch, so that no group is cut.
+        """
+        steps = self.loaded.steps
+        if GROUP in encoded:
+            batch = with_group_numbers(encoded, rows.count(encoded))
+            return self._run(steps.evaluate_ranking, [batch])
+        return self._run(steps.evaluate, _batches(encoded, pad and steps.examples_are_independent))
+
+    def _run(self, step: Callable[..., Any], batches: Iterable[Rows]) -> list[Any]:
         put_batch = self.loaded.steps.tables.put_batch
-        pad = pad and self.loaded.steps.examples_are_independent
-        batches = _batches(encoded, pad)
         started = [self.loaded.infer(step, put_batch(self._pack(own))) for own in batches]
         return jax.tree.map(np.asarray, started)
 
     def predict(self, encoded: Rows) -> Predictions:
-        specs = self.run(self.loaded.steps.predict, encoded, pad=True)
+        steps = self.loaded.steps
+        specs = self._run(steps.predict, _batches(encoded, steps.examples_are_independent))
         padded = rows.concatenate([spec.predictions for spec in specs])
         found = dict(rows.take(padded, slice(rows.count(encoded))))
         return specs[0].head.decode_predictions(found) if specs[0].head else found

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 import numpy as np
 import pyarrow as pa
 
-from estimators.data import Records, buffers
+from estimators.data import Records, buffers, groups
 from estimators.encoding.values import flatten
 
 
@@ -83,15 +83,26 @@ class Lowest:
         _, where, row = self._places[index]
         return where(int(row))
 
+    @property
+    def priorities(self) -> np.ndarray:
+        return self._places["priority"]
+
     def records(self) -> Records:
         assert self._held, "An input has at least one row."
         return self._held
 
 
-def sample(blocks: Iterable[Records], size: int) -> Records:
-    """Returns at most `size` rows, drawn evenly and in random order."""
+def sample(blocks: Iterable[Records], size: int, group_by: str | None = None) -> Records:
+    """Returns at most `size` rows, drawn evenly and in random order.
+
+    With `group_by` it draws whole groups, of which only the last may be cut.
+    """
     random = np.random.default_rng(0)
     lowest = Lowest(size)
     for records in blocks:
-        lowest.add(records, random.random(records.size))
-    return lowest.records()
+        if group_by:
+            lowest.add(records, groups.fingerprints(records, group_by))
+        else:
+            lowest.add(records, random.random(records.size))
+    drawn = lowest.records()
+    return take(drawn, random.permutation(drawn.size)) if group_by else drawn

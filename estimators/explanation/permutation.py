@@ -8,13 +8,14 @@ from typing import Any
 import numpy as np
 
 from estimators.data import Records
+from estimators.data.groups import GROUP
 from estimators.errors import check_count, refusal
 from estimators.estimator import Estimator, manager_of, open_input
 from estimators.explanation import mixing
 from estimators.explanation.black_box import Runner
 from estimators.feeding.encoded_input import EncodedInput
 from estimators.heads import ModeKeys
-from estimators.metrics import Tally
+from estimators.metrics import Tally, needs_groups
 from estimators.metrics.names import is_higher_better, metric_value
 
 SAMPLE_ROWS = 10_000
@@ -42,7 +43,7 @@ def importance(
         data: Input as `evaluate` takes it, and best of all rows that the model did not train on.
         metric: One that `evaluate` gives. A name without a head is the mean over the heads.
         shuffles: How many shuffles of each field to average.
-        max_rows: From more rows than this, a random sample is drawn.
+        max_rows: From more rows than this, a random sample is drawn, of whole groups if any.
     """
     if not isinstance(model, Estimator):
         raise refusal("model", "an estimator, since an export cannot evaluate", model)
@@ -52,7 +53,7 @@ def importance(
     with manager_of(model).opened(ModeKeys.EVAL, source) as loaded:
         reading = loaded.encoded(source, labelled=True)
         with contextlib.closing(reading.source.blocks(reading.fields)) as blocks:
-            sample = mixing.sample(blocks, max_rows)
+            sample = mixing.sample(blocks, max_rows, reading.group_by)
         changes = shuffle_each_field(
             Runner(loaded), reading, sample, shuffles, lambda found: _only(metric, found)
         )
@@ -80,8 +81,10 @@ def shuffle_each_field(
 
     def measure(records: Records) -> dict[str, float]:
         tally = Tally()
-        for loss, metrics in runner.run(runner.loaded.steps.evaluate, reading.prepare(records)):
-            tally.add({"loss": loss, **metrics})
+        encoded = reading.prepare(records)
+        for loss, metrics in runner.evaluate(encoded):
+            groups = encoded.get(GROUP) if needs_groups(metrics) else None
+            tally.add({"loss": loss, **metrics}, groups=groups)
         with warnings.catch_warnings(action="ignore"):  # A metric that is undefined shows as NaN.
             return choose(tally.result())
 

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from estimators.data import Field, Input, Pass, Records, Rows
-from estimators.data.input import Encoded
+from estimators.data import Field, Input, Pass, Records, Rows, groups
+from estimators.data.input import DatasetInput, Encoded
 from estimators.distributed import hosts
 from estimators.encoding import learning, spelling
 from estimators.encoding.batch import Batch
@@ -19,10 +19,12 @@ from estimators.errors import DataError
 from estimators.feeding import shares
 from estimators.feeding.audit import Audit
 from estimators.feeding.field_sample import FieldSample
+from estimators.feeding.groups import with_group_numbers
 from estimators.feeding.labels import LabelReader
 from estimators.feeding.negatives import NegativeSampling
 from estimators.feeding.training_data import TrainingData
 from estimators.feeding.unknown_words import UnknownWords
+from estimators.heads import ranks
 from estimators.step.model import Model
 
 _HANDFUL = 10
@@ -57,6 +59,18 @@ def whole_input(source: Input) -> Input:
     return shares.PooledPairs(source) if not source.dataset and hosts.count() > 1 else source
 
 
+def group_field(
+    model: Model, source: Input, trained_on: TrainingData, asked: str | None = None
+) -> str | None:
+    """Returns the field whose groups a model gets.
+
+    That is the dataset's `group_by`. But a `RankingHead` must have groups, and its loss must be
+    over those of its metrics, so it takes the field that is `asked` for, or else that of training.
+    """
+    own = source.dataset.group_by if source.dataset else None
+    return (asked or own or trained_on.options.get("group_by")) if ranks(model.head) else own
+
+
 class EncodedInput:
     """One input, as one model reads it.
 
@@ -68,6 +82,10 @@ class EncodedInput:
         raw_keys: Further fields to carry along as text; as it is written, unless `labelled`.
         training: Whether the rows are trained on, which hides their own labels from statistics.
         field_sample: Is shown the rows as they are read.
+        group_by: The field whose groups a `RankingHead` gets, in place of the usual one.
+
+    Attributes:
+        group_by: The field whose groups the model gets, if it gets any.
     """
 
     def __init__(
@@ -80,11 +98,15 @@ class EncodedInput:
         raw_keys: Sequence[str] = (),
         training: bool = False,
         field_sample: FieldSample | None = None,
+        group_by: str | None = None,
     ) -> None:
         self._training = training
         self._field_sample = field_sample
         self.given = source
         self.source = trained_on.read_alike(source)
+        self.group_by = group_field(model, source, trained_on, group_by) if labelled else None
+        if (dataset := self.source.dataset) and dataset.group_by != self.group_by:
+            self.source = DatasetInput(dataset.replace(group_by=self.group_by))
         self._negatives = None
         dataset = self.source.dataset
         if training and dataset and (dataset.negative_sample_rate or 1) < 1:
@@ -115,6 +137,9 @@ class EncodedInput:
             self.fields = tuple(dataclasses.replace(f, as_stored=True) for f in self.fields)
         if labelled or self._raw:
             self.fields = tuple(dict.fromkeys([*self.fields, *self._raw]))
+        self._traced_fields = self.fields
+        if self.group_by:
+            self.fields = tuple(dict.fromkeys([*self.fields, groups.field_of(self.group_by)]))
 
     def prepare(self, records: Records) -> Rows:
         if not records.size:
@@ -124,6 +149,8 @@ class EncodedInput:
             self._encoder.refuse_infinity(rows, records)
         if self._labels:
             rows |= self._labels.encode(records)
+        if self.group_by:
+            rows[groups.GROUP] = groups.fingerprints(records, self.group_by)
         # In a handful of rows to predict on, a word that is missing or unknown is no surprise.
         if self.labelled or not self.source.single or records.size >= _HANDFUL:
             self._audit.see(records)
@@ -138,11 +165,15 @@ class EncodedInput:
 
     def sample(self) -> Batch:
         """Returns a batch from the start of the input, by which to trace the model."""
-        records = self.source.peek(self.fields)
-        rows = {
+        # The field of the groups is not read, since `evaluate` may be about to name another.
+        records = self.source.peek(self._traced_fields)
+        rows: Rows = {
             **self._encoder.encode(records),
             **(self._labels.encode(records) if self._labels else {}),
         }
+        if self.group_by:
+            one_group = {groups.GROUP: np.zeros(records.size, np.uint64)}
+            rows = with_group_numbers({**rows, **one_group}, records.size)
         return Packer(self._encoder, deduplicate=False)(rows)
 
     def rows(self, how: Pass) -> Encoded:

@@ -13,7 +13,7 @@ from estimators.data import Cache, Dataset, Input, Pass, Position, Rows, rows, t
 from estimators.distributed import hosts
 from estimators.encoding.batch import Batch, Layout
 from estimators.encoding.packer import Packer, check_equal_lengths
-from estimators.feeding import shares
+from estimators.feeding import groups, shares
 from estimators.feeding.encoded_input import EncodedInput
 from estimators.step.steps import Steps
 
@@ -129,10 +129,7 @@ class Feed:
     def _items(self) -> Generator[_Item, None, None]:
         source, shared = self._encoded.source, self._shared
         batches = self._encoded.rows(self._how)
-        items = (
-            _Item(own, rows.count(own) if shared else self._size(own), position)
-            for own, position in batches
-        )
+        items = (_Item(own, self._size(own, share=shared), position) for own, position in batches)
         if source.single or (shared and not source.dataset and not self._how.training):
             with contextlib.closing(batches):
                 yield from items
@@ -152,10 +149,17 @@ class Feed:
                 for task in ready:
                     yield from task.result()
 
-    def _size(self, own: Rows) -> int:
-        """Pads predictions to a power of two, which spares compiles, if that cannot change any."""
+    def _size(self, own: Rows, *, share: bool = False) -> int:
+        """Returns the size of a batch, or of a `share` of one, with padding that spares compiles.
+
+        Whole groups are padded to the batch size, and predictions to a power of two if that cannot
+        change any.
+        """
         count = rows.count(own)
-        if self._encoded.labelled:
+        if self._encoded.group_by and (dataset := self._encoded.source.dataset):
+            parts = hosts.count() if share else 1
+            return groups.padded_size(count, -(-dataset.batch_size // parts))
+        if self._encoded.labelled or share:
             return count
         self._padded_size = max(self._padded_size, 1 << (count - 1).bit_length())
         pads = self._padded_size > count and self._steps.examples_are_independent
@@ -173,7 +177,10 @@ class Feed:
     def _pack(self, item: _Item, layout: Layout, *, own: bool) -> _Item:
         """Packs and sends a whole batch, or this process's `own` share of one."""
         padded, count = item.rows, rows.count(item.rows)
-        if count < item.size:
+        if self._encoded.group_by:
+            first = hosts.index() * item.size if own else 0
+            padded = groups.with_group_numbers(padded, item.size, first)
+        elif count < item.size:
             padded = rows.take(padded, np.arange(item.size).clip(max=count - 1))
         batch = self._packer.pack(padded, layout, self._own_devices if own else None)
         sendable = not own or item.size % self._own_devices == 0

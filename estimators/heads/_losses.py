@@ -82,20 +82,20 @@ def _checked_ids(labels: np.ndarray, n_classes: int) -> np.ndarray:
     )
 
 
-def _sum(losses: jax.Array, weights: jax.Array) -> jax.Array:
-    return jnp.sum(losses * weights)
+def _sum(losses: jax.Array, weights: jax.Array, where: jax.Array | None) -> jax.Array:
+    return jnp.sum(losses * weights, where=where)
 
 
-def _sum_over_size(losses: jax.Array, weights: jax.Array) -> jax.Array:
-    return jnp.mean(losses * weights)
+def _sum_over_size(losses: jax.Array, weights: jax.Array, where: jax.Array | None) -> jax.Array:
+    return jnp.mean(losses * weights, where=where)
 
 
-def _sum_over_weights(losses: jax.Array, weights: jax.Array) -> jax.Array:
-    total = _sum(jnp.ones_like(losses), weights)
-    return _sum(losses, weights) / jnp.where(total == 0, 1, total)
+def _sum_over_weights(losses: jax.Array, weights: jax.Array, where: jax.Array | None) -> jax.Array:
+    total = _sum(jnp.ones_like(losses), weights, where)
+    return _sum(losses, weights, where) / jnp.where(total == 0, 1, total)
 
 
-REDUCTIONS: dict[str, Callable[[jax.Array, jax.Array], jax.Array]] = {
+REDUCTIONS: dict[str, Callable[[jax.Array, jax.Array, jax.Array | None], jax.Array]] = {
     "sum_over_batch_size": _sum_over_size,
     "sum": _sum,
     "auto": _sum_over_size,
@@ -103,4 +103,4 @@ REDUCTIONS: dict[str, Callable[[jax.Array, jax.Array], jax.Array]] = {
     "weighted_sum": _sum,
     "weighted_mean": _sum_over_weights,
 }
-"""By TensorFlow 2's names, then TensorFlow 1's."""
+"""By TensorFlow 2's names, then TensorFlow 1's. `where` may flag the rows that count."""

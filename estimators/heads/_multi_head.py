@@ -139,3 +139,10 @@ class MultiHead(Head):
                 f"A MultiHead needs a dict of labels with the keys {names}, but got {got}. "
                 f"Pass `Dataset(label={names})`."
             )
+
+
+def single_heads(head: Head | None) -> list[SingleHead]:
+    """Returns the parts of a `MultiHead`, or else the head itself if it has one label."""
+    if isinstance(head, MultiHead):
+        return list(head.heads)
+    return [head] if isinstance(head, SingleHead) else []

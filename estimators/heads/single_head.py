@@ -13,6 +13,7 @@ import numpy as np
 
 from estimators import data, metrics, registry
 from estimators.data.records import SOLE_LABEL, Field, Records
+from estimators.encoding.batch import GROUPS
 from estimators.errors import DataError, refusal, suggest
 from estimators.heads._head import (
     EstimatorSpec,
@@ -27,7 +28,7 @@ from estimators.heads._head import (
 from estimators.heads._labels import Cells
 from estimators.heads._losses import REDUCTIONS, at_least_float32
 
-MAIN_PREDICTIONS = ("logistic", "predictions", "probabilities", "logits")
+MAIN_PREDICTIONS = ("logistic", "predictions", "probabilities", "logits", "score")
 
 
 class SingleHead(Head):
@@ -39,7 +40,7 @@ class SingleHead(Head):
     Attributes:
         metrics: Further metrics to report: registered names, or functions of `(labels,
             predictions, weights)` that return a `Metric`. They get the first of the predictions
-            `logistic`, `predictions`, `probabilities` and `logits` that the head has.
+            `logistic`, `predictions`, `probabilities`, `logits` and `score` that the head has.
         label_range: The lowest and the highest label. Any other is refused, with its row.
     """
 
@@ -161,15 +162,23 @@ class SingleHead(Head):
                 )
             else:
                 losses = self._checked_losses(features, labels, outputs)
-                found = {"average_loss": metrics.mean(losses, weights)}
+                found = {"average_loss": self._average_loss(features, losses, weights)}
                 found |= self._all_metrics(labels, predictions, weights)
                 found = {metric_key(self, key): metric for key, metric in found.items()}
-            reduce = REDUCTIONS[self.loss_reduction]
-            loss = reduce(losses, jnp.ones(()) if weights is None else weights)
+            loss = self._reduced(features, losses, jnp.ones(()) if weights is None else weights)
         if not any(isinstance(value, jax.core.Tracer) for value in predictions.values()):
             predictions = self.decode_predictions(predictions)
         spec = EstimatorSpec(mode, predictions, loss, found, self)
         return add_penalties(spec, regularization_losses, metric_key(self, "regularization_loss"))
+
+    def _average_loss(self, features: Features, losses: jax.Array, weights: Any) -> Any:
+        return metrics.mean(losses, weights)
+
+    def _reduced(self, features: Features, losses: jax.Array, weights: jax.Array) -> jax.Array:
+        """Returns the loss of a batch, without the rows that pad its groups."""
+        groups = features.get(GROUPS) if isinstance(features, Mapping) else None
+        is_real = None if groups is None else jnp.reshape(groups, (-1, 1)) >= 0
+        return REDUCTIONS[self.loss_reduction](losses, weights, is_real)
 
     def _in_label_units(self, features: Features, logits: jax.Array) -> jax.Array:
         return logits

@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from estimators.encoding.batch import BAG, DENSE, NEGATIVE_SAMPLE_RATE, Batch, Place
+from estimators.encoding.batch import BAG, DENSE, GROUPS, NEGATIVE_SAMPLE_RATE, Batch, Place
 from estimators.encoding.column import COMBINERS, Column, DenseColumn, padding_of, shape_of
 from estimators.encoding.encoder import Encoder, check_columns, check_distinct_names
 from estimators.encoding.packer import places, sequence_lookups
@@ -57,6 +57,11 @@ class Features(Mapping[str, jax.Array]):
         for others in (self.inputs.batch.extras, self._constants):
             with contextlib.suppress(KeyError):
                 return jnp.asarray(others[key])
+        if key == GROUPS:
+            raise UndeclaredFeatureError(
+                "`features[GROUPS]` is there only to train and evaluate on a `Dataset` with "
+                "`group_by`. A prediction cannot depend on it."
+            )
         raise UndeclaredFeatureError(
             f"`features[{key!r}]` is not declared. For numbers, add `numeric_column({key!r})` to "
             "`feature_columns`; for words and ids, pass their column to `input_layer` or "

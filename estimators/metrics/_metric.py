@@ -1,14 +1,15 @@
-"""What one batch contributes to a metric. Each is a weighted mean or an area under a curve."""
+"""What one batch contributes to a metric. That is a mean, an area under a curve or a ranking."""
 
 import dataclasses
 import math
+from collections.abc import Mapping
 from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from estimators.errors import ConfigError, check_choice, refusal
+from estimators.errors import ConfigError, check_choice, check_count, refusal
 from estimators.registry import register
 
 Array = Any
@@ -50,6 +51,22 @@ class Area(Metric):
     groups: Array | None = None
     curve: str = _static("ROC")
     num_thresholds: int | None = _static(None)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False)
+class Ranking(Metric):
+    """The mean over groups of a `measure` of the order of `[batch, 1]` scores.
+
+    The `Tally` fills in the `groups`, since one of them may span several batches.
+    """
+
+    labels: Array
+    scores: Array
+    weights: Array | None = None
+    groups: Array | None = None
+    measure: str = _static("ndcg")
+    topn: int | None = _static(None)
 
 
 def mean(values: Array, weights: Array | None = None) -> Metric:
@@ -157,6 +174,53 @@ def grouped_auc(
             f"shape {groups.shape}."
         )
     return Area(labels, scores, _weights_for(scores, weights), groups)
+
+
+def ndcg(
+    labels: Array, scores: Array, weights: Array | None = None, topn: int | None = None
+) -> Metric:
+    """Returns the mean over groups of the normalized discounted cumulative gain.
+
+    The groups are those of `evaluate(group_by=)`, or of `Tally.add`. One with nothing relevant
+    counts as 0. Tied scores give the mean over their possible orders.
+
+    Args:
+        labels: Relevance, from 0 up. Its gain is `2 ** label - 1`.
+        scores: One number for each example. The highest of a group comes first.
+        weights: One for each example. A group has the mean weight of its examples.
+        topn: How many places count; all, if left out.
+    """
+    topn = None if topn is None else check_count("topn", topn)
+    return _ranking("ndcg", labels, scores, weights, topn)
+
+
+def mean_reciprocal_rank(labels: Array, scores: Array, weights: Array | None = None) -> Metric:
+    """Returns the mean of 1 over the place of a group's first label above 0. See `ndcg`."""
+    return _ranking("mrr", labels, scores, weights)
+
+
+def mean_average_precision(labels: Array, scores: Array, weights: Array | None = None) -> Metric:
+    """Returns the mean over groups of the precision at each label above 0. See `ndcg`.
+
+    Tied scores are one threshold, as in scikit-learn's `average_precision_score`.
+    """
+    return _ranking("map", labels, scores, weights)
+
+
+def _ranking(
+    measure: str, labels: Array, scores: Array, weights: Array | None, topn: int | None = None
+) -> Metric:
+    labels, scores = _pair(labels, scores)
+    if scores.shape[1] != 1:
+        raise ConfigError(
+            f"A ranking metric needs one score for each example, but they have shape "
+            f"{scores.shape}. Give each item of a list a row of its own, and use `group_by`."
+        )
+    return Ranking(labels, scores, _weights_for(scores, weights), None, measure, topn)
+
+
+def needs_groups(metrics: Mapping[str, Any]) -> bool:
+    return any(isinstance(metric, Ranking) for metric in metrics.values())
 
 
 def _numpy_for(*arrays: Array) -> Any:

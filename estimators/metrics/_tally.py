@@ -10,7 +10,8 @@ import numpy as np
 
 from estimators.errors import ConfigError, DataError, suggest
 from estimators.metrics._histogram import Histogram, areas
-from estimators.metrics._metric import Area, Array, Mean, Metric, mean
+from estimators.metrics._metric import Area, Array, Mean, Metric, Ranking, mean, needs_groups
+from estimators.metrics._ranking import RankedLists
 
 MAX_SLICE_VALUES = 100_000
 _GROUP_BITS = 40
@@ -35,6 +36,7 @@ class Tally:
         self._group_by = group_by
         self._overall: dict[str, Any] = {}
         self._slicings: dict[str, _Slicing] = {}
+        self._groups = _Numbering({None: 0})
 
     def add(
         self,
@@ -48,15 +50,21 @@ class Tally:
         Args:
             metrics: By name. A plain array stands for its mean.
             slices: For each key to slice by, one value per example, `None` where it is missing.
-            groups: One value per example. Each ROC metric `name` then also gives
-                `grouped_<name>`, without the examples whose group is `None`.
+            groups: One value per example, which ranking metrics need. Each ROC metric `name` then
+                also gives `grouped_<name>`. Both leave out the examples whose group is `None`.
         """
         batch = {
-            name: metric if isinstance(metric, Mean | Area) else mean(metric)
+            name: metric if isinstance(metric, Metric) else mean(metric)
             for name, metric in metrics.items()
         }
         if groups is not None:
-            batch = batch | _grouped(batch, _one_per_example("`group_by`", groups, batch))
+            groups = _one_per_example("`group_by`", groups, batch)
+            batch = batch | _grouped(batch, groups) | self._with_groups(batch, groups)
+        elif needs_groups(batch):
+            raise ConfigError(
+                "Ranking metrics need groups. Pass `group_by` to the `Dataset` or to `evaluate`, "
+                "or `groups` to `Tally.add`."
+            )
         elif self._group_by:
             raise ConfigError("This tally was made with `group_by`, so `add` needs `groups`.")
         for key, values in (slices or {}).items():
@@ -64,6 +72,11 @@ class Tally:
                 self._slicings[key] = _Slicing(key)
             self._slicings[key].add(batch, _one_per_example(f"Slicing by {key!r}", values, batch))
         _add(self._overall, batch, None)
+
+    def _with_groups(self, batch: Mapping[str, Metric], groups: np.ndarray) -> dict[str, Metric]:
+        rankings = {name: own for name, own in batch.items() if isinstance(own, Ranking)}
+        numbers = self._groups.ids(groups) if rankings else None
+        return {name: dataclasses.replace(own, groups=numbers) for name, own in rankings.items()}
 
     def result(self) -> dict[str, float]:
         """Returns each metric over all examples. Undefined ones are NaN, with one warning."""
@@ -94,6 +107,23 @@ class Tally:
             raise ConfigError(f"There is no AUC named {name!r}. {suggest(name, areas)}")
         bins = areas[name].histogram.bins()
         return bins.scores(), bins.positives.copy(), bins.negatives.copy()
+
+    def by_cutoff(self, name: str, most: int = 20) -> dict[str, list[float]]:
+        """Returns the `ndcg`, `precision` and `recall` of the first 1, 2, ... places.
+
+        Args:
+            name: Any ranking metric, whose labels and scores are used.
+            most: The last cutoff, unless the largest group is smaller.
+        """
+        rankings = {k: v for k, v in self._overall.items() if isinstance(v, _RankingTotals)}
+        if name not in rankings:
+            raise ConfigError(f"There is no ranking metric {name!r}. {suggest(name, rankings)}")
+        lists = rankings[name].lists()
+        cutoffs = range(1, min(lists.sizes.max(initial=0), most) + 1)
+        return {
+            measure: [float(_mean_by_slice(lists, measure, topn, 1)[0]) for topn in cutoffs]
+            for measure in ("ndcg", "precision", "recall")
+        }
 
 
 class _Slicing:
@@ -234,6 +264,38 @@ class _AreaTotals:
         return values
 
 
+class _RankingTotals:
+    """Keeps every example, since the last batch may still add to any group."""
+
+    undefined_when = "there is no group, a label is negative, or a score is NaN"
+
+    def __init__(self, metric: Ranking) -> None:
+        self._measure = metric.measure
+        self._topn = metric.topn
+        self._batches: list[list[np.ndarray]] = []
+
+    def add(self, metric: Ranking, slices: np.ndarray | None) -> None:
+        """Adds a batch, each example to its slice, or all to slice 0."""
+        groups = np.asarray(metric.groups)
+        owners = groups if slices is None else slices << _GROUP_BITS | groups
+        weights = _weights(metric.weights, np.shape(metric.scores))
+        columns = (owners, metric.labels, metric.scores, weights)
+        self._batches.append([np.ravel(column)[groups != 0] for column in columns])
+
+    def lists(self) -> RankedLists:
+        owners, *numbers = map(np.concatenate, zip(*self._batches, strict=True))
+        return RankedLists(owners, *(own.astype(np.float64) for own in numbers))
+
+    def result(self, slice_count: int) -> np.ndarray:
+        return _mean_by_slice(self.lists(), self._measure, self._topn, slice_count)
+
+
+def _mean_by_slice(lists: RankedLists, measure: str, topn: int | None, count: int) -> np.ndarray:
+    slices = lists.owners >> _GROUP_BITS
+    weighted = lists.weights * lists.measure(measure, topn)
+    return _divide(np.bincount(slices, weighted, count), np.bincount(slices, lists.weights, count))
+
+
 def _weights(weights: Any, shape: tuple[int, ...]) -> np.ndarray:
     return np.full(shape, 1 if weights is None else np.asarray(weights), np.float64)
 
@@ -245,14 +307,19 @@ def _divide(sums: np.ndarray, weights: np.ndarray, if_empty: float = np.nan) -> 
 def _add(totals: dict[str, Any], batch: Mapping[str, Any], slices: np.ndarray | None) -> None:
     for name, metric in batch.items():
         if name not in totals:
-            is_area = isinstance(metric, Area)
-            totals[name] = _AreaTotals(name, metric) if is_area else _MeanTotals(metric)
+            totals[name] = _new_totals(name, metric)
         totals[name].add(metric, slices)
+
+
+def _new_totals(name: str, metric: Any) -> Any:
+    if isinstance(metric, Area):
+        return _AreaTotals(name, metric)
+    return _RankingTotals(metric) if isinstance(metric, Ranking) else _MeanTotals(metric)
 
 
 def _size(metric: Any) -> int | None:
     """Returns the number of examples, or `None` for a per-batch scalar."""
-    values = metric.scores if isinstance(metric, Area) else metric.values
+    values = metric.scores if isinstance(metric, Area | Ranking) else metric.values
     return len(values) if np.ndim(values) else None
 
 
@@ -269,10 +336,11 @@ def _one_per_example(purpose: str, values: Array, batch: Mapping[str, Metric]) -
 
 def _grouped(batch: Mapping[str, Metric], groups: np.ndarray) -> dict[str, Metric]:
     rocs = {k: v for k, v in batch.items() if isinstance(v, Area) and v.curve == "ROC"}
-    if not rocs:
+    if not (rocs or needs_groups(batch)):
         raise ConfigError(
-            f"`group_by` gives a ROC AUC within groups, but none of the metrics {sorted(batch)} "
-            "is one. For other metrics by value, use `slice_by`."
+            f"`group_by` gives ranking metrics and a ROC AUC within groups, but none of the "
+            f"metrics {sorted(batch)} is one, and no prediction is one number to rank by. For "
+            "other metrics by value, use `slice_by`."
         )
     return {
         f"grouped_{name}": dataclasses.replace(metric, groups=groups)

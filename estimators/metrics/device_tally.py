@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from estimators.metrics._histogram import SHARED_BINS
-from estimators.metrics._metric import Area, Mean, mean
+from estimators.metrics._metric import Area, Mean, Metric, Ranking, mean
 from estimators.metrics._tally import Tally
 
 # The host takes the totals after so many batches or scores, while `float32` still counts exactly.
@@ -58,9 +58,10 @@ class DeviceTally:
         batch = {}
         for number, named in enumerate(metrics):
             for name, given in named.items():
-                metric = given if isinstance(given, Mean | Area) else mean(given)
+                metric: Any = given if isinstance(given, Metric) else mean(given)
                 wide = any(leaf.dtype.itemsize > 4 for leaf in jax.tree.leaves(metric))
-                if wide or getattr(metric, "groups", None) is not None:
+                grouped = isinstance(metric, Ranking) or getattr(metric, "groups", None) is not None
+                if wide or grouped:
                     self._tallies[number].add({name: jax.device_get(metric)})
                 else:
                     batch[number, name] = metric

@@ -1,15 +1,27 @@
 """What a metric's name means to whatever compares evaluations by it."""
 
+import re
 from collections.abc import Mapping
 from typing import Any
 
 from estimators.errors import ConfigError, suggest
 
 _HIGHER_IS_BETTER = ("accuracy", "auc", "grouped_auc", "precision", "recall")
+# These are whole names, since a metric such as `mape` is better when it is lower.
+_OF_RANKINGS = ("ndcg", "mrr", "map")
+
+
+def base_name(name: str) -> str:
+    """Returns a metric's name without its cutoff and its head.
+
+    >>> base_name("ndcg@10/click")
+    'ndcg'
+    """
+    return re.split("[@/]", name)[0]
 
 
 def is_higher_better(name: str) -> bool:
-    return name.startswith(_HIGHER_IS_BETTER)
+    return name.startswith(_HIGHER_IS_BETTER) or base_name(name) in _OF_RANKINGS
 
 
 def metric_value(metrics: Mapping[str, Any], name: str) -> float:

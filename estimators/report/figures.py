@@ -150,6 +150,16 @@ def roc(positives: np.ndarray, negatives: np.ndarray, area: float) -> Chart:
     return chart("ROC curve", "false positive rate", "true positive rate", series, note)
 
 
+def by_cutoff(measures: Mapping[str, Sequence[float]]) -> Chart:
+    """Returns a line for each ranking metric, whose values are for the first 1, 2, ... places."""
+    series = [
+        Series("marked", np.arange(len(values)) + 1, values, f"{name}@k")
+        for name, values in measures.items()
+    ]
+    note = "A label above 0 is relevant, and a group with none counts as 0."
+    return chart("Ranking metrics by k", "k", "mean over groups", series, note, whole_x=True)
+
+
 def calibration(scores: np.ndarray, positives: np.ndarray, negatives: np.ndarray) -> Chart:
     weights = positives + negatives
     middles = 1 - (np.cumsum(weights) - weights / 2) / weights.sum()

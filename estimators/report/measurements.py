@@ -15,11 +15,16 @@ from estimators.explanation import mixing
 from estimators.explanation.black_box import Runner
 from estimators.explanation.permutation import SAMPLE_ROWS
 from estimators.feeding.encoded_input import EncodedInput
-from estimators.heads import MultiClassHead, MultiHead
+from estimators.heads import MultiClassHead, single_heads
 from estimators.heads.single_head import SingleHead
 from estimators.persistence.loaded import LoadedModel
 
 WORST_ROWS = 10
+
+
+class Worst(NamedTuple):
+    records: Records
+    losses: np.ndarray
 
 
 class Overview(NamedTuple):
@@ -30,47 +35,55 @@ class Overview(NamedTuple):
         sample: At most `SAMPLE_ROWS` of them, drawn evenly and in random order.
         confusions: For each multi-class head's name, the weight of each label and predicted class.
         worst: For each head's name, the rows with the largest loss, the worst first.
+        searched: The number of rows that those are the worst of.
     """
 
     size: int
     sample: Records
     confusions: dict[str | None, collections.Counter[tuple[int, int]]]
-    worst: dict[str | None, Records]
+    worst: dict[str | None, Worst]
+    searched: int
 
 
 def heads_of(loaded: LoadedModel) -> list[SingleHead]:
-    head = loaded.steps.model.head
-    if isinstance(head, MultiHead):
-        return list(head.heads)
-    return [head] if isinstance(head, SingleHead) else []
+    return single_heads(loaded.steps.model.head)
 
 
 def take_overview(runner: Runner, reading: EncodedInput) -> Overview:
     classifiers = [head for head in heads_of(runner.loaded) if isinstance(head, MultiClassHead)]
     confusions: dict[Any, Any] = {head.name: collections.Counter() for head in classifiers}
     worst: dict[Any, Any] = collections.defaultdict(lambda: mixing.Lowest(WORST_ROWS))
-    sample = mixing.Lowest(SAMPLE_ROWS)
-    random = np.random.default_rng(0)
-    count = 0
+    sizes = []
+
+    def search(records: Records, encoded: Rows) -> None:
+        for name, own in _losses(runner, encoded).items():
+            worst[name].add(records, -np.nan_to_num(own, nan=np.inf, posinf=np.inf))
+
+    def measured(records: Records) -> Records:
+        sizes.append(records.size)
+        encoded = reading.prepare(records)
+        if not reading.group_by:
+            search(records, encoded)
+        predictions = runner.predict(encoded) if classifiers else {}
+        for head in classifiers:
+            if found := outcomes(head, encoded, predictions, "class_ids"):
+                _count_pairs(confusions[head.name], *found)
+        return records
+
     with contextlib.closing(reading.source.blocks(reading.fields)) as blocks:
-        for records in blocks:
-            sample.add(records, random.random(records.size))
-            count += records.size
-            encoded = reading.prepare(records)
-            for name, own in losses(runner, encoded).items():
-                worst[name].add(records, -np.nan_to_num(own, nan=np.inf))
-            predictions = runner.predict(encoded) if classifiers else {}
-            for head in classifiers:
-                if found := outcomes(head, encoded, predictions, "class_ids"):
-                    _count_pairs(confusions[head.name], *found)
-    worst = {name: own.records() for name, own in worst.items()}
-    return Overview(count, sample.records(), confusions, worst)
+        sample = mixing.sample(map(measured, blocks), SAMPLE_ROWS, reading.group_by)
+    # A row's loss may depend on its group, which is whole in the sample but not in a block.
+    if reading.group_by:
+        search(sample, reading.prepare(sample))
+    worst = {name: Worst(own.records(), -own.priorities) for name, own in worst.items()}
+    searched = sample.size if reading.group_by else sum(sizes)
+    return Overview(sum(sizes), sample, confusions, worst, searched)
 
 
-def losses(runner: Runner, encoded: Rows) -> dict[str | None, np.ndarray]:
+def _losses(runner: Runner, encoded: Rows) -> dict[str | None, np.ndarray]:
     """Returns each row's weighted loss, by the name of the head, if that reports one."""
     parts = collections.defaultdict(list)
-    for _, metrics in runner.run(runner.loaded.steps.evaluate, encoded, pad=True):
+    for _, metrics in runner.evaluate(encoded, pad=True):
         for key, metric in metrics.items():
             name, _, head = key.partition("/")
             if name == "average_loss" and np.ndim(getattr(metric, "values", 0)):

@@ -3,6 +3,7 @@
 import importlib.resources
 import math
 import os
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -24,6 +25,9 @@ from estimators.report.regression import with_regression_errors
 
 MAX_SLICES = 50
 _HEADLINES = (
+    "ndcg",
+    "mrr",
+    "map",
     "auc",
     "accuracy",
     "rmse",
@@ -73,9 +77,10 @@ def write_report(
         folder=estimator.model_dir and as_path(estimator.model_dir).name,
         step=metrics["global_step"],
         count=overview.size,
+        searched=overview.searched,
         sampled=_sampled(overview),
         metrics=numbers,
-        headlines=[k for start in _HEADLINES for k in numbers if f"{k}/".startswith(f"{start}/")],
+        headlines=[k for start in _HEADLINES for k in numbers if re.match(f"{start}([@/]|$)", k)],
         training=figures.training_curves(as_path(estimator.model_dir))
         if estimator.model_dir
         else [],
@@ -108,6 +113,14 @@ def _head_figures(
             [curve, figures.calibration(scores, positives, negatives)] if probabilities else [curve]
         )
 
+    def by_cutoff(key: str) -> list[Any]:
+        if math.isnan(metrics.get(key, math.nan)):
+            return []
+        try:
+            return [figures.by_cutoff(tally.by_cutoff(key))]
+        except ConfigError:
+            return []
+
     def of(head: SingleHead) -> list[Any]:
         if isinstance(head, BinaryClassHead | MultiLabelHead):
             return ranking(metric_key(head, "auc"), probabilities=True)
@@ -118,8 +131,9 @@ def _head_figures(
         found = measurements.outcomes(head, encoded, runner.predict(encoded), "predictions")
         return figures.residuals(*found, f"On {_sampled(overview)}.") if found else []
 
-    by_head = {head.name: of(head) for head in measurements.heads_of(runner.loaded)}
-    return by_head or {None: ranking("auc", probabilities=False)}
+    heads = measurements.heads_of(runner.loaded)
+    by_head = {head.name: by_cutoff(metric_key(head, "map")) + of(head) for head in heads}
+    return by_head or {None: by_cutoff("map") + ranking("auc", probabilities=False)}
 
 
 def _sampled(overview: measurements.Overview) -> str:

@@ -79,13 +79,12 @@ def explanations(
     some = mixing.take(overview.sample, np.arange(min(_EXPLAINED_ROWS, overview.sample.size)))
     predictions = runner.predict(reading.prepare(some))
     found = []
-    for head, worst in overview.worst.items():
+    for head, (worst, losses) in overview.worst.items():
         key = main_key(predictions, head)
         explainer = Explainer(box, overview.sample, key=key)
         contributions = explainer.explain(some, predictions).contributions
         sizes = [Bar(name, abs(c).mean(), c.min(), c.max()) for name, c in contributions.items()]
         encoded = reading.prepare(worst)
-        losses = measurements.losses(runner, encoded)[head]
         explained = explainer.explain(worst, runner.predict(encoded)).by_row()
         rows = [
             _worst_row(mixing.take(worst, np.array([i])), head, losses[i], own, groups)

@@ -13,6 +13,9 @@ _AVERAGED_EPOCHS = 3
 _LONGEST_EPOCH = 2000
 """A longer epoch is treated as several of this many steps."""
 
+_GROUPS_IN_A_BATCH = 4
+"""With room for so many large groups, little of a batch is padding."""
+
 _FEW_ROWS = 8000
 _MOST_MEMBERS = 8
 _WORK = 1.2e12
@@ -36,15 +39,21 @@ _FOR_MANY_ROWS = _Schedule(units=256, dropout=0.2, epochs=50, patience=6, decay_
 
 @dataclasses.dataclass(frozen=True)
 class Recipe:
-    """The settings for so many training `rows`, whose columns give `width` inputs."""
+    """The settings for so many training `rows`, whose columns give `width` inputs.
+
+    Attributes:
+        group_rows: If the rows come in groups, the size of a large one.
+    """
 
     rows: int
     width: int
+    group_rows: int = 1
 
     @property
     def batch_size(self) -> int:
         power = round(math.log2(self.rows / 64))
-        return 2 ** min(max(power, 5), 8 if self.rows < 100_000 else 10)
+        power = min(max(power, 5), 8 if self.rows < 100_000 else 10)
+        return 2 ** max(power, math.ceil(math.log2(_GROUPS_IN_A_BATCH * self.group_rows)))
 
     @property
     def _schedule(self) -> _Schedule:

@@ -16,7 +16,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from estimators.data import Dataset, Field, Records
-from estimators.data.plan import Evenly, Selection, Stage
+from estimators.data.dataset import group_index
+from estimators.data.plan import Evenly, Flags, Selection, Stage
 from estimators.data.records import Kind
 from estimators.data.text import DEFAULT_NA_VALUES
 from estimators.encoding.values import flatten
@@ -138,8 +139,9 @@ def _read(data: Dataset, fields: Sequence[Field], label: str, problems: dict[Fie
     labels = Labels()
     reservoir = _Reservoir(fields)
     infinite = set()
+    selection = _training_rows(data)
     for records in data.blocks(fields):
-        training = _TRAINING.mask(labels.rows, records.size)
+        training = selection.mask(labels.rows, records.size)
         labels.add(records.columns[target])
         reservoir.add(records, training & (_present(records.columns[target])[0] > 0))
         infinite |= {f.key for f in fields if f.kind == "float" and _overflows(records.columns[f])}
@@ -152,6 +154,13 @@ def _read(data: Dataset, fields: Sequence[Field], label: str, problems: dict[Fie
         problem = problems.get(Field(key, "float"))
         by_key[key] = Values(key, lengths, flat, key not in infinite, labels.rows, problem)
     return Sample(by_key, labels)
+
+
+def _training_rows(data: Dataset) -> Selection:
+    """Returns the rows that the config will not hold out."""
+    if (index := group_index(data)) is None:
+        return _TRAINING
+    return Selection((Stage(Flags(index.by_row(_TRAINING.mask(0, len(index.sizes))))),))
 
 
 def _present(column: pa.Array) -> tuple[np.ndarray, pa.Array]:

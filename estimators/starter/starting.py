@@ -7,8 +7,10 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from estimators.data import Dataset
-from estimators.data.dataset import partition_keys
+from estimators.data.dataset import group_index, partition_keys
 from estimators.data.fragments import matching_names
 from estimators.errors import ConfigError, DataError, suggest
 from estimators.feature_column.numeric import check_date_format
@@ -18,10 +20,11 @@ from estimators.starter.evidence import Evidence, gather_evidence
 from estimators.starter.fields import Feature, Role, Unused
 from estimators.starter.recipe import Recipe
 from estimators.starter.sampling import HELD_OUT, Sample, missing_words, take_sample
-from estimators.starter.task import MOST_TARGETS, Task, choose_task
+from estimators.starter.task import MOST_TARGETS, Task, choose_task, ranking_task
 from estimators.starter.yaml_text import Commented
 
 _LEAST_ROWS = 30
+_LEAST_GROUPS = 15
 _GIVES_AWAY = 0.9
 _SUSPICIOUS = 0.5
 _MOST_ROWS_FOR_STATISTICS = 500_000
@@ -31,6 +34,7 @@ def starter_config(
     source: str | os.PathLike[str],
     label: str,
     *,
+    group: str | None = None,
     threshold: float | None = None,
     classes: bool | None = None,
     ignore: Iterable[str] = (),
@@ -45,6 +49,7 @@ def starter_config(
     Args:
         source: A file, folder or glob.
         label: The field to predict.
+        group: Ranks the rows that share a value of this field, such as the query.
         threshold: Predicts whether the label is above this number.
         classes: Whether a numeric label names classes or is a quantity. Guessed if left out.
         ignore: Fields to leave out.
@@ -60,7 +65,12 @@ def starter_config(
     stored = data.keys()
     label = _find(label, stored, "--label")
     ignored = [_find(key, stored, "--ignore") for key in ignore]
-    keys = [key for key in dict.fromkeys(stored) if key != label and key not in ignored]
+    if group is not None:
+        group = _find(group, stored, "--group")
+        _check_ranking(label, group, classes)
+        data = data.replace(group_by=group)
+    group_rows = _large_group(data)
+    keys = [key for key in dict.fromkeys(stored) if key not in (label, group, *ignored)]
     sample = _sample(data, [key for key in keys if key], label)
     told = _told_roles(categories, numbers, sample, keys)
     others = [values for key, values in sample.fields.items() if key not in (label, *told)]
@@ -70,7 +80,10 @@ def starter_config(
     if separators:
         data = data.replace(separators=separators)
         sample = _sample(data, [key for key in keys if key], label)
-    task = choose_task(sample.fields[label], sample.labels, threshold, classes)
+    if group is None:
+        task = choose_task(sample.fields[label], sample.labels, threshold, classes)
+    else:
+        task = ranking_task(sample.fields[label], sample.labels, threshold, group)
     uses = [use for key in keys for use in _uses(key, sample, formats, told.get(key))]
     # A lake's later folders have other dates, so its date would only ever be an unknown word.
     days = formats.keys() & partition_keys(data)
@@ -94,7 +107,7 @@ def starter_config(
         for key in evidence.ids
     ]
     columns = Columns(features, evidence, _wants_statistics(sample, task, evidence))
-    recipe = Recipe(sample.train_rows, columns.width)
+    recipe = Recipe(sample.train_rows, columns.width, group_rows)
     if split := {f.key: separators[f.key] for f in features if f.key in separators}:
         reading["separators"] = split
     where = {"train": _path_from(folder, os.fspath(source)), **reading, "label": label}
@@ -118,6 +131,25 @@ def _find(key: str, stored: Sequence[str], option: str) -> str:
             "is not the header, pass `--names` or `--skip-rows`."
         )
     return alike[0]
+
+
+def _check_ranking(label: str, group: str, classes: bool | None) -> None:
+    if group == label:
+        raise ConfigError(f"{label!r} is named by both --label and --group. Choose two fields.")
+    if classes is not None:
+        raise ConfigError("With --group the model ranks. Leave out --classify and --regress.")
+
+
+def _large_group(data: Dataset) -> int:
+    """Returns a size that nine groups in ten stay within, if there are enough to learn from."""
+    if (index := group_index(data)) is None:
+        return 1
+    if (count := (index.sizes > 1).sum()) < _LEAST_GROUPS:
+        raise DataError(
+            f"{count} values of {data.group_by!r} have more than one row, and `init` needs "
+            f"{_LEAST_GROUPS} such groups to hold some out. Check that it is the right field."
+        )
+    return int(np.quantile(index.sizes, 0.9))
 
 
 def _told_roles(
@@ -215,7 +247,8 @@ def _data(sample: Sample, task: Task, batch_size: int) -> dict[str, Any]:
     section = dict(task.data)
     if missing := sample.labels.missing:
         section["skip_missing_labels"] = Commented(True, f"Rows with no label: {missing:,}.")
-    comment = "Every fifth row is held out. That measures fit; to test a forecast, name a file."
+    unit = "group" if "group_by" in section else "row"
+    comment = f"Every fifth {unit} is held out. That measures fit; to test a forecast, name a file."
     return section | {
         "eval": Commented(HELD_OUT, comment),
         "batch_size": batch_size,

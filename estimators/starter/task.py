@@ -46,12 +46,32 @@ def choose_task(
     if classify or numbers is None:
         return _classes(label, labels)
     _warn_of_wild_label(label.key, numbers)
-    # Ranks keep a few huge labels from deciding which fields matter.
-    _, codes, counts = np.unique(numbers, return_inverse=True, return_counts=True)
-    ranks = (np.cumsum(counts) - counts / 2)[codes]
     summary = f"the number {label.key!r}"
     head = {"type": "RegressionHead", "label_normalizer": "standard"}
-    return Task(summary, {}, head, _centred(ranks))
+    return Task(summary, {}, head, _centred(_ranks(numbers)))
+
+
+def ranking_task(label: Values, labels: Labels, threshold: float | None, group: str) -> Task:
+    """Returns the task of ordering each group's rows by their label."""
+    _check(label, labels, needs_numbers=True)
+    numbers = np.asarray(label.numbers)
+    if threshold is not None:
+        task = _above(label.key, numbers, threshold)
+    elif (lowest := min(numbers.min(), *labels.counts)) < 0:
+        raise DataError(
+            f"The label {label.key!r} goes down to {lowest:g}, and relevance starts at 0. Pass "
+            "`--threshold` to say which labels are relevant."
+        )
+    else:
+        task = Task(repr(label.key), {}, {}, _centred(_ranks(numbers)))
+    summary = f"the order of the rows of each {group!r} by {task.summary}"
+    return Task(summary, task.data | {"group_by": group}, {"type": "RankingHead"}, task.targets)
+
+
+def _ranks(numbers: np.ndarray) -> np.ndarray:
+    """Ranks keep a few huge labels from deciding which fields matter."""
+    _, codes, counts = np.unique(numbers, return_inverse=True, return_counts=True)
+    return (np.cumsum(counts) - counts / 2)[codes]
 
 
 def _check(label: Values, labels: Labels, needs_numbers: bool) -> None:
@@ -70,8 +90,8 @@ def _check(label: Values, labels: Labels, needs_numbers: bool) -> None:
         raise DataError(f"{subject} {problem}.")
     if needs_numbers and label.numbers is None:
         raise ConfigError(
-            f"{subject} holds text, such as {label.words(1)[0]!r:.80}, and `--threshold` and "
-            "`--regress` need numbers."
+            f"{subject} holds text, such as {label.words(1)[0]!r:.80}, and `--group`, "
+            "`--threshold` and `--regress` need numbers."
         )
 
 

@@ -1,5 +1,6 @@
 """`TrainState`, and the pure steps that train, evaluate and predict."""
 
+import contextlib
 import copy
 import dataclasses
 import functools
@@ -12,11 +13,11 @@ import numpy as np
 import optax
 
 from estimators import metrics
-from estimators.encoding.batch import Batch, Layout
+from estimators.encoding.batch import GROUPS, Batch, Layout
 from estimators.encoding.packer import Packer
 from estimators.errors import ConfigError
 from estimators.feature_column.dense import EmbeddingColumn
-from estimators.heads import EstimatorSpec, ModeKeys
+from estimators.heads import EstimatorSpec, ModeKeys, ranking_metrics
 from estimators.optimizers.averaging import ahead
 from estimators.optimizers.gradients import current_scale, last_step_finite
 from estimators.step.independence import treats_examples_independently
@@ -80,6 +81,7 @@ class Steps:
 
     Attributes:
         train: `train_step` jitted, with its state donated. `evaluate` and `predict` are jitted too.
+        evaluate_ranking: `evaluate` with ranking metrics, whatever the head is.
     """
 
     def __init__(self, model: Model, config: RunConfig, sample: Batch, mode: ModeKeys) -> None:
@@ -90,6 +92,7 @@ class Steps:
         jit = functools.partial(jax.jit, compiler_options=self.compiler_options)
         self.train = jit(self.train_step, donate_argnums=0)
         self.evaluate, self.predict = jit(self.eval_step), jit(self.predict_step)
+        self.evaluate_ranking = jit(functools.partial(self.eval_step, ranking=True))
 
     def with_model(self, model: Model) -> "Steps":
         """Returns steps that share what these compiled, for a model that differs on the host."""
@@ -147,7 +150,7 @@ class Steps:
             variables |= route.by_table({name: variables[name] for name in route.rows})
             key = jax.random.fold_in(state.key, state.step)
             spec, changed = self.model.apply(self.structure, variables, batch, ModeKeys.TRAIN, key)
-            loss = _mean_loss(spec)
+            loss = _mean_loss(spec, batch)
             return loss if scale is None else loss * scale, (loss, changed)
 
         trainable = {name: inputs[name] for name in self.updates.trainable if name in inputs}
@@ -171,20 +174,32 @@ class Steps:
             changed = {name: jnp.where(finite, v, flat[name]) for name, v in changed.items()}
         return storage.from_optimizer(optax.apply_updates(variables, updates) | changed, slots)
 
-    def eval_step(self, variables: Variables, batch: Batch) -> tuple[jax.Array, dict[str, Any]]:
+    def eval_step(
+        self, variables: Variables, batch: Batch, *, ranking: bool = False
+    ) -> tuple[jax.Array, dict[str, Any]]:
         """Returns the batch's loss, and its metrics for `metrics.Tally` to add up."""
         spec = self._infer(variables, batch, ModeKeys.EVAL)
         found = dict(spec.metrics)
         if spec.head is None:
             losses = jnp.broadcast_to(jnp.ravel(spec.loss), (batch.size,))
             found.setdefault("average_loss", metrics.mean(losses))
-        return self.tables.pin((_mean_loss(spec), found))
+        if ranking:
+            predictions = self._predictions_beside(spec, variables, batch)
+            found = ranking_metrics(self.model.head, predictions, batch) | found
+        return self.tables.pin((_mean_loss(spec, batch), found))
+
+    def _predictions_beside(self, spec: EstimatorSpec, variables: Variables, batch: Batch) -> Any:
+        """A `model_fn` may give no predictions when it evaluates, and need not predict at all."""
+        if spec.predictions is not None:
+            return _by_name(spec.predictions)
+        with contextlib.suppress(Exception):
+            return self.predict_step(variables, batch).predictions
+        return {}
 
     def predict_step(self, variables: Variables, batch: Batch) -> EstimatorSpec:
         """Returns the predictions that are numbers, and the head that adds the others."""
         spec = self._infer(variables, batch, ModeKeys.PREDICT)
-        named = isinstance(spec.predictions, Mapping)
-        predictions = dict(spec.predictions) if named else {"predictions": spec.predictions}
+        predictions = _by_name(spec.predictions)
         for key, value in predictions.items():
             if jnp.shape(value)[:1] != (batch.size,):
                 raise ConfigError(
@@ -260,6 +275,13 @@ def _by_key(keys: Any, values: Any) -> Flat:
     return dict(zip(jax.tree.leaves(keys), jax.tree.leaves(values), strict=True))
 
 
-def _mean_loss(spec: EstimatorSpec) -> jax.Array:
+def _by_name(predictions: Any) -> dict[Any, Any]:
+    return dict(predictions) if isinstance(predictions, Mapping) else {"predictions": predictions}
+
+
+def _mean_loss(spec: EstimatorSpec, batch: Batch) -> jax.Array:
+    """A loss for each example leaves out the rows that pad a batch of groups."""
     loss = jnp.asarray(spec.loss)
-    return jnp.mean(loss.astype(jnp.promote_types(loss.dtype, jnp.float32)))
+    is_padded = loss.ndim and GROUPS in batch.extras
+    is_real = batch.extras[GROUPS].reshape(loss.shape) >= 0 if is_padded else None
+    return jnp.mean(loss.astype(jnp.promote_types(loss.dtype, jnp.float32)), where=is_real)

@@ -108,7 +108,8 @@ class EarlyStopping(_MetricWatcher):
         min_delta: By how much one must improve.
         restore_best: Whether the run ends with the best variables and slots, not the last.
             Either way they are kept in `model_dir/best`.
-        higher_is_better: Left out, it is true of accuracy, AUC, precision and recall.
+        higher_is_better: Left out, it is true of accuracy, AUC, precision, recall and the metrics
+            of ranking.
     """
 
     def __init__(

@@ -10,6 +10,8 @@ import jax
 import numpy as np
 
 from estimators.data import Rows
+from estimators.data.rows import count
+from estimators.distributed import hosts
 from estimators.encoding.batch import Batch
 from estimators.errors import ConfigError, NanLossError
 from estimators.optimizers.by_variable import schedule_free_variables
@@ -149,7 +151,8 @@ class TrainingRun(Run):
         """Starts a train step, and does not wait for it."""
         loss = self._loaded.train(batch, rows)
         self.step += 1
-        self.examples += batch.size
+        # The batch may be padded, but in a cluster the rows are only this process's.
+        self.examples += count(rows) if hosts.count() == 1 else batch.size
         self._losses.append((self.step, loss))
 
     def await_burst(self) -> None:

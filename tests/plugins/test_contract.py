@@ -78,6 +78,7 @@ HEADS = {
     "MultiLabelHead": (2, "w", None, None, "sum_over_batch_size", None, [1]),
     "PoissonRegressionHead": (1, "w"),
     "QuantileHead": ([0.2, 0.8], "w"),
+    "RankingHead": ("softmax", [3], "w"),
     "RegressionHead": (1, "w", "weighted_mean"),
 }
 METRICS = {
@@ -234,7 +235,8 @@ def test_huge_half_precision_logits_give_a_finite_float32_loss(head, dtype):
     logits = np.tile([[1e4, -1e4], [-1e4, 1e4]], (2, 1))[:, : head.logits_dimension].astype(dtype)
 
     def loss(logits, weights):
-        return head.create_estimator_spec({"w": weights}, "train", logits, labels).loss
+        features = {"w": weights, es.GROUPS: np.zeros(4, int)}
+        return head.create_estimator_spec(features, "train", logits, labels).loss
 
     step = jax.jit(lambda x, w: (loss(x, w), jax.grad(loss)(x.astype(jnp.float32), w)))
     value, gradient = step(logits, np.ones(4))
@@ -252,13 +254,15 @@ def test_metrics_do_not_depend_on_the_batch_size(head):
     labels, weights = random.integers(0, 2, 1001), random.random(1001)
     logits = random.normal(size=(1001, head.logits_dimension))
 
+    groups = np.append(np.arange(1000) // 7, 1000)  # Neither size of batch cuts one.
+
     def evaluate(size):
-        parts = [slice(start, start + size) for start in range(0, 1001, size)]
-        specs = [
-            spec_of(head, {"w": weights[p]}, logits[p], labels_for(head, labels[p])) for p in parts
-        ]
-        result = result_of(*(spec.metrics for spec in specs))
-        return {key: value for key, value in result.items() if not key.startswith("loss")}
+        tally = es.metrics.Tally()
+        for rows in (slice(start, start + size) for start in range(0, 1001, size)):
+            features = {"w": weights[rows], es.GROUPS: groups[rows]}
+            spec = spec_of(head, features, logits[rows], labels_for(head, labels[rows]))
+            tally.add(spec.metrics, groups=groups[rows] if heads.ranks(head) else None)
+        return {key: value for key, value in tally.result().items() if not key.startswith("loss")}
 
     assert evaluate(7) == pytest.approx(evaluate(1000), rel=1e-6)
 

@@ -9,11 +9,16 @@ from sklearn.linear_model import Ridge
 from sklearn.metrics import roc_auc_score, root_mean_squared_error
 from sklearn.preprocessing import OneHotEncoder
 
-from examples import letters, movielens
+from examples import letters, movielens, ranking
 
 
 def test_letters_reach_95_percent(shared_data):
     assert letters.main(shared_data / "letter")["accuracy"] >= 0.95
+
+
+def test_the_ranker_is_near_lightgbms(shared_data):
+    # LightGBM gets 0.736, and 50 queries leave a standard error of about 0.02 in a difference.
+    assert ranking.main(shared_data / "lambdarank")["ndcg@10"] > 0.736 - 2 * 0.02
 
 
 def _means(train, test, shrinkage):
