@@ -77,6 +77,17 @@ def init(
         list[str] | None,
         typer.Option(metavar="KEY", help="A field whose values are quantities. May be repeated."),
     ] = None,
+    where: Annotated[
+        list[str] | None,
+        typer.Option(metavar="KEY=VALUE", help="A condition that rows must meet. May be repeated."),
+    ] = None,
+    join: Annotated[
+        list[str] | None,
+        typer.Option(metavar="KEY=FILE", help="A side table for that key. May be repeated."),
+    ] = None,
+    format: Annotated[
+        str | None, typer.Option(metavar="NAME", help="Such as jsonl. Detected if left out.")
+    ] = None,
     names: Annotated[
         str | None,
         typer.Option(metavar="A,B,C", help="The names of the fields, if there is no header."),
@@ -86,6 +97,7 @@ def init(
     allow_short_rows: Annotated[
         bool, typer.Option("--allow-short-rows", help="Rows may lack their last fields.")
     ] = False,
+    quoting: Annotated[bool, typer.Option(help='Whether " quotes a field.')] = True,
     delimiter: Annotated[str | None, typer.Option(help="Detected if left out.")] = None,
     decimal: Annotated[str | None, typer.Option(help="Detected if left out.")] = None,
     encoding: Annotated[str | None, typer.Option(help="Detected if left out.")] = None,
@@ -104,11 +116,13 @@ def init(
     ] = None,
 ) -> None:
     """Look at a data set, and print a config that trains on it."""
+    from estimators.config.experiment import data_options
     from estimators.data.text import DEFAULT_NA_VALUES
     from estimators.starter import starter_config
 
     if output is not None and output.exists():
         raise ConfigError(f"{output} exists. Remove it, or choose another name.")
+    rows = [f"where.{own}" for own in where or ()] + [f"join.{own}" for own in join or ()]
     config = starter_config(
         data,
         label,
@@ -120,14 +134,18 @@ def init(
         numbers=number or (),
         date_format=date_format,
         folder=None if output is None else output.parent,
+        name=None if output is None else output.stem,
+        **data_options(rows),
+        format=format,
         names=None if names is None else [name.strip() for name in names.split(",")],
         skip_rows=skip_rows,
         skip_footer=skip_footer,
         allow_short_rows=allow_short_rows,
+        quoting=quoting,
         delimiter=delimiter,
         decimal=decimal,
         encoding=encoding,
-        na_values=na_value and [*na_value, *sorted(DEFAULT_NA_VALUES - set(na_value))],
+        na_values=[*na_value, *sorted(DEFAULT_NA_VALUES - set(na_value))] if na_value else None,
     )
     if output is None:
         typer.echo(config, nl=False)

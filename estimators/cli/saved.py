@@ -18,10 +18,8 @@ from typing import Any
 from estimators import registry
 from estimators.checkpoint import open_checkpoint
 from estimators.config.columns import fields_of
-from estimators.config.experiment import DATA_OPTIONS
+from estimators.config.experiment import data_options
 from estimators.config.loading import load
-from estimators.config.nodes import Node, override
-from estimators.config.shapes import Scope
 from estimators.data import Dataset, Field, conditions, paths
 from estimators.data.arguments import file_options
 from estimators.data.formats.base import IndexedFormat
@@ -66,11 +64,11 @@ class SavedModel:
             paths.find(noted["source"], noted["options"].get("format"))
         except DataError as error:
             raise DataError(f"{error} The config evaluated on it. Name the DATA to use.") from None
-        return Dataset.from_options(noted["source"], noted["options"] | _parsed(settings))
+        return Dataset.from_options(noted["source"], noted["options"] | data_options(settings))
 
     def dataset(self, data: Sequence[str], settings: Sequence[str], **changes: Any) -> Dataset:
         """Returns all the rows of `data`, read as the model's own were wherever that fits."""
-        given = _parsed(settings)
+        given = data_options(settings)
         noted = self._notes.eval_data
         stored = self._notes.data.options
         files = paths.find(data, given.get("format", stored.get("format")))
@@ -93,13 +91,6 @@ def _are_among(files: list[AnyPath], source: str | list[str]) -> bool:
         return {file.resolve() for file in files} <= {own.resolve() for own in paths.find(source)}
     except DataError:
         return False
-
-
-def _parsed(settings: Sequence[str]) -> dict[str, Any]:
-    node = Node({}, "--set")
-    for setting in settings:
-        node = override(node, setting.removeprefix("data."))
-    return DATA_OPTIONS.arguments(node, Scope())
 
 
 def _fit_options(

@@ -71,13 +71,13 @@ _SIDE_TABLE = Call(
 )
 _DATA_SHAPES["join"] = MapOf(_FILES | _SIDE_TABLE)
 _DATASET = Call(Dataset, lambda name, _: _DATA_SHAPES.get(name), title="A source")
-DATA_OPTIONS = Call(Dataset, lambda name, _: _DATA_SHAPES.get(name), hidden=["source"])
+_DATA_OPTIONS = Call(Dataset, lambda name, _: _DATA_SHAPES.get(name), hidden=["source"])
 _DATA = Fields(
     "`data`",
     {
         "train": _FILES | _DATASET,
         "eval": NULL | shapes.NUMBER | _SPLIT | _FILES | _DATASET,
-        **DATA_OPTIONS.fields,
+        **_DATA_OPTIONS.fields,
     },
     ["train", "label"],
 )
@@ -269,6 +269,14 @@ def from_config(
     )
     datasets = (train_data, eval_data, validation_data)
     return Experiment(estimator, *datasets, train, root, scope.relative_paths, refit_data)
+
+
+def data_options(settings: Iterable[str]) -> dict[str, Any]:
+    """Returns the arguments of `Dataset` that settings such as `skip_rows=1` stand for."""
+    node = Node({}, "--set")
+    for setting in settings:
+        node = override(node, setting.removeprefix("data."))
+    return _DATA_OPTIONS.arguments(node, Scope())
 
 
 def schema() -> Schema:

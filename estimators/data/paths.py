@@ -10,7 +10,10 @@ from estimators.files import AnyPath, RemoteError, RemotePath
 
 _PACKAGE = "package://"
 _NOT_DATA = (".crc", ".json", ".md", ".names", ".pbtxt", ".yaml", ".yml")
-_JSON_ADVICE = "Files that end in .json count only with `format='jsonl'`."
+_JSON_ADVICE = (
+    "Files that end in .json count only with `format='jsonl'`, which for `init` is "
+    "`--format jsonl`."
+)
 
 
 def is_paths(source: object) -> bool:

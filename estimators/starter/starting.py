@@ -42,6 +42,7 @@ def starter_config(
     numbers: Iterable[str] = (),
     date_format: str | None = None,
     folder: str | os.PathLike[str] | None = None,
+    name: str | None = None,
     **reading: Any,
 ) -> str:
     """Returns a commented config that trains on `source`, and warns of doubtful fields.
@@ -57,11 +58,12 @@ def starter_config(
         numbers: Fields to treat as quantities, likewise.
         date_format: How dates are written, as `strptime` takes it. Detected if left out.
         folder: Where the config will be saved. Left out, its path to the data is absolute.
+        name: That of the model's folder under `runs`. Left out, it is named after the data.
         **reading: Arguments of `Dataset`, such as `names`.
     """
     check_date_format("--date-format", date_format)
-    reading = {name: value for name, value in reading.items() if value}
     data = Dataset(source, **reading)
+    reading = _as_written(reading, folder)
     stored = data.keys()
     label = _find(label, stored, "--label")
     ignored = [_find(key, stored, "--ignore") for key in ignore]
@@ -114,7 +116,7 @@ def starter_config(
     return yaml_text.document(
         [f"Predicts {task.summary}, from {sample.labels.rows:,} rows.", *notes],
         {
-            "model_dir": "runs/" + (re.findall(r"\w[\w-]*", Path(source).name) or ["model"])[0],
+            "model_dir": f"runs/{name or _name_of(source)}",
             "data": where | _data(sample, task, recipe.batch_size),
             "columns": columns.entries,
             "model": recipe.model(task),
@@ -231,6 +233,23 @@ def _leaks(alone: dict[str, float]) -> list[str]:
     for comment in comments:
         warnings.warn(comment, stacklevel=3)
     return comments
+
+
+def _name_of(source: str | os.PathLike[str]) -> str:
+    """Returns the last name in a path, passing over wildcards and partitions such as `dt=1`."""
+    parts = [part for part in Path(os.path.abspath(source)).parts if "=" not in part]
+    names = [found[0] for part in parts if (found := re.match(r"\w+(-\w+)*", part))]
+    return names[-1] if names else "model"
+
+
+def _as_written(reading: dict[str, Any], folder: str | os.PathLike[str] | None) -> dict[str, Any]:
+    """Returns the arguments of `Dataset` that a config in `folder` has to state."""
+    stated = {key: own for key, own in reading.items() if own != getattr(Dataset, key)}
+    if sides := stated.get("join"):
+        if not all(isinstance(side, str | os.PathLike) for side in sides.values()):
+            raise ConfigError("`init` takes a side table as one file, folder or glob: KEY=FILE.")
+        stated["join"] = {key: _path_from(folder, os.fspath(own)) for key, own in sides.items()}
+    return stated
 
 
 def _path_from(folder: str | os.PathLike[str] | None, source: str) -> str:

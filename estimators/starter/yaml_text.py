@@ -58,7 +58,7 @@ def flow(value: Any) -> str:
     if isinstance(value, list):
         return f"[{', '.join(map(flow, value))}]"
     if not isinstance(value, str):
-        return str(value).lower()
+        return "null" if value is None else str(value).lower()
     if _BARE.fullmatch(value) and value.lower() not in _KEYWORDS:
         return value
     return '"' + _printable(value.replace("\\", "\\\\").replace('"', '\\"')) + '"'

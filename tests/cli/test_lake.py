@@ -88,3 +88,35 @@ def test_a_mistake_names_its_line(right, wrong, problem):
 
     with pytest.raises(es.ConfigError, match=problem):
         es.from_config("c.yaml")
+
+
+def test_init_reads_the_rows_as_it_is_told_and_its_config_reads_the_same():
+    Path("items.csv").write_text("item,brand\n0,acme\n1,bolt\n")
+    init = ("init", "logs", "--label", "y")
+    where = ("--where", "dt.from=2026-01-05", "--where", "country=[NO, null]")
+    assert "`--format jsonl`" in run(*init, status=2).stderr
+    assert (
+        "items.csv" in run(*init, "--format", "jsonl", "--join", "item=item.csv", status=2).stderr
+    )
+
+    run(*init, "--format", "jsonl", *where, "--join", "item=items.csv", "-o", "configs/late.yaml")
+
+    experiment = es.from_config("configs/late.yaml", ["data.eval=null"])
+    rows = experiment.train_data.estimated_rows() + experiment.validation_data.estimated_rows()
+    assert "from 80 rows" in Path("configs/late.yaml").read_text()
+    assert rows == 80
+    assert "brand" in experiment.train_data.keys()  # noqa: SIM118
+    assert experiment.estimator.model_dir.endswith("runs/late")
+
+
+@pytest.mark.parametrize("data", ["sizes/dt=2026-03-01", "sizes/dt=*/*.csv"])
+def test_init_names_the_model_after_the_table_and_can_take_quotes_as_text(data):
+    Path("sizes/dt=2026-03-01").mkdir(parents=True)
+    rows = [f'"{n % 3} wide,{n % 5}\n' for n in range(60)]
+    Path("sizes/dt=2026-03-01/part-0.csv").write_text("size,y\n" + "".join(rows))
+
+    config = run("init", data, "--label", "y", "--no-quoting").stdout
+
+    assert "from 60 rows" in config
+    assert "quoting: false" in config
+    assert "model_dir: runs/sizes\n" in config
