@@ -34,7 +34,7 @@ from estimators.checkpoint.base import (
     unreadable,
 )
 from estimators.errors import CheckpointError
-from estimators.files import AnyPath, RemotePath, leased
+from estimators.files import AnyPath, RemoteError, RemotePath, leased
 
 MANIFEST = "checkpoint.json"
 PARTIAL = ".partial-"
@@ -199,7 +199,8 @@ def explaining_errors(path: AnyPath) -> Iterator[None]:
     except OSError as error:
         full = error.errno in (errno.ENOSPC, errno.EDQUOT)
         problem = "the disk is full" if full else error.strerror or error
-        remedy = "Free some space or choose another folder" if full else "Check the folder"
+        place = "the store's settings" if isinstance(error, RemoteError) else "the folder"
+        remedy = "Free some space or choose another folder" if full else f"Check {place}"
         raise CheckpointError(
             f"Cannot write {path}: {problem}. {remedy}; earlier checkpoints are unharmed."
         ) from error

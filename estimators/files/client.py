@@ -23,6 +23,16 @@ _RETRIES: Any = {
     "retry_timeout": datetime.timedelta(seconds=15),
     "backoff": {"max_backoff": datetime.timedelta(seconds=3)},
 }
+# What marks a mistake in the settings among obstore's errors, and what to say of it.
+_MISTAKES = {
+    "source: BadScheme": (
+        "the endpoint's URL does not begin with https://. To allow http://, set "
+        "AWS_ALLOW_HTTP=true, or its like for another store"
+    ),
+    "<Code>NoSuchBucket</Code>": (
+        "the bucket does not exist (NoSuchBucket). Correct its name, or create it"
+    ),
+}
 
 
 class RemoteError(OSError):
@@ -57,6 +67,8 @@ def request(root: str, key: str, send: Callable[[Any], T], *, writes: bool = Fal
             problem = f"the store refuses these credentials ({_summary(error)})"
             raise RemoteError(errno.EACCES, problem, url) from None
         except (exceptions.BaseError, FileNotFoundError) as error:
+            if mistake := next((own for sign, own in _MISTAKES.items() if sign in str(error)), ""):
+                raise RemoteError(errno.EINVAL, mistake, url) from None
             if isinstance(error, FileNotFoundError) and not writes:
                 raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), url) from None
             problem = f"the request to the store failed ({_summary(error)})"

@@ -199,3 +199,17 @@ def test_the_command_line_takes_urls(url, bucket):
     assert json.loads(run(f"drift {url}/export {url}/data --json"))["city"]["unknown"] == 0
     assert "part of the input" in refused.output
     assert "needs a local file" in CliRunner().invoke(app, f"tune {url}/config.yaml").output
+
+
+def test_a_missing_bucket_and_a_refused_http_endpoint_are_named(url, monkeypatch):
+    def check(folder, message):
+        with pytest.raises(es.CheckpointError, match=message):
+            es.LinearRegressor([fc.numeric_column("x")], folder).train(({"x": [1.0]}, [1.0]))
+        with pytest.raises(es.DataError, match=message):
+            es.Dataset(f"{folder}/a.csv").keys()
+        with pytest.raises((es.CheckpointError, OSError), match=message):
+            es.load(folder)
+
+    check("s3://no-such-bucket/model", "the bucket does not exist")
+    monkeypatch.setenv("AWS_ALLOW_HTTP", "false")
+    check(url, "set AWS_ALLOW_HTTP=true")
