@@ -70,7 +70,8 @@ class _Model(BaseEstimator):
         tags.input_tags.allow_nan = True
         return tags
 
-    def _fit(self, X: Any, labels: np.ndarray, *, classes: bool) -> Self:
+    def _fit(self, X: Any, labels: np.ndarray, *, classes: bool, names: Sequence[str] = ()) -> Self:
+        """With `names` the labels are places among them, and the model knows each by its name."""
         table = self._table(X, reset=True)
         check_consistent_length(range(len(table)), labels)
         if len(np.unique(labels)) < 2:
@@ -97,7 +98,14 @@ class _Model(BaseEstimator):
                 na_values=[""],  # A frame has its own blanks, so text such as "NA" is a value.
             )
             config.write_text(text, encoding="utf-8")
-            experiment = from_config(config, self._overrides())
+            overrides = self._overrides()
+            if names:
+                # Given the names, `init` would choose an order of its own for them.
+                named = pa.array(names).take(table[label])
+                parquet.write_table(table.drop_columns(label).append_column(label, named), data)
+                listed = json.dumps(names, ensure_ascii=False)
+                overrides.append(f"model.head.label_vocabulary={listed}")
+            experiment = from_config(config, overrides)
             experiment.run()
             self.config_ = rewritten(text, experiment, folder)
         self.model_ = experiment.estimator
@@ -174,14 +182,14 @@ class Classifier(ClassifierMixin, _Model):
     Attributes:
         classes_: The distinct labels, in the order of `predict_proba`.
         config_: The text of the config that was trained.
-        model_: The trained `Estimator`, which names each class by its place in `classes_`.
+        model_: The trained `Estimator`, which takes the same labels as `fit`.
     """
 
     def fit(self, X: Any, y: Any) -> Self:
         y = _labels(y, dtype=None)
         check_classification_targets(y)
         self.classes_, labels = np.unique(y, return_inverse=True)
-        return self._fit(X, labels, classes=True)
+        return self._fit(X, labels, classes=True, names=_names(self.classes_))
 
     def predict_proba(self, X: Any) -> np.ndarray:
         probabilities = self._predict(X, "probabilities")
@@ -206,6 +214,14 @@ class Regressor(RegressorMixin, _Model):
 def _plain(value: Any) -> Any:
     """A search hands over NumPy's numbers, which JSON does not know."""
     return value.tolist() if isinstance(value, np.generic | np.ndarray) else str(value)
+
+
+def _names(classes: np.ndarray) -> list[str]:
+    """Returns the classes as a `label_vocabulary`, or nothing if their places must name them."""
+    listed = classes.tolist()
+    names = [str(int(own) if isinstance(own, float) else own) for own in listed]
+    are_plain = all(name and name.isprintable() for name in names)
+    return names if are_plain and listed != list(range(len(listed))) else []
 
 
 def _labels(y: Any, dtype: Any) -> np.ndarray:

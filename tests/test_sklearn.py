@@ -118,3 +118,21 @@ def test_a_mistaken_argument_is_named(shops):
         Regressor(categories=["cod"]).fit(*shops)
     with pytest.raises(es.ConfigError, match="Did you mean 'max_steps'"):
         Regressor(settings={"train.max_step": 1}).fit(*shops)
+
+
+@pytest.mark.filterwarnings("ignore:.* the label away")
+@pytest.mark.parametrize("classes", [["NA", 'p"äss 🙂'], [-1, 2, 10]])
+def test_the_estimator_within_takes_the_labels_that_fit_took(classes):
+    frame = pd.DataFrame(np.random.default_rng(0).random((300, 2)), columns=["noise", "score"])
+    labels = np.array(classes)[(frame.score**0.5 * len(classes)).astype(int)]
+    model = Classifier(**SMALL, learning_rate=0.03).fit(frame, labels)
+
+    accuracy = model.model_.evaluate((frame, labels))["accuracy"]
+
+    assert accuracy == pytest.approx(model.score(frame, labels))
+    assert accuracy > 0.85
+    assert list(es.importance(model.model_, (frame, labels))) == ["score", "noise"]
+    with pytest.raises(es.ConfigError, match=r"`\.model_`"):
+        es.importance(model, (frame, labels))
+    with pytest.raises(es.ConfigError, match=r"`\.model_`"):
+        es.explain(model, frame)

@@ -47,8 +47,7 @@ class BlackBox:
             graphs = export.predictor.graphs
             head = _first_name(graphs.head)
             return cls(export.model, export.data, export.predictor, head, graphs.sequence_groups)
-        if not isinstance(model, Estimator):
-            raise refusal("model", "an estimator or an export, such as `load` returns", model)
+        check_estimator(model, "an estimator or an export, such as `load` returns")
         with manager_of(model).opened(ModeKeys.PREDICT) as loaded:
             return Runner(loaded).black_box()
 
@@ -70,6 +69,14 @@ class BlackBox:
             joined = joined.union(*(group for group in groups if group & joined))
             groups = [joined, *(group for group in groups if not group & joined)]
         return {", ".join(group): group for group in sorted(map(sorted, groups))}
+
+
+def check_estimator(model: Any, wanted: str) -> None:
+    """Refuses anything but an `Estimator`, and says where a wrapper for scikit-learn has one."""
+    if isinstance(getattr(model, "model_", None), Estimator):
+        wanted = "the `.model_` of a model for scikit-learn"
+    if not isinstance(model, Estimator):
+        raise refusal("model", wanted, model)
 
 
 def _first_name(head: Head | None) -> str | None:

@@ -9,10 +9,10 @@ import numpy as np
 
 from estimators.data import Records
 from estimators.data.groups import GROUP
-from estimators.errors import check_count, refusal
+from estimators.errors import check_count
 from estimators.estimator import Estimator, manager_of, open_input
 from estimators.explanation import mixing
-from estimators.explanation.black_box import Runner
+from estimators.explanation.black_box import Runner, check_estimator
 from estimators.feeding.encoded_input import EncodedInput
 from estimators.heads import ModeKeys
 from estimators.metrics import Tally, needs_groups
@@ -45,8 +45,7 @@ def importance(
         shuffles: How many shuffles of each field to average.
         max_rows: From more rows than this, a random sample is drawn, of whole groups if any.
     """
-    if not isinstance(model, Estimator):
-        raise refusal("model", "an estimator, since an export cannot evaluate", model)
+    check_estimator(model, "an estimator, since an export cannot evaluate")
     check_count("shuffles", shuffles)
     check_count("max_rows", max_rows, least=2)
     source = open_input(model, data, ModeKeys.EVAL)
