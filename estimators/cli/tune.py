@@ -79,10 +79,12 @@ def tune(
             if output:
                 _write(output, tuned)
     _logger.info("%s", _summary(trials, outcome))
-    if output:
+    if not output:
+        typer.echo(tuned, nl=False)
+    elif outcome.overrides:
         _logger.info("Wrote %s. Next: estimators train %s", output, output)
     else:
-        typer.echo(tuned, nl=False)
+        _logger.info("Wrote %s, with no setting improved. A larger budget may find one.", output)
 
 
 def _check_replaceable(output: Path, config: Path) -> None:
@@ -104,6 +106,9 @@ def _status() -> Iterator[Callable[[str], None]]:
 
 
 def _summary(trials: "Trials", outcome: "Outcome") -> str:
+    if not outcome.overrides:
+        score = f"`{trials.metric}` on the validation rows is {outcome.first:.5g}"
+        return f"In {outcome.trials} trials, none beat the config as it stands, whose {score}."
     scores = f"from {outcome.first:.5g} to {outcome.best:.5g}"
     return f"In {outcome.trials} trials, `{trials.metric}` on the validation rows went {scores}."
 
@@ -114,10 +119,11 @@ def _tuned_config(original: str, trials: "Trials", outcome: "Outcome", folder: P
 
     settings = list(outcome.overrides)
     # In the old folder, `train` would resume a model that has other settings.
-    digest = hashlib.sha256(repr(settings).encode()).hexdigest()[:6]
+    whole = trials.declared(settings).root.plain()
+    digest = hashlib.sha256(repr(whole).encode()).hexdigest()[:6]
     stated = settings_in(trials.start.root)
     for key in ("model_dir", "run.model_dir"):
-        if outcome.overrides and key in stated and not stated[key].is_null:
+        if key in stated and not stated[key].is_null:
             settings.append(f"{key}={stated[key].value.rstrip(os.sep)}-tuned-{digest}")
     heading = [f"{_HEADING}.", f"# {_summary(trials, outcome)}"]
     heading += [f"#   {setting}" for setting in outcome.overrides]

@@ -146,7 +146,7 @@ def test_bad_trials_are_pruned_or_fail_and_the_search_goes_on(tmp_path):
         _, second = trials_in(study)
         assert second.state.name == state
         assert len(second.intermediate_values) <= 3
-        assert result.stdout.endswith(
+        assert re.sub(r"-tuned-\w{6}", "", result.stdout).endswith(
             config.read_text().replace("sales.csv", f"{tmp_path}/sales.csv")
         )
 
@@ -278,3 +278,13 @@ def test_a_rewritten_config_reads_as_the_original_with_its_overrides(tmp_path, o
     assert read_file(tmp_path / "out" / "c.yaml").plain() == json.loads(expected)
     assert '[007, True, NO, 1.50, "a b"]' in text
     assert re.findall("# [A-Z].*", text) == re.findall("# [A-Z].*", WIDE_AND_DEEP)
+
+
+def test_a_search_that_gains_nothing_says_so_and_still_names_a_new_folder(tmp_path):
+    best = tmp_path / "best.yaml"
+
+    result = run("tune", write_sales(tmp_path), "--trials", 1, "-o", best)
+
+    assert "none beat the config as it stands" in result.stderr
+    assert "Next:" not in result.stderr
+    assert es.from_config(best).estimator.model_dir.startswith(f"{tmp_path}/run-tuned-")
