@@ -70,7 +70,7 @@ class _Bar(Hook):
         )
 
     def begin(self, run: Run) -> None:
-        if (table := column_table(run)).rows:
+        if table := column_table(run):
             self._progress.console.print(table)
         total = run.last_step and run.last_step - run.first_step
         self._task = self._progress.add_task("compiling", total=total, step=run.step)
@@ -97,3 +97,4 @@ class _Bar(Hook):
     def close(self) -> None:
         if self._progress.live.is_started:
             self._progress.stop()
+            self._progress.remove_task(self._task)  # A refit has a bar of its own.

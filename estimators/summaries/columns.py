@@ -28,11 +28,15 @@ _BY_STATE = {"rss": "adagrad", "rms": "rmsprop", "trace": "momentum"}
 _NO_METHOD = ("empty", "schedule", "masked", "partition", "inject", "wrapped")
 
 
-def column_table(run: Run) -> "Table":
+def column_table(run: Run) -> "Table | None":
     """Returns a row for each column's table or weights, or for the column if it has neither.
 
-    Memory includes the optimizer's slots.
+    Memory includes the optimizer's slots. There is no table for a model with no columns, nor for
+    one that has just trained, as before a refit, since it would be the same again.
     """
+    loaded = TrainingRun.of(run).loaded
+    if loaded.has_trained or not loaded.steps.model.resolved:
+        return None
     from rich import box
     from rich.table import Table
     from rich.text import Text
@@ -42,7 +46,7 @@ def column_table(run: Run) -> "Table":
         table.add_column(
             heading, justify="right" if heading in _NUMBERS else "left", overflow="fold"
         )
-    for row in _rows(TrainingRun.of(run).loaded.steps):
+    for row in _rows(loaded.steps):
         table.add_row(*(Text(printable(row.get(heading, ""))) for heading in _HEADINGS))
     return table
 
@@ -51,7 +55,7 @@ class ColumnTableHook(Hook):
     """Logs `column_table` at INFO."""
 
     def begin(self, run: Run) -> None:
-        if _logger.isEnabledFor(logging.INFO) and (table := column_table(run)).rows:
+        if _logger.isEnabledFor(logging.INFO) and (table := column_table(run)):
             from rich.console import Console
 
             text = io.StringIO()

@@ -156,6 +156,12 @@ class EarlyStopping(_MetricWatcher):
             run.restore_best()
 
 
+def has_stopped_early(run: Run) -> bool:
+    """Whether the last run under `EarlyStopping` came to its end. It holds until `begin`."""
+    records = [own for key, own in run.notes.items() if key.startswith("EarlyStopping/")]
+    return any(record.get("ended") for record in records)
+
+
 class ReduceRateOnPlateau(_MetricWatcher):
     """Multiplies every learning rate by `factor` each time that a metric has stalled.
 

@@ -22,7 +22,7 @@ from estimators.tables import devices
 from estimators.tables.cpu import heap
 from estimators.training import control
 from estimators.training.control import deferred_signals
-from estimators.training.hooks import Hook
+from estimators.training.hooks import Hook, has_stopped_early
 from estimators.training.run import TrainingRun
 
 _logger = logging.getLogger(__name__)
@@ -154,11 +154,14 @@ class _Loop:
         if run.resumed:
             return dataclasses.replace(earlier.for_this_cluster(), dataset=fingerprint)
         if wanted and earlier.dataset and (resume or earlier.position.row) and self._limit != 0:
-            _logger.warning(
+            # New data after a whole run is how a model is trained from day to day.
+            had_finished = earlier.finished or has_stopped_early(run)
+            _logger.log(
+                logging.INFO if had_finished else logging.WARNING,
                 "The last run %s, but the data or its settings have changed since. So training "
                 "goes on from step %d with the data's first epoch. To start afresh, use a new "
                 "`model_dir`.",
-                "had finished" if earlier.finished else "ended within an epoch",
+                "had finished" if had_finished else "ended within an epoch",
                 run.step,
             )
         return ResumePoint(fingerprint, salt=run.step)

@@ -54,3 +54,36 @@ def test_the_second_day_admits_its_ids_and_has_steps_of_its_own(tmp_path):
     assert ends[0] == start + 60
     assert metrics["auc"] > 0.7
     assert run("second") == metrics
+
+
+@pytest.mark.parametrize("refit", ["0.3", "null"])
+def test_only_an_unfinished_day_is_warned_of_and_the_columns_are_shown_once(
+    tmp_path, caplog, refit
+):
+    config = tmp_path / "config.yaml"
+    for day in range(3):
+        write_day(tmp_path / f"{day}.csv", day)
+    config.write_text(starter_config(tmp_path / "0.csv", "clicked"))
+    caplog.set_level("INFO", "estimators")
+
+    def run(day, hooks=()):
+        caplog.clear()
+        stopping = "train.early_stopping={patience: 1, min_delta: 9}"
+        settings = [*SMALL, stopping, f"train.refit={refit}", f"data.train={day}.csv"]
+        es.from_config(config, settings, tmp_path / "model").run(hooks)
+
+    def levels(text):
+        return [record.levelname for record in caplog.records if text in record.message]
+
+    class Interrupt(es.Hook):
+        def after_step(self, run):
+            raise InterruptedError
+
+    run(0)
+    assert levels("Stopping early") == levels("The columns") == ["INFO"]
+    with pytest.raises(InterruptedError):
+        run(1, [Interrupt()])
+    assert levels("have changed") == ["INFO"]
+    with pytest.raises(InterruptedError):
+        run(2, [Interrupt()])
+    assert levels("have changed") == ["WARNING"]

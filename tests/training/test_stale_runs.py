@@ -35,7 +35,8 @@ def test_a_finished_config_names_the_settings_that_had_no_effect(tmp_path, caplo
             assert run(setting) == first
     assert run(faster, "data.epochs=2") == run(faster, "data.epochs=2") != first
     assert "have changed" not in caplog.text
-    run("data.batch_size=100")
+    with caplog.at_level("INFO", "estimators"):
+        run("data.batch_size=100")
     assert "had finished, but the data or its settings have changed" in caplog.text
 
 
