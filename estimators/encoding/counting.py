@@ -11,6 +11,8 @@ CODE, COUNT, LAST_SEEN = range(3)
 """The columns of the `int64` entries that a `CountTable` takes and gives."""
 
 _LEAST_CAPACITY = 1024
+# An emptier table takes fewer probes, but loses more than that to cache misses and page faults.
+_MOST_LOAD = 0.75
 _GOLDEN_RATIO = np.uint64(0x9E3779B97F4A7C15)
 
 
@@ -31,10 +33,10 @@ class CountTable:
 
     def add(self, entries: np.ndarray) -> np.ndarray:
         """Adds entries with positive counts, in order. Returns the code's count after each."""
-        if 2 * (self.size + len(entries)) > len(self._cells):
+        needed = int((self.size + len(entries)) / _MOST_LOAD)
+        if needed > len(self._cells):
             held = self.entries()
-            capacity = 2 << (self.size + len(entries)).bit_length()
-            self._cells = np.zeros((capacity, 3), np.int64)
+            self._cells = np.zeros((1 << needed.bit_length(), 3), np.int64)
             _add(self._cells, held)
         totals = _add(self._cells, np.ascontiguousarray(entries, np.int64))
         self.size += int(np.count_nonzero(totals == entries[:, COUNT]))
@@ -42,10 +44,10 @@ class CountTable:
 
     def find(self, codes: np.ndarray) -> np.ndarray:
         """Returns the entries of codes that the table holds."""
-        return self._cells[_places(self._cells, np.array(codes, np.int64))]
+        return self._cells.take(_places(self._cells, np.array(codes, np.int64)), axis=0)
 
     def entries(self) -> np.ndarray:
-        return self._cells[self._cells[:, COUNT] > 0]
+        return self._cells.compress(self._cells[:, COUNT] > 0, axis=0)
 
 
 def occurrences(array: pa.Array) -> tuple[pa.Array, np.ndarray, np.ndarray]:

@@ -1,7 +1,7 @@
 """Converts Arrow arrays to NumPy, and hashes their words."""
 
 import functools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -24,10 +24,11 @@ def kind_of(dtype: str) -> Kind:
     return "integer" if dtype == "int64" else "string"
 
 
-def as_arrow(words: Iterable[Any], dtype: str) -> pa.Array:
-    if dtype == "string":
+def as_arrow(words: Sequence[Any], dtype: str) -> pa.Array:
+    try:
+        return pa.array(words, pa.binary() if dtype == "string" else pa.int64())
+    except UnicodeEncodeError:  # Some word stands for bytes that are not UTF-8.
         return pa.array([word.encode("utf-8", "surrogateescape") for word in words], pa.binary())
-    return pa.array(words, pa.int64())
 
 
 def to_words(words: pa.Array) -> list[Any]:

@@ -106,7 +106,7 @@ class GrowingLearner:
             entries = _entries(codes.view(np.int64), counts, self._clock + 1 + last_rows)
             if missing.any():
                 words = words.filter(~missing)
-                entries = entries[~missing]
+                entries = entries.compress(~missing, axis=0)
             excess = self._counts.add(entries) - self._column.min_count
             reached = (excess >= 0) & (excess < entries[:, COUNT])
             if reached.any():
@@ -165,7 +165,7 @@ class GrowingLearner:
     def _waiting(self, turned_away: np.ndarray) -> np.ndarray:
         """Returns the latest entries of those below `min_count` and those `turned_away`."""
         entries = self._counts.entries()
-        rare = entries[entries[:, COUNT] < self._column.min_count]
+        rare = entries.compress(entries[:, COUNT] < self._column.min_count, axis=0)
         waiting = np.concatenate([rare, self._below_min_count(turned_away)])
         if len(waiting) <= MAX_WAITING:
             return waiting
@@ -175,7 +175,7 @@ class GrowingLearner:
         """Lowers counts, so that a word reaches `min_count` in an input that has its text."""
         lowered = entries.copy()
         lowered[:, COUNT] = np.minimum(entries[:, COUNT], self._column.min_count - 1)
-        return lowered[lowered[:, COUNT] > 0]
+        return lowered.compress(lowered[:, COUNT] > 0, axis=0)
 
 
 def _capacity(words: int, before: int) -> int:

@@ -136,9 +136,9 @@ def _id_sources(old: VocabularyListColumn, new: VocabularyListColumn) -> np.ndar
     stayed = np.flatnonzero(np.fromiter(map(operator.eq, old_words, new_words), bool))
     sources[stayed] = stayed
     left = np.delete(np.arange(len(old_words)), stayed).tolist()
-    ids = {old_words[place]: place for place in left}
-    came = np.flatnonzero(sources[: len(new_words)] < 0).tolist()
-    sources[came] = [ids.get(new_words[place], -1) for place in came]
+    if ids := {old_words[place]: place for place in left}:
+        came = np.flatnonzero(sources[: len(new_words)] < 0).tolist()
+        sources[came] = [ids.get(new_words[place], -1) for place in came]
     first_spare = max(len(old_words), len(new_words))
     spare = np.arange(first_spare, min(old.first_oov_bucket, new.first_oov_bucket))
     sources[spare] = spare
