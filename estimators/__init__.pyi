@@ -62,6 +62,8 @@ from .layers.inputs import sequence_input_layer as sequence_input_layer
 from .models import dnn_model_fn as dnn_model_fn
 from .program import compile_model as compile_model
 from .report.page import write_report as write_report
+from .retrieval.models import SASRecEstimator as SASRecEstimator
+from .retrieval.models import TwoTowerEstimator as TwoTowerEstimator
 from .step.run_config import RunConfig as RunConfig
 from .step.steps import TrainState as TrainState
 from .training.hooks import EarlyStopping as EarlyStopping

@@ -278,6 +278,9 @@ class Estimator:
             raise ConfigError(f"{name or 'The optimizer'!r} has no slot {slot!r}. {hint}")
         return self._manager.read(lambda arrays: _copy(arrays[slot_key(name, slot)]))
 
+    def _as_input(self, given: Any, mode: ModeKeys) -> Input:
+        return as_input(given, predicting=mode == ModeKeys.PREDICT)
+
     def _find(self, variable: VariableKey, arrays: Mapping[str, Any]) -> str:
         return find_variable(variable, _variable_names(arrays), self.feature_columns, "The call")
 
@@ -301,7 +304,7 @@ def open_input(estimator: Estimator, input_fn: Any, mode: ModeKeys) -> Input:
     """Returns the input that an `input_fn` stands for."""
     params, config = estimator.params, estimator.config
     bound = bind_input_fn(input_fn, mode=mode, params=params, config=config)
-    return as_input(bound, predicting=mode == ModeKeys.PREDICT)
+    return estimator._as_input(bound, mode)  # noqa: SLF001
 
 
 def _variable_names(arrays: Mapping[str, Any]) -> list[str]:

@@ -17,7 +17,7 @@ from estimators.training.hooks import Hook
 from estimators.training.run import Run, TrainingRun
 
 _logger = logging.getLogger(__name__)
-_LOGGED = ("accuracy", "auc", "average_loss", "ndcg")
+_LOGGED = ("accuracy", "auc", "average_loss", "hit_rate", "ndcg")
 
 
 @dataclasses.dataclass(frozen=True)

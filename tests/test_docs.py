@@ -11,6 +11,7 @@ import estimators as es
 from estimators import sklearn
 from estimators.layers.compiled import CompiledColumns
 from estimators.program import Program
+from estimators.retrieval.models import Recommending, RetrievalEstimator
 from tests.deviations import DEVIATIONS
 from tests.plugins.installing import installed
 
@@ -85,6 +86,8 @@ def public_api():
                 yield from members(path, value)
     yield from members("compile_columns()", CompiledColumns)
     yield from members("compile_model()", Program)
+    for cls in (Recommending, RetrievalEstimator):
+        yield from members("a model that recommends", cls)
 
 
 def members(path, cls):

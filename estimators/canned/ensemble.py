@@ -33,7 +33,7 @@ def ensemble_model_fn(features: Any, labels: Any, mode: ModeKeys, params: Any) -
     for i, units in enumerate(params["hidden_units"]):
         x = activate(_Dense(units, name=f"dnn/hiddenlayer_{i}")(x))
         if params["dropout"] and mode == ModeKeys.TRAIN:
-            x = _Dropout(params["dropout"], name=f"dnn/hiddenlayer_{i}/dropout")(x)
+            x = Dropout(params["dropout"], name=f"dnn/hiddenlayer_{i}/dropout")(x)
     logits = _Dense(head.logits_dimension, name="dnn/logits")(x)
     spec = head.create_estimator_spec(features, mode, logits.mean(axis=0), labels)
     if mode != ModeKeys.TRAIN:
@@ -59,7 +59,9 @@ class _Dense(nn.Module):
         return x @ kernel + bias
 
 
-class _Dropout(nn.Module):
+class Dropout(nn.Module):
+    """Drops a share of its input. It is for training alone."""
+
     rate: float
 
     def __call__(self, x: jax.Array) -> jax.Array:

@@ -17,6 +17,7 @@ from estimators.cli.commands import drift, evaluate, export, init, predict, sche
 from estimators.cli.console import clean_logs
 from estimators.cli.embeddings import embeddings
 from estimators.cli.inspect import inspect
+from estimators.cli.recommend import recommend
 from estimators.cli.tune import tune
 from estimators.errors import EstimatorsError
 from estimators.files import as_path
@@ -81,7 +82,7 @@ def _discard_output() -> None:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
-_MODEL_COMMANDS = (evaluate, predict, drift, inspect, embeddings, export, serve)
+_MODEL_COMMANDS = (evaluate, predict, recommend, drift, inspect, embeddings, export, serve)
 for _command in (init, train, tune, *_MODEL_COMMANDS, schema):
     app.command()(_guarded(_command))
 

@@ -53,10 +53,17 @@ def _join_cluster(
 
 def init(
     data: Annotated[str, typer.Argument(help="A file, folder or glob, in any known format.")],
-    label: Annotated[str, typer.Option(metavar="KEY", help="The field to predict.")],
+    label: Annotated[str | None, typer.Option(metavar="KEY", help="The field to predict.")] = None,
     group: Annotated[
         str | None,
         typer.Option(metavar="KEY", help="Rank the rows that share this field, such as a query."),
+    ] = None,
+    user: Annotated[
+        str | None, typer.Option(metavar="KEY", help="To recommend from a log: its user's field.")
+    ] = None,
+    item: Annotated[str | None, typer.Option(metavar="KEY", help="The log's item.")] = None,
+    time: Annotated[
+        str | None, typer.Option(metavar="KEY", help="Its time. Left out, rows are in order.")
     ] = None,
     threshold: Annotated[
         float | None,
@@ -118,35 +125,46 @@ def init(
     """Look at a data set, and print a config that trains on it."""
     from estimators.config.experiment import data_options
     from estimators.data.text import DEFAULT_NA_VALUES
-    from estimators.starter import starter_config
+    from estimators.starter import recommending_config, starter_config
 
     if output is not None and output.exists():
         raise ConfigError(f"{output} exists. Remove it, or choose another name.")
     rows = [f"where.{own}" for own in where or ()] + [f"join.{own}" for own in join or ()]
-    config = starter_config(
-        data,
-        label,
-        group=group,
-        threshold=threshold,
-        classes=classes,
-        ignore=ignore or (),
-        categories=category or (),
-        numbers=number or (),
-        date_format=date_format,
-        folder=None if output is None else output.parent,
-        name=None if output is None else output.stem,
+    shared: dict[str, Any] = {
+        "folder": None if output is None else output.parent,
+        "name": None if output is None else output.stem,
         **data_options(rows),
-        format=format,
-        names=None if names is None else [name.strip() for name in names.split(",")],
-        skip_rows=skip_rows,
-        skip_footer=skip_footer,
-        allow_short_rows=allow_short_rows,
-        quoting=quoting,
-        delimiter=delimiter,
-        decimal=decimal,
-        encoding=encoding,
-        na_values=[*na_value, *sorted(DEFAULT_NA_VALUES - set(na_value))] if na_value else None,
-    )
+        "format": format,
+        "names": None if names is None else [name.strip() for name in names.split(",")],
+        "skip_rows": skip_rows,
+        "skip_footer": skip_footer,
+        "allow_short_rows": allow_short_rows,
+        "quoting": quoting,
+        "delimiter": delimiter,
+        "decimal": decimal,
+        "encoding": encoding,
+        "na_values": [*na_value, *sorted(DEFAULT_NA_VALUES - set(na_value))] if na_value else None,
+    }
+    for_label: dict[str, Any] = {
+        "group": group,
+        "threshold": threshold,
+        "classes": classes,
+        "ignore": ignore or (),
+        "categories": category or (),
+        "numbers": number or (),
+        "date_format": date_format,
+    }
+    if label is not None and (user, item, time) == (None, None, None):
+        config = starter_config(data, label, **for_label, **shared)
+    elif label is not None or user is None or item is None:
+        raise ConfigError("Pass either --label to predict, or --user and --item to recommend.")
+    elif any(value not in (None, ()) for value in for_label.values()):
+        raise ConfigError(
+            "A log is read by --user, --item and --time alone. Leave out the options about a "
+            "label and its features."
+        )
+    else:
+        config = recommending_config(data, user, item, time, **shared)
     if output is None:
         typer.echo(config, nl=False)
         return
@@ -227,12 +245,14 @@ def evaluate(
     from estimators.cli.saved import SavedModel
     from estimators.export import is_export
     from estimators.report.regression import with_regression_errors
+    from estimators.retrieval.models import Recommending
 
     if is_export(model_dir):
         raise CheckpointError(f"{model_dir} is an export, which only predicts. Use its model_dir.")
     saved = SavedModel(model_dir, all_devices=bool(distributed or coordinator))
+    saved = saved if data else saved.before_refit()
     dataset = saved.dataset(data, settings or []) if data else saved.eval_dataset(settings or [])
-    if dataset.label is None:
+    if dataset.label is None and not isinstance(saved.model, Recommending):
         raise ConfigError("The model was not trained from a file. Pass `--set label=KEY`.")
     metrics = {}
     if report:
@@ -343,6 +363,10 @@ def export(
     side_tables: Annotated[
         bool, typer.Option(help="Carry the joined fields, so that a request needs only their key.")
     ] = True,
+    tower: Annotated[
+        str | None,
+        typer.Option(metavar="query|item", help="Of a model that recommends, one tower alone."),
+    ] = None,
 ) -> None:
     """Write a model for inference, without its optimizer, and print where it is."""
     import estimators as es
@@ -350,7 +374,12 @@ def export(
 
     if is_export(model_dir):
         raise es.ConfigError(f"{model_dir} is an export. Give the folder that it was trained in.")
-    typer.echo(es.load(model_dir).export(out, format.value, delta=delta, side_tables=side_tables))
+    model = es.load(model_dir)
+    if tower is not None:
+        if not hasattr(model, "tower"):
+            raise es.ConfigError(f"{model_dir} has no towers. Leave out --tower.")
+        model = model.tower(tower)
+    typer.echo(model.export(out, format.value, delta=delta, side_tables=side_tables))
 
 
 def serve(

@@ -1,6 +1,7 @@
 """Writes batches of predictions as CSV or Parquet."""
 
 import contextlib
+import math
 import os
 import sys
 from collections.abc import Iterable, Iterator, Mapping
@@ -93,7 +94,8 @@ def _table(columns: list[tuple[str, pa.Array]]) -> pa.Table:
 
 def _spread(key: Any, values: np.ndarray) -> list[tuple[str, pa.Array]]:
     """Returns a column for each element of an example's value."""
-    columns = [_inert(_array(column)) for column in values.reshape(len(values), -1).T]
+    width = math.prod(values.shape[1:])
+    columns = [_inert(_array(column)) for column in values.reshape(len(values), width).T]
     if len(columns) == 1:
         return [(output_name(key), columns[0])]
     return [(f"{output_name(key)}_{i}", column) for i, column in enumerate(columns)]

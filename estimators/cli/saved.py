@@ -31,7 +31,9 @@ from estimators.estimator import Estimator
 from estimators.feeding.training_data import TrainingData
 from estimators.files import AnyPath
 from estimators.persistence.notes import Notes
+from estimators.retrieval.models import RetrievalEstimator
 from estimators.tables.cpu import heap
+from estimators.training.refit import best_metrics
 
 _logger = logging.getLogger(__name__)
 
@@ -47,6 +49,7 @@ _SAMPLE_ROWS = 200
 class SavedModel:
     def __init__(self, path: Path, *, all_devices: bool = False) -> None:
         heap.reuse()  # The process is our own, and this speeds up parsing and the steps.
+        self._path = path
         self.model = load(path)
         if all_devices:
             self.model = load(path, config=self.model.config.replace(devices="all"))
@@ -54,6 +57,16 @@ class SavedModel:
             self._notes = Notes.from_metadata(open_checkpoint(path).metadata)
         else:
             self._notes = Notes(TrainingData(self.model.dataset_options))
+
+    def before_refit(self) -> "SavedModel":
+        """Returns a recommender as it was while its validation events were still held out."""
+        if not isinstance(self.model, RetrievalEstimator) or self._notes.eval_data:
+            return self
+        best = self._path / "best"
+        if not (best_metrics(self._notes.hooks) and best.exists()):
+            return self
+        _logger.info("Evaluating %s, which has not been refitted on the validation events.", best)
+        return SavedModel(best)
 
     def eval_dataset(self, settings: Sequence[str]) -> Dataset:
         """Returns the rows that the model's config evaluates on."""

@@ -1,6 +1,7 @@
 """`from_config`: a model, its data and how to train it, from one file."""
 
 import dataclasses
+import logging
 import math
 import os
 from collections.abc import Iterable
@@ -16,10 +17,13 @@ from estimators.errors import ConfigError, DataError, check_count
 from estimators.estimator import Estimator, manager_of
 from estimators.evaluation import EvalSpec, TrainSpec, train_and_evaluate
 from estimators.files import RemotePath, as_path
+from estimators.retrieval.models import RetrievalEstimator
 from estimators.step.run_config import RunConfig
 from estimators.training.hooks import EarlyStopping, Hook, ReduceRateOnPlateau
-from estimators.training.refit import PlanRefit, Refit, planned_refit
+from estimators.training.refit import NoteBestMetrics, PlanRefit, Refit, best_metrics, planned_refit
 from estimators.training.run import Run, TrainingRun
+
+_logger = logging.getLogger(__name__)
 
 
 def _count(value: int, node: Node, scope: Scope) -> int:
@@ -43,8 +47,8 @@ class _Split(Fields):
     """The arguments of `Dataset.split`. A mapping that has none of them names files instead."""
 
     def __init__(self) -> None:
-        fields = {"fraction": shapes.NUMBER, "by": NULL | shapes.TEXT, "group": NULL | shapes.TEXT}
-        super().__init__("A split", fields, ["fraction"])
+        keys = dict.fromkeys(("by", "group", "last_of"), NULL | shapes.TEXT)
+        super().__init__("A split", {"fraction": shapes.NUMBER, **keys}, ["fraction"])
 
     def fits(self, node: Node) -> bool:
         return any(map(node.get, self.fields))
@@ -79,7 +83,7 @@ _DATA = Fields(
         "eval": NULL | shapes.NUMBER | _SPLIT | _FILES | _DATASET,
         **_DATA_OPTIONS.fields,
     },
-    ["train", "label"],
+    ["train"],
 )
 
 
@@ -149,7 +153,8 @@ class Experiment:
         """Trains up to the config's total, and returns the metrics on `eval_data`.
 
         Without that they are those on `validation_data` unless it is refitted on, or else on the
-        training rows.
+        training rows. A model that recommends has nothing to find in rows that it has trained on,
+        so it gives those on `validation_data` from before the refit.
         """
         self._open_data()
         root = self.root
@@ -175,18 +180,25 @@ class Experiment:
             return self._train_and_watch(hooks) or self.estimator.evaluate(self.final_data)
         dataset = rows.fingerprint()
         manager = manager_of(self.estimator)
+        recommends = isinstance(self.estimator, RetrievalEstimator)
         if not planned_refit(manager.notes().hooks, dataset):
             epoch = math.ceil((rows.estimated_rows() or 0) / rows.batch_size)
-            planning = PlanRefit(
-                self._train["refit"], self._train["early_stopping"], dataset, epoch
-            )
-            self._train_and_watch([planning, *hooks])
+            stopping = self._train["early_stopping"]
+            noting: list[Hook] = []
+            if recommends and self.eval_data is None:
+                noting = [NoteBestMetrics(stopping), _NoteEvalData(self.validation_data)]
+            planning = PlanRefit(self._train["refit"], stopping, dataset, epoch)
+            self._train_and_watch([planning, *hooks, *noting])
         notes = manager.notes()
         if plan := planned_refit(notes.hooks, dataset):
-            if not (resume := notes.resume.is_in(dataset)):
+            # A catalogue does count the rows again, since some items may be in no others.
+            if not (resume := notes.resume.is_in(dataset)) and not recommends:
                 # A model that has trained before has statistics of rows that are not among these.
                 manager.widen(as_input(rows), relearn=plan["start"] == 0)
             self.estimator.train(rows, [Refit(), *hooks], max_steps=plan["last"], resume=resume)
+        if recommends and self.eval_data is None:
+            _logger.info("The metrics are those on the validation events, from before the refit.")
+            return best_metrics(notes.hooks)
         return self.estimator.evaluate(self.final_data)
 
     def _train_and_watch(self, hooks: list[Hook]) -> dict[str, Any] | None:
@@ -267,6 +279,8 @@ def from_config(
         config=_RUN.read(given["run"], scope),
         model_dir=model_dir or _MODEL_DIR.read(given["model_dir"], scope),
     )
+    if not isinstance(estimator, RetrievalEstimator) and not given["data"].get("label"):
+        raise given["data"].error("`data` needs `label`.")
     datasets = (train_data, eval_data, validation_data)
     return Experiment(estimator, *datasets, train, root, scope.relative_paths, refit_data)
 
@@ -323,7 +337,8 @@ def _split(dataset: Dataset, node: Node) -> tuple[Dataset, Dataset]:
     """Holds out a fraction of the rows, to be read once and in order."""
     arguments = _SPLIT.read(node, Scope()) if _SPLIT.fits(node) else {"fraction": node.number}
     fraction = node.get("fraction") or node
-    if fraction.number is None or not 0 < fraction.number < 1:
+    of_all = arguments.get("last_of") and fraction.number == 1
+    if fraction.number is None or not (0 < fraction.number < 1 or of_all):
         raise fraction.mismatch("a fraction between 0 and 1")
     with located(node, ConfigError):
         kept, held_out = dataset.split(**arguments)

@@ -13,6 +13,7 @@ from estimators.errors import CheckpointError
 from estimators.estimator import Estimator, manager_of
 from estimators.feature_column import Column
 from estimators.files import as_path
+from estimators.retrieval.models import with_recommend
 from estimators.step.definition import Unavailable
 from estimators.step.run_config import RunConfig
 
@@ -39,9 +40,10 @@ def load(
     from estimators import export
 
     if export.is_export(path):
-        return export.load_export(
+        exported = export.load_export(
             path, model_fn=model_fn, params=params, feature_columns=feature_columns
         )
+        return with_recommend(exported)
     checkpoint = open_checkpoint(path)
     given = None if feature_columns is None else list(feature_columns)
     stored = _Stored(checkpoint, given)

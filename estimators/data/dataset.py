@@ -137,7 +137,12 @@ class Dataset:
         return self._with({}, **changes)
 
     def split(
-        self, fraction: float, *, by: str | None = None, group: str | None = None
+        self,
+        fraction: float,
+        *,
+        by: str | None = None,
+        group: str | None = None,
+        last_of: str | None = None,
     ) -> tuple["Dataset", "Dataset"]:
         """Returns the rows to train on and the rows held out: every fifth, for 0.2.
 
@@ -148,13 +153,21 @@ class Dataset:
             by: A field of times or numbers, to hold out the latest rows instead.
             group: A field such as the user, to hold out that share of its values with all their
                 rows instead.
+            last_of: A field such as the user, to hold out only the last row of that share of its
+                values, which may be 1. `by` orders their rows. A value's only row is kept.
         """
+        if last_of is not None:
+            arguments.require(isinstance(last_of, str), "last_of", "the name of a field", last_of)
+            arguments.require(group is None, "group", "left out if `last_of` is given", group)
         holds = isinstance(fraction, float) and 1e-6 <= fraction <= 1 - 1e-6
+        holds = holds or (last_of is not None and fraction == 1)
         arguments.require(holds, "fraction", "between 0 and 1", fraction)
         arguments.require(isinstance(by, str | None), "by", "the name of a field", by)
         arguments.require(isinstance(group, str | None), "group", "the name of a field", group)
         arguments.require(by is None or group is None, "group", "left out if `by` is given", group)
-        sides = (HoldOut(fraction, side, by, group, self.group_by) for side in (False, True))
+        sides = (
+            HoldOut(fraction, side, by, group, self.group_by, last_of) for side in (False, True)
+        )
         kept, held_out = (self._with({"_splits": (*self._splits, side)}) for side in sides)
         return kept, held_out
 

@@ -55,8 +55,8 @@ class Latest:
     fraction: float
 
     def flags(self, read: Read) -> Iterator[np.ndarray]:
-        field = Field(self.key, "float" if self._is_numeric(read) else "string")
-        parts = [_times(records, field) for records in read([field])]
+        field = time_field(read, self.key)
+        parts = [times_in(records, field) for records in read([field])]
         if not parts:
             return
         times = np.concatenate(parts)
@@ -73,21 +73,54 @@ class Latest:
         )
         yield latest
 
-    def _is_numeric(self, read: Read) -> bool:
-        """Looks at the first row."""
+
+@dataclasses.dataclass(frozen=True)
+class LastOfGroups:
+    """Flags the last row of a share of the groups, unless it is their only one.
+
+    Attributes:
+        by: The field that orders a group's rows. Among equals, or without it, their places do.
+    """
+
+    key: str
+    by: str | None
+    fraction: float
+
+    def flags(self, read: Read) -> Iterator[np.ndarray]:
         field = Field(self.key, "string")
-        try:
-            with contextlib.closing(read([field])) as blocks:
-                first = next(blocks, None)
-        except DataError:  # Fractions cannot be read as text. Any other error will come again.
-            return True
-        if first is None:
-            return True
+        time = [time_field(read, self.by)] if self.by else []
+        groups = []
+        times = []
+        for records in read([field, *time]):
+            groups.append(_group_hashes(records, field, b"last"))
+            times.append(times_in(records, time[0]) if time else np.zeros(records.size))
+        if not groups:
+            return
+        hashes = np.concatenate(groups)
+        order = np.lexsort((np.concatenate(times), hashes))
+        follows = hashes[order][1:] == hashes[order][:-1]
+        last = np.empty(len(order), bool)
+        last[order] = np.append(False, follows) & ~np.append(follows, False)
+        yield last & (hashes <= self.fraction * 2.0**64)
+
+
+def time_field(read: Read, key: str) -> Field:
+    """Returns how to read a field of times: as numbers, if its first value is one."""
+    field = Field(key, "string")
+    try:
+        with contextlib.closing(read([field])) as blocks:
+            first = next(blocks, None)
+    except DataError:  # Fractions cannot be read as text. Any other error will come again.
+        first = None
+    if first is not None:
         with comparing.values_of(first, field) as words:
-            return _NUMBER.fullmatch(words[0].as_py() or b"") is not None
+            if not all(map(_NUMBER.fullmatch, words.drop_null()[:1].to_pylist())):
+                return field
+    return Field(key, "float")
 
 
-def _times(records: Records, field: Field) -> np.ndarray:
+def times_in(records: Records, field: Field) -> np.ndarray:
+    """Returns each row's time, as a number or a `datetime64`."""
     with comparing.values_of(records, field) as column:
         if column.null_count:
             problem = "is missing. Mend the row, or leave such rows out with a range in `where`."
@@ -110,12 +143,16 @@ class Groups:
 
     def flags(self, read: Read) -> Iterator[np.ndarray]:
         field = Field(self.key, "string")
-        # A column hashes the bare word, and its buckets should not tell the two sides apart.
-        salt = pa.scalar(b"split %d" % self.depth)
         for records in read([field]):
-            with comparing.values_of(records, field) as words:
-                salted = pc.binary_join_element_wise(salt, comparing.canonical(words), b":")
-                yield comparing.fingerprints(salted) < np.uint64(self.fraction * 2**64)
+            hashes = _group_hashes(records, field, b"split %d" % self.depth)
+            yield hashes < np.uint64(self.fraction * 2**64)
+
+
+def _group_hashes(records: Records, field: Field, salt: bytes) -> np.ndarray:
+    """A column hashes the bare word, and its buckets should not tell a split's sides apart."""
+    with comparing.values_of(records, field) as words:
+        salted = pc.binary_join_element_wise(pa.scalar(salt), comparing.canonical(words), b":")
+        return comparing.fingerprints(salted)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -123,7 +160,7 @@ class Whole:
     """Applies a split to whole groups: to every fifth group, or to all that have a flagged row."""
 
     key: str
-    split: Evenly | Latest | Groups
+    split: Evenly | Latest | Groups | LastOfGroups
 
     def flags(self, read: Read) -> Iterator[np.ndarray]:
         index = groups.GroupIndex.of(read([groups.field_of(self.key)]), self.key)
@@ -181,9 +218,11 @@ def in_order(
     """Yields a dataset's rules, each with whether it keeps the flagged rows or the others."""
     if where:
         yield Meeting(where), True
-    for number, (fraction, held_out, by, group, whole) in enumerate(splits):
-        split: Evenly | Latest | Groups = Evenly(fraction)
-        if by is not None:
+    for number, (fraction, held_out, by, group, whole, last_of) in enumerate(splits):
+        split: Evenly | Latest | Groups | LastOfGroups = Evenly(fraction)
+        if last_of is not None:
+            split = LastOfGroups(last_of, by, fraction)
+        elif by is not None:
             split = Latest(by, fraction)
         elif group is not None:
             depth = sum(earlier.group == group for earlier in splits[:number])

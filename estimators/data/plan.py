@@ -44,6 +44,7 @@ class HoldOut(NamedTuple):
     by: str | None = None
     group: str | None = None
     whole: str | None = None
+    last_of: str | None = None
 
 
 @dataclasses.dataclass(frozen=True)

@@ -50,6 +50,8 @@ class TrainingData:
 
     def trained_on(self, dataset: Dataset, fields: Sequence[Field]) -> Self:
         """Returns what to remember of reading `fields`. A side table in memory is copied."""
+        # A model that recommends makes up its labels, which the dataset then lacks.
+        fields = [field for field in fields if dataset.label or not field.label]
         used = joins_used(dataset, fields)
         joins = [join if join.stored else stored_joins.carried(join, fields) for join in used]
         return dataclasses.replace(

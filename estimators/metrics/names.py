@@ -8,7 +8,7 @@ from estimators.errors import ConfigError, suggest
 
 _HIGHER_IS_BETTER = ("accuracy", "auc", "grouped_auc", "precision", "recall")
 # These are whole names, since a metric such as `mape` is better when it is lower.
-_OF_RANKINGS = ("ndcg", "mrr", "map")
+_OF_RANKINGS = ("hit_rate", "ndcg", "mrr", "map")
 
 
 def base_name(name: str) -> str:

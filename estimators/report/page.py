@@ -20,11 +20,13 @@ from estimators.heads import BinaryClassHead, ModeKeys, MultiClassHead, MultiLab
 from estimators.heads.single_head import SingleHead, metric_key
 from estimators.inference import as_list
 from estimators.metrics import Tally
-from estimators.report import figures, measurements, reasons
+from estimators.report import figures, measurements, reasons, retrieval
 from estimators.report.regression import with_regression_errors
+from estimators.retrieval.models import RetrievalEstimator
 
 MAX_SLICES = 50
 _HEADLINES = (
+    "hit_rate",
     "ndcg",
     "mrr",
     "map",
@@ -36,6 +38,7 @@ _HEADLINES = (
     "average_loss",
     "label/mean",
     "prediction/mean",
+    "coverage",
 )
 
 
@@ -54,6 +57,12 @@ def write_report(
         path: The file to write, or to replace.
         slice_by: Fields by whose values to give the metrics too.
     """
+    if isinstance(estimator, RetrievalEstimator):
+        if slice_by:
+            raise ConfigError("A model that recommends has no slices. Select rows with `where`.")
+        metrics, parts = retrieval.measured(estimator, dataset)
+        _write(as_path(path), _page(estimator, metrics, **parts))
+        return metrics
     manager = manager_of(estimator)
     source = open_input(estimator, dataset, ModeKeys.EVAL)
     path = as_path(path)
@@ -71,19 +80,12 @@ def write_report(
         trained_on = loaded.training_data()
         drift = trained_on.summary and drifting.measure(loaded.steps.model, trained_on, source)
     shown = with_regression_errors(estimator, source, metrics)
-    numbers = {k: v for k, v in sorted(shown.items()) if k not in ("slices", "global_step")}
-    page = _template().render(
-        model=type(estimator).__name__,
-        folder=estimator.model_dir and as_path(estimator.model_dir).name,
-        step=metrics["global_step"],
+    page = _page(
+        estimator,
+        shown,
         count=overview.size,
         searched=overview.searched,
         sampled=_sampled(overview),
-        metrics=numbers,
-        headlines=[k for start in _HEADLINES for k in numbers if re.match(f"{start}([@/]|$)", k)],
-        training=figures.training_curves(as_path(estimator.model_dir))
-        if estimator.model_dir
-        else [],
         heads=_head_figures(runner, reading, overview, tally, metrics),
         slices=shown.get("slices", {}),
         drift=drift,
@@ -92,6 +94,21 @@ def write_report(
     )
     _write(path, page)
     return metrics
+
+
+def _page(estimator: Estimator, metrics: Mapping[str, Any], **parts: Any) -> str:
+    """Fills in what every page has, and the `parts` for this kind of model."""
+    numbers = {k: v for k, v in sorted(metrics.items()) if k not in ("slices", "global_step")}
+    folder = as_path(estimator.model_dir) if estimator.model_dir else None
+    return _template().render(
+        model=type(estimator).__name__,
+        folder=folder and folder.name,
+        step=metrics["global_step"],
+        metrics=numbers,
+        headlines=[k for start in _HEADLINES for k in numbers if re.match(f"{start}([@/]|$)", k)],
+        training=figures.training_curves(folder) if folder else [],
+        **parts,
+    )
 
 
 def _head_figures(

@@ -29,6 +29,8 @@ def with_regression_errors(
 
     A model with a regression head reads the data once more for that.
     """
+    if not any(name.startswith("label/mean") for name in evaluated):
+        return dict(evaluated)
     manager = manager_of(estimator)
     source = open_input(estimator, data, ModeKeys.EVAL)
     with manager.opened(ModeKeys.EVAL, source) as loaded:

@@ -28,7 +28,7 @@ from estimators.serving.monitoring import Monitor
 from estimators.serving.servable import Batcher, Servable, Superseded
 from estimators.serving.watcher import Watcher
 
-_METHODS = ("predict", "classify", "regress")
+_METHODS = ("predict", "classify", "regress", "recommend")
 _VERSIONS = ("", "/versions/{version}", "/labels/{label}")
 _LARGE_BYTES = 1 << 16
 
@@ -106,6 +106,8 @@ class _Api:
         servable = self._servable(http)
         if method not in _METHODS:
             raise HTTPException(400, f"There is no method {method!r}. Choose from {_METHODS}.")
+        if method == "recommend":
+            return await self._recommend(http, servable, body)
         large = len(body) > _LARGE_BYTES
         request = await _call(large, protocol.parse, body, method, servable.required)
         if request.unknown and not again:
@@ -121,6 +123,15 @@ class _Api:
         return await _call(
             large, lambda: _json(protocol.results(method, request.form, signature, found))
         )
+
+    async def _recommend(self, http: Request, servable: Servable, body: bytes) -> Response:
+        try:
+            request, answer = await asyncio.to_thread(servable.recommend, body)
+        except Superseded:
+            return await self._answer(http, "recommend", body)
+        self._monitor.count_unknown_fields(request.unknown, request.columns)
+        self._monitor.count_examples(request.size)
+        return _json(answer)
 
     async def status(self, http: Request) -> Response:
         if (method := http.scope["path"].rpartition(":")[2]) in _METHODS:

@@ -22,7 +22,9 @@ from estimators.feeding import field_summary
 from estimators.feeding.audit import Audit
 from estimators.feeding.field_sample import FieldSample
 from estimators.inference import Predictions
-from estimators.serving import protocol, side_tables
+from estimators.retrieval.events import name_field
+from estimators.retrieval.recommender import Recommender
+from estimators.serving import protocol, recommending, side_tables
 from estimators.serving.protocol import Column, Request
 
 _DTYPES = {"float": "float32", "number": "float32", "integer": "int64"}
@@ -60,7 +62,11 @@ class Servable:
         self._lookups = joins.lookups(export.data.joins, {f: f.key for f in encoder.fields})
         joined = {field for lookup in self._lookups for field in lookup.columns}
         fields = [*(lookup.key for lookup in self._lookups), *encoder.fields]
-        self._styles = {field: export.data.style(field.key) for field in fields}
+        self._fields = fields
+        self._recommender = Recommender.of_export(export)
+        keys = self._recommender.log.keys[:2] if self._recommender else ()
+        self._names = list(map(name_field, keys))
+        self._styles = {field: export.data.style(field.key) for field in [*fields, *self._names]}
         self.required = {field.key: False for field in fields}
         self.required |= {f.key: True for f in fields if not (f.optional or f in joined)}
         shapes = {
@@ -79,6 +85,8 @@ class Servable:
         ]
         self._predictor.compile(max_batch_size)
         self._compile_encoder()
+        if self._recommender:
+            recommending.warm_up(self._recommender)
         self.sample = self._predictor(encoder.blank())
         own = signatures(self._predictor.graphs.head, list(self.sample))
         self.signatures = own | {DEFAULT: own["predict"]}
@@ -119,11 +127,26 @@ class Servable:
         with self._lock:
             return [Superseded() for _ in requests] if self._superseded else self._answer(requests)
 
+    def recommend(self, body: bytes) -> tuple[Request, Any]:
+        """Returns a request to `:recommend` as it was parsed, and its answer."""
+        if not (recommender := self._recommender):
+            raise DataError("This model does not recommend. Use ':predict'.")
+        features = self._fields if recommender.fields else []
+        required = {field.key: False for field in self._names}
+        required |= {field.key: self.required[field.key] for field in features}
+        request = protocol.parse(body, "predict", required)
+        options = recommending.options_of(body)
+        records = self._records([request], [*features, *self._names])
+        with self._lock:
+            if self._superseded:
+                raise Superseded
+            return request, recommending.answer(recommender, records, **options)
+
     def _answer(self, requests: Sequence[Request]) -> list[Predictions | Exception]:
         independent = self._predictor.graphs.independent
         if len(requests) == 1 or (independent and all(map(self._can_share_batch, requests))):
             try:
-                found = self._predict(self._records(requests))
+                found = self._predict(self._records(requests, self._fields))
             except Exception as error:
                 if len(requests) == 1:
                     return [error]
@@ -169,11 +192,12 @@ class Servable:
             types.issuperset(map(type, columns[key].values)) for key, types in self._plain_types
         )
 
-    def _records(self, requests: Sequence[Request]) -> Records:
+    def _records(self, requests: Sequence[Request], fields: Sequence[Field]) -> Records:
         where = f"{requests[0].form}[{{}}]".format
-        columns = {field: self._read(field, requests, where) for field in self._styles}
+        columns = {field: self._read(field, requests, where) for field in fields}
         records = Records(columns, sum(request.size for request in requests), where)
-        return side_tables.filled(records, self._lookups) if self._lookups else records
+        lookups = [lookup for lookup in self._lookups if lookup.key in columns]
+        return side_tables.filled(records, lookups) if lookups else records
 
     def _read(self, field: Field, requests: Sequence[Request], where: Callable[[int], str]) -> Any:
         columns = [request.columns[field.key] for request in requests]

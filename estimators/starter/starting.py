@@ -63,12 +63,12 @@ def starter_config(
     """
     check_date_format("--date-format", date_format)
     data = Dataset(source, **reading)
-    reading = _as_written(reading, folder)
+    reading = as_written(reading, folder)
     stored = data.keys()
-    label = _find(label, stored, "--label")
-    ignored = [_find(key, stored, "--ignore") for key in ignore]
+    label = find_field(label, stored, "--label")
+    ignored = [find_field(key, stored, "--ignore") for key in ignore]
     if group is not None:
-        group = _find(group, stored, "--group")
+        group = find_field(group, stored, "--group")
         _check_ranking(label, group, classes)
         data = data.replace(group_by=group)
     group_rows = _large_group(data)
@@ -112,11 +112,11 @@ def starter_config(
     recipe = Recipe(sample.train_rows, columns.width, group_rows)
     if split := {f.key: separators[f.key] for f in features if f.key in separators}:
         reading["separators"] = split
-    where = {"train": _path_from(folder, os.fspath(source)), **reading, "label": label}
+    where = {"train": path_from(folder, os.fspath(source)), **reading, "label": label}
     return yaml_text.document(
         [f"Predicts {task.summary}, from {sample.labels.rows:,} rows.", *notes],
         {
-            "model_dir": f"runs/{name or _name_of(source)}",
+            "model_dir": f"runs/{name or name_of(source)}",
             "data": where | _data(sample, task, recipe.batch_size),
             "columns": columns.entries,
             "model": recipe.model(task),
@@ -125,7 +125,7 @@ def starter_config(
     )
 
 
-def _find(key: str, stored: Sequence[str], option: str) -> str:
+def find_field(key: str, stored: Sequence[str], option: str) -> str:
     alike = matching_names(key, list(dict.fromkeys(stored)))
     if len(alike) != 1:
         raise ConfigError(
@@ -161,7 +161,7 @@ def _told_roles(
     told: dict[str, Role] = {}
     for role, names in ((Role.CATEGORY, categories), (Role.NUMBER, numbers)):
         option = f"--{role.name.lower()}"
-        for key in (_find(name, keys, option) for name in names):
+        for key in (find_field(name, keys, option) for name in names):
             if told.setdefault(key, role) != role:
                 raise ConfigError(f"{key!r} is named by both --category and --number. Keep one.")
             values = sample.fields.get(key)
@@ -235,24 +235,24 @@ def _leaks(alone: dict[str, float]) -> list[str]:
     return comments
 
 
-def _name_of(source: str | os.PathLike[str]) -> str:
+def name_of(source: str | os.PathLike[str]) -> str:
     """Returns the last name in a path, passing over wildcards and partitions such as `dt=1`."""
     parts = [part for part in Path(os.path.abspath(source)).parts if "=" not in part]
     names = [found[0] for part in parts if (found := re.match(r"\w+(-\w+)*", part))]
     return names[-1] if names else "model"
 
 
-def _as_written(reading: dict[str, Any], folder: str | os.PathLike[str] | None) -> dict[str, Any]:
+def as_written(reading: dict[str, Any], folder: str | os.PathLike[str] | None) -> dict[str, Any]:
     """Returns the arguments of `Dataset` that a config in `folder` has to state."""
     stated = {key: own for key, own in reading.items() if own != getattr(Dataset, key)}
     if sides := stated.get("join"):
         if not all(isinstance(side, str | os.PathLike) for side in sides.values()):
             raise ConfigError("`init` takes a side table as one file, folder or glob: KEY=FILE.")
-        stated["join"] = {key: _path_from(folder, os.fspath(own)) for key, own in sides.items()}
+        stated["join"] = {key: path_from(folder, os.fspath(own)) for key, own in sides.items()}
     return stated
 
 
-def _path_from(folder: str | os.PathLike[str] | None, source: str) -> str:
+def path_from(folder: str | os.PathLike[str] | None, source: str) -> str:
     if "://" in source:
         return source
     absolute = os.path.abspath(os.path.expanduser(source))

@@ -56,6 +56,21 @@ class PlanRefit(Hook):
             _logger.info("Refitting for %d steps, with the validation rows too.", steps)
 
 
+class NoteBestMetrics(Hook):
+    """Saves the evaluation that early stopping found best, which a refit makes unrepeatable."""
+
+    def __init__(self, stopping: EarlyStopping) -> None:
+        self._stopping = stopping
+
+    def after_evaluation(self, run: Run, metrics: Mapping[str, Any]) -> None:
+        if self._stopping.best_step(run) == run.step:
+            run.notes[_NOTE]["metrics"] = dict(metrics)
+
+
+def best_metrics(notes: Mapping[str, Any]) -> dict[str, Any]:
+    return dict(notes.get(_NOTE, {}).get("metrics", {}))
+
+
 class Refit(Hook):
     """Lowers the rates as planned, and puts them back at the end for any later training."""
 

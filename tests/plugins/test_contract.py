@@ -109,6 +109,14 @@ MODELS = {
     | {"hidden_units": [2], "candidate_columns": EMBEDDED[:1], "history_columns": [HISTORY]},
     "ResidualEstimator": HEAD | {"feature_columns": EMBEDDED, "units": 2},
 }
+RECOMMENDERS = {
+    "SASRecEstimator": {"user_key": "user", "item_key": "item", "max_length": 2},
+    "TwoTowerEstimator": {
+        "query_columns": [fc.indicator_column(fc.categorical_column_with_identity("user", 2))],
+        "item_columns": [X],
+        "item_key": "item",
+    },
+}
 
 
 def written_by(write):
@@ -127,7 +135,13 @@ FORMATS = {
     ),
     "tsv": b"n\tword\n1\ta\n2\tb\n",
 }
-SAMPLES = {"column": COLUMNS, "head": HEADS, "metric": METRICS, "model": MODELS, "format": FORMATS}
+SAMPLES = {
+    "column": COLUMNS,
+    "head": HEADS,
+    "metric": METRICS,
+    "model": MODELS | RECOMMENDERS,
+    "format": FORMATS,
+}
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -311,6 +325,19 @@ def test_a_model_trains_and_loads_with_no_code(name, tmp_path):
     assert (type(loaded), loaded.params) == (type(model), model.params)
     assert loaded.feature_columns == model.feature_columns
     assert 0 < loaded.evaluate((DATA, LABELS))["mean_absolute_error"] < np.inf
+
+
+@pytest.mark.parametrize("name", RECOMMENDERS)
+def test_a_recommender_trains_and_loads_with_no_code(name, tmp_path):
+    log = {"user": [0, 0, 0, 1, 1, 1], "item": [*"abcbcd"], "x": DATA["x"]}
+    model = registry.find("model", name)(**RECOMMENDERS[name], dimension=2, model_dir=tmp_path)
+    model.train(log)
+
+    loaded = es.load(tmp_path)
+
+    assert type(loaded) is type(model)
+    assert loaded.feature_columns == model.feature_columns
+    assert [own["items"] for own in loaded.recommend(log)] == [["d"], ["a"]]
 
 
 @pytest.mark.parametrize("name", FORMATS)

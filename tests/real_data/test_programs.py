@@ -4,12 +4,13 @@ import itertools
 
 import numpy as np
 import pandas as pd
+import pytest
 import scipy.sparse
 from sklearn.linear_model import Ridge
 from sklearn.metrics import roc_auc_score, root_mean_squared_error
 from sklearn.preprocessing import OneHotEncoder
 
-from examples import letters, movielens, ranking
+from examples import letters, movielens, next_film, ranking, two_towers
 
 
 def test_letters_reach_95_percent(shared_data):
@@ -50,3 +51,11 @@ def test_movielens_beats_user_and_item_means(shared_data):
     assert np.isclose(metrics["label/mean/rating"], test["rating"].mean())
     assert metrics["average_loss/rating"] ** 0.5 < root_mean_squared_error(test["rating"], means)
     assert metrics["auc/liked"] > roc_auc_score(test["rating"] >= 4, means)
+
+
+@pytest.mark.parametrize("example", [next_film, two_towers])
+def test_recommenders_beat_popularity_within_a_few_epochs(example, shared_data):
+    metrics = example.main(shared_data / "movielens_small", epochs=3)
+
+    assert metrics["events"] == 610
+    assert metrics["ndcg@10"] > metrics["popularity/ndcg@10"]

@@ -1,0 +1,120 @@
+"""Turns the input of `recommend` into queries: one for each user of a log, or for each row."""
+
+import logging
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from estimators.data import Dataset, Field, Ragged, Records, buffers, rows
+from estimators.data.fragments import matching_names
+from estimators.encoding import values
+from estimators.errors import DataError, suggest
+from estimators.retrieval import events
+from estimators.retrieval.events import Keys, name_field
+from estimators.retrieval.log import Log, Names, known
+
+_logger = logging.getLogger(__name__)
+
+
+class Queries(NamedTuple):
+    """Those to recommend for.
+
+    Attributes:
+        users: The word of each one's user, which may be null.
+        features: The fields of the query tower, but for a history.
+        histories: The catalogue's items that each has met, oldest first.
+        seen: Those, and any others that the model remembers of its user.
+    """
+
+    users: pa.Array
+    features: Records
+    histories: Ragged
+    seen: Ragged
+
+
+class Given(NamedTuple):
+    """Queries as they came: `lists` holds places in `items`, which are words."""
+
+    users: pa.Array
+    features: Records
+    items: pa.Array
+    lists: Ragged
+
+    def queries(self, log: Log, which: slice) -> Queries:
+        """Returns some of them. One that lists no item gets the history that `log` has."""
+        users = self.users[which]
+        lists = self.lists[which]
+        numbers = log.items.find(self.items.take(buffers.wrap(lists.values)))
+        given = known(Ragged(numbers.astype(np.int32), lists.offsets), len(log.items))
+        user_ids = log.users.find(users)
+        remembered = _where(log.histories[user_ids.clip(0)], user_ids >= 0)
+        histories = side_by_side(_where(remembered, given.lengths == 0), given)
+        features = events.take(
+            self.features, np.arange(*which.indices(len(self.users))), self.features.columns
+        )
+        return Queries(users, features, histories, side_by_side(remembered, given))
+
+
+def read_queries(dataset: Dataset, keys: Keys, fields: Sequence[Field]) -> Given:
+    """Reads a log, if each row has a user and at most one item, and else a query in each row."""
+    stored = dataset.keys()
+    named = [name_field(key) for key in (keys.user, keys.item) if matching_names(key, stored)]
+    if not (named or fields):
+        raise DataError(
+            f"The queries need the field {keys.user!r}, or a history in {keys.item!r}. "
+            f"{suggest(keys.user, stored)}"
+        )
+    timed = len(named) == 2 and keys.time and matching_names(keys.time, stored)
+    time = events.time_fields(dataset, keys) if timed else []
+    records = events.read_all(dataset, [*named, *time, *fields])
+    given = by_row(records, keys, fields)
+    if len(named) < 2 or given.lists.lengths.max() > 1:
+        return given
+    if given.users.null_count and isinstance(records.columns[name_field(keys.item)], pa.ListArray):
+        return given
+    if keys.time and not timed:
+        _logger.warning("The log has no %r, so its rows are taken to be in order.", keys.time)
+    return _by_user(given, records, keys, time)
+
+
+def by_row(records: Records, keys: Keys, fields: Sequence[Field]) -> Given:
+    """Returns a query for each row, which may name a user and may list items."""
+    nothing = pa.nulls(records.size, pa.binary())
+    users, offsets = values.flatten(records.columns.get(name_field(keys.user), nothing))
+    counts = np.diff(offsets)
+    if counts.max() > 1:
+        raise DataError(
+            f"{records.where(int(counts.argmax()))}: {keys.user!r} names several users."
+        )
+    users = users.take(buffers.without(buffers.wrap(offsets[:-1]), counts == 0))
+    items, offsets = values.flatten(records.columns.get(name_field(keys.item), nothing))
+    lists = values.keep(Ragged(np.arange(len(items)), offsets), ~values.codes(items)[1])
+    return Given(users, events.take(records, np.arange(records.size), fields), items, lists)
+
+
+def side_by_side(first: Ragged, second: Ragged) -> Ragged:
+    """Returns each row of `first` followed by the same row of `second`."""
+    both = rows.concatenate([{"": first}, {"": second}])[""]
+    paired = both[np.arange(len(both)).reshape(2, -1).T.ravel()]
+    return Ragged(paired.values, paired.offsets[::2].copy())
+
+
+def _by_user(given: Given, records: Records, keys: Keys, time: Sequence[Field]) -> Given:
+    """Joins each user's rows. Features come from the latest, and one with no item is latest."""
+    users, user_ids = Names().extended(events.names(records, keys.user, "user"))
+    with_item = np.flatnonzero(given.lists.lengths)
+    times = np.full(records.size, np.inf)
+    times[with_item] = events.times(events.take(records, with_item, time), time)
+    order = np.lexsort((times, user_ids))
+    ends = np.cumsum(np.bincount(user_ids))
+    ordered = given.lists[order]
+    lists = Ragged(ordered.values, ordered.offsets[np.append(0, ends)])
+    features = events.take(given.features, order[ends - 1], given.features.columns)
+    return Given(users.words, features, given.items, lists)
+
+
+def _where(lists: Ragged, wanted: np.ndarray) -> Ragged:
+    """Empties the rows that are not wanted."""
+    return values.keep(lists, np.repeat(wanted, lists.lengths))
