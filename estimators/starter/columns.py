@@ -14,6 +14,11 @@ _DIMENSION = 8
 _LEAST_COUNT = 20
 """The vector of a rarer value would mostly learn its rows by heart."""
 
+_LEAST_COUNT_AMONG_IDS = 200
+"""A network that can tell many ids apart works out their labels from their statistics."""
+
+_SEVERAL = 4
+
 _EXACT_QUANTILES = 5000
 """So many ranges tell apart the values of a quantity, which may later come with a fraction."""
 
@@ -29,6 +34,7 @@ class Columns:
 
     Attributes:
         width: About how many inputs they give.
+        mostly_ids: Whether most fields are ids that have target statistics. Those are noisy.
     """
 
     def __init__(self, features: Sequence[Feature], evidence: Evidence, statistics: bool) -> None:
@@ -36,6 +42,8 @@ class Columns:
         self.width = 0
         self._features = {feature.key: feature for feature in features}
         self._evidence = evidence
+        ids = sum(feature.distinct > _FEW for feature in self._categories())
+        self.mostly_ids = statistics and ids >= _SEVERAL and ids > len(features) / 2
         self._add_numbers()
         self._add_dates()
         self._add_categories()
@@ -91,7 +99,8 @@ class Columns:
             self._add("categories", entry, width, "Fields with few values have an input for each.")
         many = [feature for feature in self._categories() if feature.distinct > _FEW]
         comment = "Each common value has a vector. Later training admits new values."
-        self._add_embeddings("ids", many, _LEAST_COUNT, comment)
+        least = _LEAST_COUNT_AMONG_IDS if self.mostly_ids else _LEAST_COUNT
+        self._add_embeddings("ids", many, least, comment)
         comment = "Several values in a row, whose vectors are averaged."
         self._add_embeddings("lists", self._having(Role.BAG), 2, comment)
 

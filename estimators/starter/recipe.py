@@ -25,7 +25,7 @@ _WORK = 1.2e12
 class _Schedule(NamedTuple):
     """Weight decay takes `decay_epochs` to shrink a weight with no gradient by a factor of e."""
 
-    units: int
+    units: tuple[int, ...]
     dropout: float
     epochs: int
     patience: int
@@ -33,8 +33,10 @@ class _Schedule(NamedTuple):
 
 
 # With few rows an epoch has few steps, and the validation loss is noisy.
-_FOR_FEW_ROWS = _Schedule(units=192, dropout=0.1, epochs=100, patience=16, decay_epochs=100)
-_FOR_MANY_ROWS = _Schedule(units=256, dropout=0.2, epochs=50, patience=6, decay_epochs=15)
+_FOR_FEW_ROWS = _Schedule((192, 192, 192), dropout=0.1, epochs=100, patience=16, decay_epochs=100)
+_FOR_MANY_ROWS = _Schedule((256, 256, 256), dropout=0.2, epochs=50, patience=6, decay_epochs=15)
+# Target statistics have done most of the work, and a deeper network would fit their noise.
+_FOR_IDS = _FOR_MANY_ROWS._replace(units=(256,), dropout=0.45)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -43,11 +45,13 @@ class Recipe:
 
     Attributes:
         group_rows: If the rows come in groups, the size of a large one.
+        mostly_ids: Whether most inputs are target statistics of ids.
     """
 
     rows: int
     width: int
     group_rows: int = 1
+    mostly_ids: bool = False
 
     @property
     def batch_size(self) -> int:
@@ -57,6 +61,8 @@ class Recipe:
 
     @property
     def _schedule(self) -> _Schedule:
+        if self.mostly_ids:
+            return _FOR_IDS
         return _FOR_FEW_ROWS if self.rows < _FEW_ROWS else _FOR_MANY_ROWS
 
     @property
@@ -66,7 +72,7 @@ class Recipe:
 
     def model(self, task: Task) -> dict[str, Any]:
         schedule = self._schedule
-        units = [schedule.units] * 3
+        units = list(schedule.units)
         weights = sum(a * b for a, b in zip([self.width, *units], units, strict=False))
         members = min(max(int(_WORK / (schedule.epochs * self.rows * weights)), 1), _MOST_MEMBERS)
         decay = float(f"{1 / (_RATE * schedule.decay_epochs * self._epoch):.2g}")

@@ -109,7 +109,7 @@ def starter_config(
         for key in evidence.ids
     ]
     columns = Columns(features, evidence, _wants_statistics(sample, task, evidence))
-    recipe = Recipe(sample.train_rows, columns.width, group_rows)
+    recipe = Recipe(sample.train_rows, columns.width, group_rows, columns.mostly_ids)
     if split := {f.key: separators[f.key] for f in features if f.key in separators}:
         reading["separators"] = split
     where = {"train": path_from(folder, os.fspath(source)), **reading, "label": label}

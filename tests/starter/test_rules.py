@@ -350,6 +350,16 @@ def test_few_rows_of_many_ids_are_not_learned_by_heart(save, rng):
     assert loss < log_loss(y[4::5], np.full(400, y.mean()))
 
 
+def test_a_table_of_mostly_ids_is_regularized_more(save, rng):
+    ids = {f"c{i}_id": rng.integers(50, size=ROWS) for i in range(4)}
+
+    few, many = parsed(save({"c_id": ids["c0_id"]})), parsed(save(ids))
+
+    assert many["model"]["dropout"] > few["model"]["dropout"]
+    counts = [own["columns"]["ids"]["categorical_column"]["min_count"] for own in (few, many)]
+    assert counts == [20, 200]
+
+
 AWKWARD = ["no", "1e3", "a: b", "#c", "[d]", "it's", 'say "e"', "f\\n", "*g", "é\u2028ü", "h\ni"]
 
 
