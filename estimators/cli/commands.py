@@ -367,6 +367,10 @@ def export(
         str | None,
         typer.Option(metavar="query|item", help="Of a model that recommends, one tower alone."),
     ] = None,
+    items: Annotated[
+        str | None,
+        typer.Option(metavar="FILE", help="For two towers, further items with their features."),
+    ] = None,
 ) -> None:
     """Write a model for inference, without its optimizer, and print where it is."""
     import estimators as es
@@ -379,7 +383,10 @@ def export(
         if not hasattr(model, "tower"):
             raise es.ConfigError(f"{model_dir} has no towers. Leave out --tower.")
         model = model.tower(tower)
-    typer.echo(model.export(out, format.value, delta=delta, side_tables=side_tables))
+    if items is not None and not hasattr(model, "recommend"):
+        raise es.ConfigError("--items is for a whole model of two towers, with no --tower.")
+    further = {} if items is None else {"items": items}
+    typer.echo(model.export(out, format.value, delta=delta, side_tables=side_tables, **further))
 
 
 def serve(

@@ -214,13 +214,14 @@ class Lookup:
         """Logs how many rows have found no match, if any has. Returns whether it did."""
         if self._unmatched:
             _logger.warning(
-                "%s: %s of the %s rows read have no match for their %r in %s, so the fields from "
-                "there are missing.",
+                "%s: %s of the %s rows read have no match for their %r in %s, so these fields "
+                "from there are missing: %s.",
                 name,
                 f"{self._unmatched:,}",
                 f"{self._rows:,}",
                 self.join.key,
                 self.table.name,
+                ", ".join(map(repr, self.names)),
             )
         return self._unmatched > 0
 

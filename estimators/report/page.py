@@ -15,14 +15,16 @@ from estimators.estimator import Estimator, manager_of, open_input
 from estimators.explanation.black_box import Runner
 from estimators.explanation.permutation import SHUFFLES
 from estimators.feeding.encoded_input import EncodedInput
-from estimators.files import AnyPath, as_path
+from estimators.files import AnyPath, as_path, is_file
 from estimators.heads import BinaryClassHead, ModeKeys, MultiClassHead, MultiLabelHead
 from estimators.heads.single_head import SingleHead, metric_key
 from estimators.inference import as_list
 from estimators.metrics import Tally
+from estimators.persistence.loaded import IN_MEMORY
 from estimators.report import figures, measurements, reasons, retrieval
 from estimators.report.regression import with_regression_errors
 from estimators.retrieval.models import RetrievalEstimator
+from estimators.summaries import logs
 
 MAX_SLICES = 50
 _HEADLINES = (
@@ -99,7 +101,7 @@ def write_report(
 def _page(estimator: Estimator, metrics: Mapping[str, Any], **parts: Any) -> str:
     """Fills in what every page has, and the `parts` for this kind of model."""
     numbers = {k: v for k, v in sorted(metrics.items()) if k not in ("slices", "global_step")}
-    folder = as_path(estimator.model_dir) if estimator.model_dir else None
+    folder = _model_folder(estimator)
     return _template().render(
         model=type(estimator).__name__,
         folder=folder and folder.name,
@@ -109,6 +111,16 @@ def _page(estimator: Estimator, metrics: Mapping[str, Any], **parts: Any) -> str
         training=figures.training_curves(folder) if folder else [],
         **parts,
     )
+
+
+def _model_folder(estimator: Estimator) -> AnyPath | None:
+    """Returns the folder with the model's logs, even if it was opened as one checkpoint there."""
+    if estimator.model_dir:
+        return as_path(estimator.model_dir)
+    origin = manager_of(estimator).origin
+    if origin and origin.path != IN_MEMORY and is_file(origin.path.parent / logs.LINES):
+        return origin.path.parent
+    return None
 
 
 def _head_figures(

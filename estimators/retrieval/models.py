@@ -27,6 +27,7 @@ from estimators.retrieval import events, measuring, networks, towers
 from estimators.retrieval.batches import Sampling, TrainingEvents
 from estimators.retrieval.events import Keys
 from estimators.retrieval.log import KEY, Log
+from estimators.retrieval.queries import warn_of_misnamed
 from estimators.retrieval.recommender import ITEM_VECTORS, Recommender
 from estimators.retrieval.towers import Tower, TracedTower
 from estimators.step.model import Model
@@ -279,7 +280,11 @@ class _Trained:
             raise ConfigError("SASRec knows an item only by its events, so it takes no `items`.")
         log = self._usual.log
         fields = self.towers["item"].model.encoder.fields
-        dataset = self._usual.dataset(items)
+        own = events.as_dataset(items)
+        # A field that the table lacks may be looked up in a side table, which hides a wrong name.
+        others = [log.keys.item, *(join.key for join in self.towers["item"].data.joins)]
+        warn_of_misnamed("items", own.keys(), [field.key for field in fields], others)
+        dataset = self._usual.dataset(own)
         records = events.read_all(dataset, [events.name_field(log.keys.item), *fields])
         words = events.names(records, log.keys.item, "item")
         return self._over(log.with_items(words, records, fields, np.arange(len(words)))[0])

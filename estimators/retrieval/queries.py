@@ -1,7 +1,7 @@
 """Turns the input of `recommend` into queries: one for each user of a log, or for each row."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -77,6 +77,41 @@ def read_queries(dataset: Dataset, keys: Keys, fields: Sequence[Field]) -> Given
     if keys.time and not timed:
         _logger.warning("The log has no %r, so its rows are taken to be in order.", keys.time)
     return _by_user(given, records, keys, time)
+
+
+def check_repeats(given: Given, stored: Sequence[str], keys: Keys, fields: Sequence[Field]) -> None:
+    """Refuses a log without its items, each of whose rows would pass for a query of its own.
+
+    `stored` has the input's own fields. A user may repeat if those include a query's features.
+    """
+    varying = {keys.item, *(field.key for field in fields)} - {keys.user}
+    if any(matching_names(key, stored) for key in varying):
+        return
+    users = given.users.drop_null()
+    if len(users.unique()) < len(users):
+        raise DataError(
+            f"The queries repeat a {keys.user!r}, as a log does, but have no field {keys.item!r}: "
+            f"their fields are {list(stored)!r:.200}. Name the items' field {keys.item!r}, or give "
+            "each user once."
+        )
+
+
+def warn_of_misnamed(
+    what: str, stored: Sequence[str], wanted: Iterable[str], others: Iterable[str | None]
+) -> None:
+    """Warns if a table lacks a `wanted` field, and has one that is not among `others` either."""
+    matches = {key: matching_names(key, stored) for key in wanted}
+    lacking = [key for key, names in matches.items() if not names]
+    read = {name for key in (*matches, *others) if key for name in matching_names(key, stored)}
+    unread = [name for name in stored if name not in read]
+    if lacking and unread:
+        _logger.warning(
+            "The %s lack the fields %s, and have %.200s, which the model does not read. If one of "
+            "these is misnamed, rename it.",
+            what,
+            lacking,
+            unread,
+        )
 
 
 def by_row(records: Records, keys: Keys, fields: Sequence[Field]) -> Given:

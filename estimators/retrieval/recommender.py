@@ -15,7 +15,14 @@ from estimators.errors import check_count, refusal
 from estimators.export.loading import Export
 from estimators.retrieval import events, towers
 from estimators.retrieval.log import KEY, Log, as_text, known, spans
-from estimators.retrieval.queries import Given, Queries, read_queries, side_by_side
+from estimators.retrieval.queries import (
+    Given,
+    Queries,
+    check_repeats,
+    read_queries,
+    side_by_side,
+    warn_of_misnamed,
+)
 from estimators.retrieval.search import Picks, top_k
 from estimators.step.model import Model
 
@@ -95,7 +102,14 @@ class Recommender:
 
     def recommend(self, queries: Any, k: int, *options: Any) -> Iterator[Lists]:
         """Reads all the queries, and returns an iterator over blocks of their lists."""
-        given = read_queries(self.dataset(queries), self.log.keys, self.fields)
+        keys = self.log.keys
+        own = events.as_dataset(queries)
+        stored = own.keys()
+        given = read_queries(self.dataset(own), keys, self.fields)
+        check_repeats(given, stored, keys, self.fields)
+        join_keys = [join.key for join in self.tower.data.joins]
+        others = [keys.time, *join_keys, *(field.key for field in self.fields)]
+        warn_of_misnamed("queries", stored, [keys.user, keys.item], others)
         return self.lists(given, k, *options)
 
     def lists(

@@ -1,17 +1,21 @@
 """The JSON of `:recommend`, whose instances are those of `:predict`."""
 
 import json
+from collections import ChainMap
+from collections.abc import Mapping
 from typing import Any
 
 from estimators.data import Records
-from estimators.errors import ConfigError, DataError, suggest
+from estimators.errors import ConfigError, DataError, nearest, suggest
 from estimators.retrieval.events import name_field
 from estimators.retrieval.queries import by_row
 from estimators.retrieval.recommender import Recommender
+from estimators.serving.protocol import Request
 
 _OPTIONS = ("k", "exclude_seen", "exclude", "candidates")
 _OTHER_KEYS = ("instances", "inputs", "context", "signature_name")
 _MOST_PICKS = 1 << 20
+_MOST_COMPARED = 100
 
 
 def warm_up(recommender: Recommender) -> None:
@@ -23,14 +27,37 @@ def warm_up(recommender: Recommender) -> None:
     recommender.popular(1, seen)
 
 
-def options_of(body: bytes) -> dict[str, Any]:
+def options_of(body: bytes, request: Request) -> dict[str, Any]:
     """Returns what a body, which has been parsed once already, says beside its instances."""
     given = json.loads(body)
     # A misspelt `exclude` must not show a user what was to be kept from them.
     if unknown := sorted(given.keys() - {*_OPTIONS, *_OTHER_KEYS}):
         hint = suggest(unknown[0], _OPTIONS)
         raise DataError(f"A recommend request has no key {unknown[0]!r:.200}. {hint}")
+    if request.unknown:
+        _check_unknown_keys(given, request)
     return {name: given[name] for name in _OPTIONS if given.get(name) is not None}
+
+
+def _check_unknown_keys(given: Mapping[str, Any], request: Request) -> None:
+    """Refuses an option among the fields, and a key that may misspell a field that is left out."""
+    if misplaced := [name for name in _OPTIONS if name in request.unknown]:
+        raise DataError(
+            f"{misplaced[0]!r} holds for the whole request, so write it at the top of the body, "
+            f"beside {request.form!r}. For different values, send separate requests."
+        )
+    unknown = sorted(request.unknown)[:_MOST_COMPARED]
+    meant = {key: field for key in unknown if (field := nearest(key, request.columns))}
+    examples = given[request.form]
+    for i, example in enumerate(examples if isinstance(examples, list) else [examples]):
+        keys = ChainMap(example, given.get("context", {}))
+        for key, field in meant.items():
+            if key in keys and field not in keys:
+                where = f"{request.form}[{i}]" if isinstance(examples, list) else repr(request.form)
+                raise DataError(
+                    f"{where}: the model has no field {key!r:.200}. Write {field!r} in its "
+                    f"place, or give {field!r} as null if it is missing."
+                )
 
 
 def answer(recommender: Recommender, records: Records, k: Any = 10, **options: Any) -> Any:

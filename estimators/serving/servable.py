@@ -135,7 +135,7 @@ class Servable:
         required = {field.key: False for field in self._names}
         required |= {field.key: self.required[field.key] for field in features}
         request = protocol.parse(body, "predict", required)
-        options = recommending.options_of(body)
+        options = recommending.options_of(body, request)
         records = self._records([request], [*features, *self._names])
         with self._lock:
             if self._superseded:

@@ -1,6 +1,7 @@
 """The three commands, the report and the server."""
 
 import json
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -53,6 +54,8 @@ def test_three_commands_lead_from_a_log_to_lists(log, tmp_path, monkeypatch):
     assert metrics["hit_rate@10"] > 0.9 > metrics["popularity/hit_rate@10"]
     assert json.loads(run(*train).stdout) == metrics
     assert json.loads(run("evaluate", "shop", "--json").stdout) == metrics
+    run("evaluate", "shop", "--report", "shop.html")
+    assert "<h3>Training loss</h3>" in Path("shop.html").read_text()
     assert "only last" in es.load("shop").get_vocabulary("item")
 
 
@@ -88,6 +91,16 @@ def test_item_vectors_go_out_as_parquet(towers, tmp_path):
         own["item_vector"] for own in towers.predict({"film": written.word, "user": ["u0"] * 40})
     ]
     np.testing.assert_allclose(np.stack(written.vector), expected, atol=1e-5)
+
+
+def test_an_export_takes_further_items(towers, tmp_path):
+    (tmp_path / "new.csv").write_text("film,genre\n100,g0\n")
+    export = ["export", towers.model_dir, tmp_path / "out", "--items", tmp_path / "new.csv"]
+
+    run(*export)
+
+    assert "100" in next(es.load(tmp_path / "out").recommend({"user": ["u0"]}, 6))["items"]
+    assert "with no --tower" in run(*export, "--tower", "item", status=2).stderr
 
 
 def test_the_report_has_metrics_by_k_coverage_and_lists(walker, sides, tmp_path):
@@ -127,6 +140,18 @@ def test_the_server_recommends_what_the_model_does(walker, tmp_path):
         response = post(**bad)
         assert response.status_code == 400
         assert next(iter(bad)) in response.json()["error"]
+    mistakes = {
+        "'exclude' holds for the whole request": {"instances": [{"user": "u1", "exclude": ["i3"]}]},
+        "'k' holds for the whole request": {"context": {"k": 2}},
+        "instances[1]: the model has no field 'items'. Write 'item'": {
+            "instances": [{"item": ["i1"]}, {"user": "new", "items": ["i1"]}]
+        },
+    }
+    for message, bad in mistakes.items():
+        response = post(**bad)
+        assert response.status_code == 400
+        assert message in response.json()["error"]
+    assert post(instances=[{"item": ["i1"], "items": 1, "trace": "a"}]).status_code == 200
 
 
 def test_the_server_serves_two_towers_from_their_folder_and_a_tower_only_predicts(towers, tmp_path):

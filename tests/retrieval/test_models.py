@@ -257,6 +257,37 @@ def test_a_bad_log_is_refused(change, message):
         sasrec().train(log)
 
 
+def test_a_log_whose_item_field_is_misnamed_is_refused(walker, towers):
+    log = {"user": ["new", "new"], "product": ["i1", "i2"], "time": [1, 2]}
+
+    for model, key in ((walker, "item"), (towers, "film")):
+        with pytest.raises(es.DataError, match=f"no field '{key}'.*'product'"):
+            model.recommend(log)
+
+
+def test_a_user_may_repeat_with_other_features():
+    log = {"user": [*"aabb"], "device": [*"pqpq"], "item": [*"wxyz"]}
+    query = [embedded("user"), embedded("device")]
+    model = es.TwoTowerEstimator(query, [embedded("item")], "item", dimension=2, config=QUIET)
+
+    found = lists(model.train(log), {"user": [*"aa"], "device": [*"pq"]})
+
+    assert [set(own) for own in found] == [{"y", "z"}] * 2
+
+
+def test_a_field_that_may_be_misnamed_gets_a_warning(walker, towers, caplog):
+    walker.recommend({"user": ["u1"], "time": [1]})
+    towers.recommend({"user": ["u1"]}, items={"film": [4]})
+    assert "misnamed" not in caplog.text
+
+    walker.recommend({"user": ["new"], "product": ["i1"]})
+    towers.recommend({"user": ["u1"]}, items={"film": [100], "kind": ["g0"]})
+
+    assert "The queries lack the fields ['item'], and have ['product']" in caplog.text
+    assert "The items lack the fields ['genre'], and have ['kind']" in caplog.text
+    assert "from there are missing: 'genre'" in caplog.text
+
+
 def test_mistakes_say_what_to_do(walker, sides):
     user = embedded("user")
     mistakes = {
