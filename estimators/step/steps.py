@@ -92,7 +92,7 @@ class Steps:
         jit = functools.partial(jax.jit, compiler_options=self.compiler_options)
         self.train = jit(self.train_step, donate_argnums=0)
         self.evaluate, self.predict = jit(self.eval_step), jit(self.predict_step)
-        self.evaluate_ranking = jit(functools.partial(self.eval_step, ranking=True))
+        self.evaluate_ranking = jit(self.ranking_step)
 
     def with_model(self, model: Model) -> "Steps":
         """Returns steps that share what these compiled, for a model that differs on the host."""
@@ -187,6 +187,9 @@ class Steps:
             predictions = self._predictions_beside(spec, variables, batch)
             found = ranking_metrics(self.model.head, predictions, batch) | found
         return self.tables.pin((_mean_loss(spec, batch), found))
+
+    def ranking_step(self, variables: Variables, batch: Batch) -> tuple[jax.Array, dict[str, Any]]:
+        return self.eval_step(variables, batch, ranking=True)
 
     def _predictions_beside(self, spec: EstimatorSpec, variables: Variables, batch: Batch) -> Any:
         """A `model_fn` may give no predictions when it evaluates, and need not predict at all."""

@@ -44,9 +44,9 @@ def model(processes, model_dir=None, **options):
 def count(owner, name, figure, measure):
     original = getattr(owner, name)
 
-    def counted(*arguments):
+    def counted(*arguments, **options):
         counts[figure] += measure(*arguments)
-        return original(*arguments)
+        return original(*arguments, **options)
 
     setattr(owner, name, counted)
 
