@@ -57,6 +57,14 @@ def check_choice(argument: str, value: object, choices: Iterable[object], owner:
         raise ConfigError(f"{where} is no `{argument}` {value!r:.80}. {hint}", argument=argument)
 
 
+def newer_format(subject: object, version: int, newest: int) -> CheckpointError:
+    """Returns the error for something that a later release has stored."""
+    return CheckpointError(
+        f"{subject} has format version {version}, and this release reads up to version {newest}. "
+        "Upgrade jax-estimators to open it."
+    )
+
+
 def nearest(name: object, names: Iterable[str]) -> str | None:
     """Returns the one of `names` that `name` may be a misspelling of."""
     by_folded = {choice.casefold(): choice for choice in names}

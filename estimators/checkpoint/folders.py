@@ -33,7 +33,7 @@ from estimators.checkpoint.base import (
     open_range,
     unreadable,
 )
-from estimators.errors import CheckpointError
+from estimators.errors import CheckpointError, newer_format
 from estimators.files import AnyPath, RemoteError, RemotePath, leased
 
 MANIFEST = "checkpoint.json"
@@ -120,10 +120,7 @@ def read_manifest(folder: AnyPath) -> Manifest:
             return Manifest(int(fields["step"]), fields["data"], arrays, dict(fields["metadata"]))
     except (AttributeError, KeyError, TypeError, ValueError) as error:
         raise damaged(file, f"it is not a manifest ({error!r})") from error
-    raise CheckpointError(
-        f"{folder} has format version {version}, and this release reads up to version "
-        f"{_FORMAT_VERSION}. Upgrade jax-estimators to open it."
-    )
+    raise newer_format(folder, version, _FORMAT_VERSION)
 
 
 def _entry(dtype: str, shape: list[int], block_rows: int, blocks: list[list[int]]) -> Entry:

@@ -4,20 +4,19 @@ A table that is carried is one Arrow stream in base64. It has the key, and a col
 which the model reads a field, so that the values are the very ones that training saw.
 """
 
-import base64
 import functools
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import pyarrow as pa
 
-from estimators.data import joins
+from estimators.data import joins, stored_arrow
 from estimators.data.convert import Style, convert
 from estimators.data.dataset import Dataset, join_to
 from estimators.data.fragments import matching_names
 from estimators.data.joins import Join, Lookup, SideTable
 from estimators.data.records import Field, Records
-from estimators.errors import CheckpointError, DataError
+from estimators.errors import DataError, newer_format
 
 _VERSION = 1
 
@@ -31,10 +30,7 @@ def from_json(stored: Mapping[str, Any]) -> Join:
     """Returns a join, which reads its table only when that is needed."""
     key = stored["key"]
     if stored["version"] > _VERSION:
-        raise CheckpointError(
-            f"The side table for {key!r} has format version {stored['version']}, and this release "
-            f"reads up to version {_VERSION}. Upgrade jax-estimators to open it."
-        )
+        raise newer_format(f"The side table for {key!r}", stored["version"], _VERSION)
     fields = stored["fields"]
     if "table" in stored:
         return Join(key, fields, functools.cache(lambda: _unpack(stored)), stored)
@@ -60,12 +56,7 @@ def carried(join: Join, fields: Sequence[Field]) -> Join | None:
     lookup = Lookup(join, added)
     columns = [*lookup.table.columns([lookup.key]), *lookup.columns.values()]
     names = [_name(join.key, field) for field in [lookup.key, *lookup.columns]]
-    batch = pa.record_batch(columns, names)
-    sink = pa.BufferOutputStream()
-    options = pa.ipc.IpcWriteOptions(compression="zstd")
-    with pa.ipc.new_stream(sink, batch.schema, options=options) as writer:
-        writer.write_batch(batch)
-    table = base64.b64encode(sink.getvalue()).decode()
+    table = stored_arrow.to_text(pa.record_batch(columns, names))
     return from_json({"version": _VERSION, "key": join.key, "fields": lookup.names, "table": table})
 
 
@@ -77,7 +68,7 @@ def _name(key: str, field: Field) -> str:
 
 def _unpack(stored: Mapping[str, Any]) -> SideTable:
     key = stored["key"]
-    batch = pa.ipc.open_stream(base64.b64decode(stored["table"])).read_next_batch()
+    batch = stored_arrow.from_text(stored["table"])
     columns = dict(zip(batch.schema.names, batch.columns, strict=True))
     by_field = {name.partition("\0")[0]: column for name, column in columns.items()}
     name = "the model's side table"

@@ -12,7 +12,7 @@ from typing import Any
 
 from estimators.checkpoint import Checkpoint, LazyArray, open_checkpoint, row_blocks
 from estimators.checkpoint.base import unreadable
-from estimators.errors import CheckpointError
+from estimators.errors import CheckpointError, newer_format
 from estimators.export import patches
 from estimators.export.patches import Patch, Patched
 from estimators.export.versions import DELTA, DELTA_FORMAT_VERSION, GRAPHS, MANIFEST, WEIGHTS
@@ -132,7 +132,4 @@ def _read_manifest(folder: AnyPath) -> dict[str, Any]:
         raise unreadable(file, error) from error
     except (OSError, ValueError, KeyError, TypeError) as error:
         raise CheckpointError(f"{file} is damaged ({error!r}). Export the model again.") from error
-    raise CheckpointError(
-        f"{folder} has format version {manifest['format_version']}, and this release reads up to "
-        f"version {DELTA_FORMAT_VERSION}. Upgrade jax-estimators to open it."
-    )
+    raise newer_format(folder, manifest["format_version"], DELTA_FORMAT_VERSION)

@@ -13,7 +13,7 @@ import pyarrow.compute as pc
 from estimators.data import Field, Records
 from estimators.encoding import values
 from estimators.encoding.counting import CODE, COUNT, LAST_SEEN, CountTable, occurrences
-from estimators.errors import CheckpointError
+from estimators.errors import newer_format
 
 MAX_WAITING = 500_000
 """How many words outside a vocabulary keep their counts."""
@@ -44,10 +44,7 @@ class History:
     @classmethod
     def from_json(cls, stored: Mapping[str, Any]) -> Self:
         if stored["version"] > _FORMAT_VERSION:
-            raise CheckpointError(
-                f"The counts of a growing vocabulary have format version {stored['version']}, and "
-                f"this release reads up to version {_FORMAT_VERSION}. Upgrade jax-estimators."
-            )
+            raise newer_format("A growing vocabulary", stored["version"], _FORMAT_VERSION)
         waiting = np.stack([_unpack(column) for column in stored["waiting"]], axis=1)
         return cls(stored["clock"], _unpack(stored["last_seen"]), waiting)
 

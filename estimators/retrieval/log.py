@@ -1,6 +1,5 @@
 """`Log`: each user's events in order, and the items' features. A model remembers one."""
 
-import base64
 import dataclasses
 import functools
 from collections.abc import Mapping, Sequence
@@ -9,9 +8,9 @@ from typing import Any, Self
 import numpy as np
 import pyarrow as pa
 
-from estimators.data import Field, Ragged, Records, buffers, comparing, joins
+from estimators.data import Field, Ragged, Records, buffers, comparing, joins, stored_arrow
 from estimators.encoding import values
-from estimators.errors import CheckpointError
+from estimators.errors import newer_format
 from estimators.retrieval.events import Events, Keys
 
 KEY = "remembered events"
@@ -149,22 +148,14 @@ class Log:
             **{_FEATURE + name: array for name, array in self.features.items()},
         }
         cells = [buffers.lists(np.array([0, len(own)]), own) for own in arrays.values()]
-        row = pa.RecordBatch.from_arrays(cells, list(arrays))
-        sink = pa.BufferOutputStream()
-        options = pa.ipc.IpcWriteOptions(compression="zstd")
-        with pa.ipc.new_stream(sink, row.schema, options=options) as writer:
-            writer.write_batch(row)
-        text = base64.b64encode(sink.getvalue()).decode()
+        text = stored_arrow.to_text(pa.RecordBatch.from_arrays(cells, list(arrays)))
         return {"version": _FORMAT_VERSION, "keys": list(self.keys), "arrays": text}
 
     @classmethod
     def from_json(cls, stored: Mapping[str, Any]) -> Self:
         if stored["version"] > _FORMAT_VERSION:
-            raise CheckpointError(
-                f"The model's events have format version {stored['version']}, and this release "
-                f"reads up to version {_FORMAT_VERSION}. Upgrade jax-estimators."
-            )
-        row = pa.ipc.open_stream(base64.b64decode(stored["arrays"])).read_next_batch()
+            raise newer_format("The model's log of events", stored["version"], _FORMAT_VERSION)
+        row = stored_arrow.from_text(stored["arrays"])
         row.validate(full=True)
         arrays = {name: row[name].values for name in row.schema.names}
         return cls(
